@@ -1,0 +1,111 @@
+//! `check`: validates a config, and tries an event against it. It sends and stores nothing.
+
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue};
+
+use super::args::Check;
+use super::output::{say, tame, tame_lines};
+use super::send::read_body;
+use super::serve::Greeting;
+use super::usage;
+use crate::event::{Delivery, Event, Stored, event_id};
+use crate::source::{Reading, Request};
+use crate::{Clock, Config};
+
+pub fn run(args: &Check) -> Result<()> {
+    let config = Config::load(&args.config)?;
+    for warning in &config.warnings {
+        writeln!(std::io::stderr(), "warning: {warning}")?;
+    }
+    let Some(file) = &args.event else {
+        let summary = Greeting::of(&config).lines(config.fixed.ingest, config.fixed.admin);
+        return Ok(say!("{} is valid\n{summary}", args.config.display())?);
+    };
+    let mut failures = 0;
+    for mut event in read(&config, file, args.source.as_deref())? {
+        event.event_type = args.event_type.clone().unwrap_or(event.event_type);
+        failures += try_event(&config, event)?;
+    }
+    ensure!(failures == 0, "a filter or a template failed, so the event would be dead for that target");
+    Ok(())
+}
+
+fn read(config: &Config, file: &Path, source: Option<&str>) -> Result<Vec<Event>> {
+    let body = read_body(file)?;
+    let form = !body.trim_ascii_start().starts_with(b"{") && body.contains(&b'=');
+    let content_type = if form { "application/x-www-form-urlencoded" } else { "application/json" };
+    let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(content_type))]);
+    let mut sources =
+        Vec::from_iter(config.ingest.sources.iter().filter(|it| source.is_none_or(|name| name == &*it.name)));
+    // Most kinds can read anything, so those that can tell their own events go first.
+    sources.sort_by_key(|it| ![crate::source::OMNARA.name, crate::event::ao::KIND].contains(&it.kind.name));
+    let mut refusals = Vec::new();
+    for source in sources {
+        match source.read(&Request { headers: &headers, body: &body, verified: true }) {
+            Ok(Reading::Events(arrivals)) => {
+                return Ok(arrivals.into_iter().map(|arrival| arrival.event).collect());
+            }
+            Ok(Reading::Challenge(_)) => {
+                refusals.push(format!("source {} would answer it as a challenge", source.name))
+            }
+            Err(refusal) => {
+                refusals.push(format!("source {} would refuse it: {}", source.name, refusal.hint))
+            }
+        }
+    }
+    Err(usage(if refusals.is_empty() {
+        "--source names no source in the config".into()
+    } else {
+        refusals.join("; ")
+    }))
+}
+
+/// Returns for how many targets it failed.
+fn try_event(config: &Config, event: Event) -> Result<usize> {
+    say!("An event of type {} from source {}:", tame(&event.event_type), event.source)?;
+    let (router, now) = (&config.ingest.router, Clock::default().now());
+    let destinations = router.destinations(&event);
+    let delivery = Delivery::fresh(Arc::new(Stored {
+        number: 1,
+        id: event_id(1, now),
+        received_at: now,
+        superseded_at: None,
+        event,
+    }));
+    let mut failures = 0;
+    for (route, lane) in
+        router.routes.iter().filter_map(|route| Some((route, config.lanes.get(&route.target)?)))
+    {
+        let Some(destination) = destinations.iter().find(|it| it.target == route.target) else {
+            say!(
+                "\n{}: skipped by its `{}`",
+                route.target,
+                route.objection(&delivery.stored.event).unwrap_or("when")
+            )?;
+            continue;
+        };
+        match destination.failure.clone().map_or_else(|| lane.target.preview(&delivery), Err) {
+            Ok(body) if body == delivery.stored.event.body => {
+                say!("\n{}: takes it, and is sent the body unchanged", route.target)?
+            }
+            Ok(body) => say!(
+                "\n{}: takes it, and is sent\n{}",
+                route.target,
+                tame_lines(&String::from_utf8_lossy(&body))
+            )?,
+            Err(why) => {
+                failures += 1;
+                say!("\n{}: dead, because {}", route.target, tame(&why))?;
+            }
+        }
+    }
+    if destinations.is_empty() {
+        say!("\nNo target takes it. It would be kept as unrouted.")?;
+    }
+    Ok(failures)
+}

@@ -1,0 +1,88 @@
+//! `send`: plays Omnara for one event.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{Request, StatusCode};
+
+use super::args::{DEFAULT_CONFIG, Send};
+use super::output::{say, tame};
+use super::{samples, usage};
+use crate::Clock;
+use crate::config::{self, DEFAULT_DIR, SECRET_FILE, SECRET_VARIABLE};
+use crate::event::random_id;
+use crate::net::Endpoint;
+use crate::net::client::Client;
+use crate::signing::{Key, Secret, standard};
+
+/// As long as Omnara waits.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub async fn run(args: Send) -> Result<()> {
+    let body = match &args.file {
+        Some(file) => read_body(file)?,
+        None => samples::event(&args.sample, &samples::id("agt"), 1).into(),
+    };
+    let (secret, url) = find_relay(&args)?;
+    let key = secret
+        .map(|text| Secret::base64(&text).map_err(|problem| usage(format!("the secret {problem}"))))
+        .transpose()?;
+    let endpoint = Endpoint::new(args.to.as_ref().unwrap_or(&url))
+        .map_err(|problem| usage(format!("--to {problem}")))?;
+    let client = Client::new(endpoint, args.ca_file.as_deref()).map_err(usage)?;
+
+    let id = args.id.unwrap_or_else(|| random_id("msg"));
+    let (status, answer) = post(&client, key.as_ref().map(|secret| &secret.key), &id, body).await?;
+    let remedy = if status == StatusCode::UNAUTHORIZED {
+        ". `hookhold rejections` gives the likely cause"
+    } else {
+        ""
+    };
+    ensure!(status.is_success(), "{} answered {status}: {}{remedy}", client.endpoint, tame(&answer));
+    Ok(say!("{status} {}", tame(&answer))?)
+}
+
+/// An editor's byte order mark is no part of the body.
+pub fn read_body(file: &Path) -> Result<Bytes> {
+    config::read_text(file).map(Bytes::from).map_err(usage)
+}
+
+/// The secret and the URL: from the flag that names a relay, or else as `serve` would find them here.
+fn find_relay(args: &Send) -> Result<(Option<String>, String)> {
+    if let Some(config) = &args.config {
+        return Ok(config::sender_settings(config)?);
+    }
+    let generated = args.data_dir.as_deref().unwrap_or(Path::new(DEFAULT_DIR)).join(SECRET_FILE);
+    let from_environment =
+        std::env::var(SECRET_VARIABLE).ok().filter(|_| args.data_dir.is_none() || !generated.exists());
+    let needs_config = args.data_dir.is_none() && (from_environment.is_none() || args.to.is_none());
+    if needs_config && Path::new(DEFAULT_CONFIG).exists() {
+        let (secret, url) = config::sender_settings(Path::new(DEFAULT_CONFIG))?;
+        return Ok((secret.or(from_environment), url));
+    }
+    let secret = from_environment.map_or_else(|| config::read_text(&generated), Ok).map_err(|_| {
+        usage(format!("there is no secret to sign with: export {SECRET_VARIABLE}, or name the relay's --config or --data-dir"))
+    })?;
+    Ok((Some(secret.trim().to_owned()), "http://127.0.0.1:8080/webhooks/omnara".into()))
+}
+
+pub async fn post(client: &Client, key: Option<&Key>, id: &str, body: Bytes) -> Result<(StatusCode, String)> {
+    let timestamp = Clock::default().now() / 1000;
+    let mut request = Request::post(client.endpoint.path_and_query())
+        .header(CONTENT_TYPE, "application/json")
+        .header("webhook-id", id)
+        .header("webhook-timestamp", timestamp);
+    if key.is_some() {
+        request = request.header("webhook-signature", standard::sign(key, id, timestamp, &body));
+    }
+    let request = request.body(body).map_err(|_| usage("--id must be one line of text"))?;
+    let failed = |cause| {
+        anyhow!("{}: {cause}. Start the relay with `hookhold serve`, or name it with --to", client.endpoint)
+    };
+    let (mut answer, mut said) = (client.send(request, PATIENCE).await.map_err(failed)?, Vec::new());
+    answer.read(&mut said, 64 << 10, PATIENCE).await.map_err(failed)?;
+    Ok((answer.head.status, String::from_utf8_lossy(&said).into_owned()))
+}

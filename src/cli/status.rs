@@ -1,0 +1,73 @@
+//! `status`: what is wrong comes first, each with the command that mends it.
+
+use anyhow::Result;
+
+use super::client::Api;
+use super::output::{ago, bytes, say, table, tame};
+use crate::admin::requests::PageQuery;
+use crate::admin::views::{Page, Rejection, Status};
+use crate::clock::{Clock, spoken};
+
+pub async fn run(api: &Api) -> Result<()> {
+    let Some(status) = api.unless_json(api.get::<Status>("status", &()).await?)? else { return Ok(()) };
+    let rejections =
+        api.get::<Page<Rejection>>("rejections", &PageQuery { limit: Some(1000), cursor: None }).await?;
+    let concerns = status.concerns(&rejections.value.data, Clock::default().now());
+    if concerns.is_empty() {
+        say!("All is well: the relay is accepting events, and nothing is stuck.")?;
+    }
+    for concern in concerns {
+        say!("! {}", tame(&concern.what))?;
+        concern.command.map(|command| say!("  Try: hookhold {}", tame(&command))).transpose()?;
+    }
+
+    let targets = status.targets.iter().map(|(name, it)| {
+        let oldest = if it.pending > 0 { spoken(it.oldest_pending_seconds as i64) } else { "-".into() };
+        let failed = it.last_error_at.as_deref().map_or("-".into(), ago);
+        let state = if it.configured { it.state.name() } else { "not in the config" };
+        [
+            name.clone(),
+            state.into(),
+            it.pending.to_string(),
+            oldest,
+            it.dead.to_string(),
+            it.delivered.to_string(),
+            bytes(it.held_bytes),
+            failed,
+        ]
+    });
+    say!(
+        "\n{}",
+        table(
+            ["TARGET", "STATE", "PENDING", "OLDEST", "DEAD", "DELIVERED", "HOLDS", "LAST FAILURE"],
+            targets
+        )
+    )?;
+
+    let sources = status.sources.iter().map(|(name, it)| {
+        let swept =
+            it.backfill.as_ref().map(|sweep| sweep.finished_at.as_deref().map_or("not yet".into(), ago));
+        let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".into());
+        let counts = [it.accepted, it.duplicates, it.unrouted].map(|count| count.to_string());
+        let [accepted, duplicates, unrouted] = counts;
+        [
+            name.clone(),
+            or_dash(it.path.clone()),
+            accepted,
+            duplicates,
+            unrouted,
+            or_dash(it.gaps.map(|gaps| gaps.to_string())),
+            or_dash(swept),
+        ]
+    });
+    say!(
+        "\n{}",
+        table(["SOURCE", "PATH", "ACCEPTED", "DUPLICATES", "UNROUTED", "GAPS", "BACKFILLED"], sources)
+    )?;
+
+    let store = &status.store;
+    let limit = store.max_bytes.map(|limit| format!(" of {}", bytes(limit))).unwrap_or_default();
+    let free =
+        store.disk_free_bytes.map(|free| format!(", {} free on its disk", bytes(free))).unwrap_or_default();
+    Ok(say!("\nStore: {}, {}{limit}{free}", tame(&store.kind), bytes(store.bytes + store.wal_bytes))?)
+}

@@ -1,0 +1,175 @@
+//! Reads the file and what it refers to, and says where a fault is without quoting it: any line may hold a secret.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::file::File;
+use super::values::{At, Span};
+use crate::Error;
+use crate::event::text;
+use crate::net::Endpoint;
+use crate::net::client::Client;
+
+pub struct Reader<'a> {
+    /// `None` when the settings came from flags.
+    path: Option<&'a Path>,
+    text: &'a str,
+}
+
+pub fn read_text(path: &Path) -> Result<String, String> {
+    let text = std::fs::read_to_string(path).map_err(|error| match error.kind() {
+        std::io::ErrorKind::InvalidData => format!("{} is not UTF-8: save it as UTF-8", path.display()),
+        _ => format!("cannot read {}: {error}", path.display()),
+    })?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// A value as it is written, or from `env:NAME` or `file:PATH`. The error completes "the value …".
+pub fn resolve(written: &str, base: &Path) -> Result<String, String> {
+    let value = match written.trim().split_once(':') {
+        Some(("env", name)) => std::env::var(name.trim()).map_err(|_| {
+            format!(
+                "is to come from the environment variable {}, which is not set: export it",
+                text::line(name.trim(), 80)
+            )
+        })?,
+        Some(("file", path)) => read_text(&base.join(path.trim()))
+            .map_err(|cause| format!("is to come from a file, but {cause}"))?,
+        _ => written.to_owned(),
+    };
+    Ok(value.trim().to_owned())
+}
+
+impl<'a> Reader<'a> {
+    pub fn of_file(path: &'a Path, text: &'a str) -> Self {
+        Self { path: Some(path), text }
+    }
+
+    pub fn of_flags() -> Self {
+        Self { path: None, text: "" }
+    }
+
+    pub fn parse(&self) -> Result<File, Error> {
+        toml::from_str(self.text).map_err(|error| {
+            let message =
+                match error.message().split_once(": ").zip(error.message().rsplit_once(", expected ")) {
+                    // serde quotes the value that it did not expect.
+                    Some((("invalid type" | "invalid value", _), (_, expected))) => {
+                        format!("this value must be {}", plainly(expected))
+                    }
+                    _ => error.message().to_owned(),
+                };
+            self.at_offset(error.span().map_or(0, |span| span.start), text::line(&message, 500))
+        })
+    }
+
+    pub fn fault<T>(&self, at: &At<T>, problem: impl Display) -> Error {
+        self.at_offset(at.offset, problem)
+    }
+
+    /// A fault that has no one line.
+    pub fn whole(&self, problem: impl Display) -> Error {
+        Error::misconfigured(
+            self.path.map_or_else(|| problem.to_string(), |path| format!("{}: {problem}", path.display())),
+        )
+    }
+
+    fn at_offset(&self, offset: usize, problem: impl Display) -> Error {
+        let Some(path) = self.path else { return self.whole(problem) };
+        let line = self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
+        Error::misconfigured(format!("{}:{line}: {problem} (line {line})", path.display()))
+    }
+
+    fn base(&self) -> &Path {
+        self.path.and_then(Path::parent).unwrap_or(Path::new(""))
+    }
+
+    pub fn path(&self, written: &str) -> PathBuf {
+        self.base().join(written)
+    }
+
+    pub fn resolve(&self, written: &At<String>, what: &str) -> Result<String, Error> {
+        resolve(written, self.base()).map_err(|problem| self.fault(written, format!("{what} {problem}")))
+    }
+
+    /// Where a value comes from, in words that give nothing of it away.
+    pub fn place(&self, written: &str) -> String {
+        match written.trim().split_once(':') {
+            Some(("env", name)) => format!("the environment variable {}", name.trim()),
+            Some(("file", path)) => self.path(path.trim()).display().to_string(),
+            _ => "the config file".into(),
+        }
+    }
+
+    /// For a value that is sent as a bearer token.
+    pub fn token(&self, written: &At<String>, what: &str) -> Result<secrecy::SecretString, Error> {
+        let token = self.resolve(written, what)?;
+        if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ') {
+            return Err(self.fault(written, format!("{what} is empty, or is not one line of ASCII: give it a value such as `openssl rand -hex 32` prints")));
+        }
+        Ok(token.into())
+    }
+
+    pub fn client(
+        &self,
+        url: &At<String>,
+        ca_file: &Option<At<String>>,
+        what: &str,
+    ) -> Result<Client, Error> {
+        let endpoint = Endpoint::new(&self.resolve(url, what)?)
+            .map_err(|problem| self.fault(url, format!("{what} {problem}")))?;
+        let roots = ca_file.as_ref().map(|file| self.path(file));
+        Client::new(endpoint, roots.as_deref())
+            .map_err(|cause| self.fault(ca_file.as_ref().unwrap_or(url), cause))
+    }
+
+    pub fn positive(
+        &self,
+        span: &Option<At<Span>>,
+        key: &str,
+        default_seconds: u64,
+    ) -> Result<Duration, Error> {
+        match span {
+            Some(span) if span.0 < Duration::from_millis(1) => {
+                Err(self.fault(span, format!("{key} must be more than zero")))
+            }
+            span => Ok(span.map_or(Duration::from_secs(default_seconds), |span| span.0)),
+        }
+    }
+
+    pub fn rate(&self, rate: &Option<At<f64>>) -> Result<Option<f64>, Error> {
+        match rate {
+            Some(rate) if !(0.0001..=1e9).contains(&**rate) => {
+                Err(self.fault(rate, "rate_limit must be a number of requests a second, above zero"))
+            }
+            rate => Ok(rate.map(|rate| *rate)),
+        }
+    }
+
+    /// Names go into paths, headers, metrics and commands.
+    pub fn name(&self, name: &At<String>) -> Result<std::sync::Arc<str>, Error> {
+        let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+        if !plain || !(1..=64).contains(&name.len()) || name.starts_with('-') {
+            return Err(self.fault(
+                name,
+                "a name must be 1 to 64 letters, digits, \"-\" and \"_\", and not start with \"-\"",
+            ));
+        }
+        Ok(name.as_str().into())
+    }
+}
+
+fn plainly(expected: &str) -> &str {
+    match expected {
+        "a sequence" => "a list: put it in square brackets",
+        "a string" => "text: put it in quotes",
+        "a boolean" => "true or false, without quotes",
+        "usize" | "u16" => "a whole number that is not negative, without quotes",
+        "f64" => "a number, without quotes",
+        table if table == "a map" || table.starts_with("struct ") => {
+            "a table, such as [targets.app] or { key = \"value\" }"
+        }
+        other => other,
+    }
+}

@@ -1,0 +1,143 @@
+//! The kinds of value in a config file.
+
+use std::borrow::Cow;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::ops::Deref;
+use std::str::FromStr;
+use std::time::Duration;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+use crate::clock::{Millis, parse_rfc3339};
+
+/// Ten years: past any real setting, and far from overflow.
+const LONGEST: Duration = Duration::from_secs(3650 * 86_400);
+
+/// A value, and where in the file it starts.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct At<T> {
+    /// First, so that tables keep the order of the file.
+    pub offset: usize,
+    value: T,
+}
+
+impl<T> From<T> for At<T> {
+    fn from(value: T) -> Self {
+        Self { offset: 0, value }
+    }
+}
+
+impl<T> Deref for At<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
+    fn deserialize<D: Deserializer<'de>>(parser: D) -> Result<Self, D::Error> {
+        toml::Spanned::deserialize(parser).map(|it| Self { offset: it.span().start, value: it.into_inner() })
+    }
+}
+
+impl<T: JsonSchema> JsonSchema for At<T> {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        T::schema_name()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        T::json_schema(generator)
+    }
+}
+
+/// Reads a value from its text, whether or not it was written in quotes.
+fn parsed<'de, D: Deserializer<'de>, T>(
+    parser: D,
+    parse: fn(&str) -> Option<T>,
+    remedy: &str,
+) -> Result<T, D::Error> {
+    let value = toml::Value::deserialize(parser)?;
+    parse(value.as_str().map_or_else(|| value.to_string(), str::to_owned).trim())
+        .ok_or_else(|| D::Error::custom(remedy))
+}
+
+/// A span of time, such as "30s", "10m" or "7d".
+#[derive(Clone, Copy, JsonSchema)]
+#[schemars(with = "String", inline)]
+pub struct Span(pub Duration);
+
+impl<'de> Deserialize<'de> for Span {
+    fn deserialize<D: Deserializer<'de>>(parser: D) -> Result<Self, D::Error> {
+        // In lower case, because to humantime "5M" is five months, which no one who types it means.
+        let parse = |text: &str| {
+            humantime::parse_duration(&text.to_ascii_lowercase())
+                .ok()
+                .filter(|&span| span <= LONGEST)
+                .map(Self)
+        };
+        parsed(
+            parser,
+            parse,
+            "this is not a duration of up to ten years: write it with a unit, like \"30s\", \"10m\" or \"7d\"",
+        )
+    }
+}
+
+/// A size, such as "32MiB" or "10GB".
+#[derive(Clone, Copy, JsonSchema)]
+#[schemars(with = "String", inline, extend("type" = ["string", "integer"]))]
+pub struct Size(pub u64);
+
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(parser: D) -> Result<Self, D::Error> {
+        let parse = |text: &str| text.parse().ok().map(|size: bytesize::ByteSize| Self(size.as_u64()));
+        parsed(parser, parse, "this is not a size: write it like \"32MiB\" or \"10GB\"")
+    }
+}
+
+/// An RFC 3339 time, such as "2026-09-18T00:00:00Z".
+#[derive(Clone, Copy, JsonSchema)]
+#[schemars(with = "String", inline)]
+pub struct Time(pub Millis);
+
+impl<'de> Deserialize<'de> for Time {
+    fn deserialize<D: Deserializer<'de>>(parser: D) -> Result<Self, D::Error> {
+        parsed(
+            parser,
+            |text| parse_rfc3339(text).map(Self),
+            "this is not a time with a zone: write it like \"2026-09-18T00:00:00Z\"",
+        )
+    }
+}
+
+/// An address and a port, such as "127.0.0.1:8080" or "[::]:8080".
+#[derive(Clone, Copy, Debug, JsonSchema)]
+#[schemars(with = "String", inline)]
+pub struct Address(pub SocketAddr);
+
+const NOT_AN_ADDRESS: &str = "this is not an address with a port: write it like \"127.0.0.1:8080\", or \"0.0.0.0:8080\" for every interface";
+
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.to_socket_addrs()
+            .ok()
+            .and_then(|all| all.min_by_key(SocketAddr::is_ipv6))
+            .map(Self)
+            .ok_or(NOT_AN_ADDRESS)
+    }
+}
+
+impl<'de> Deserialize<'de> for Address {
+    fn deserialize<D: Deserializer<'de>>(parser: D) -> Result<Self, D::Error> {
+        parsed(parser, |text| text.parse().ok(), NOT_AN_ADDRESS)
+    }
+}

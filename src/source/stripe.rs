@@ -1,0 +1,21 @@
+//! Stripe: the type and the id are in the body.
+
+use super::{Dialect, Facts, Kind, Reading, Refusal, Request};
+use crate::event::json;
+use crate::signing::providers;
+
+pub static KIND: Kind = Kind {
+    name: "stripe",
+    standard_secrets: false,
+    max_body: None,
+    own_headers: &["stripe-"],
+    claim: providers::stripe,
+    read,
+    dialect: Dialect::Hookhold,
+};
+
+fn read(request: &Request) -> Result<Reading, Refusal> {
+    let body = String::from_utf8_lossy(request.body);
+    let [id, event_type] = json::fields(&body, ["id", "type"]).unwrap_or_default().map(json::string);
+    Ok(Facts::named(id.as_deref(), event_type.as_deref()).into())
+}

@@ -1,0 +1,156 @@
+//! What backfill remembers. All of it outlasts retention.
+
+use std::sync::Arc;
+
+use super::sql::{Sql, params};
+use super::timeline::{self, Agents};
+use super::writer::Txn;
+use super::{Lease, Result, Store};
+use crate::clock::Millis;
+
+/// How far one agent's timeline is known.
+#[derive(Clone, Debug, Default)]
+pub struct Position {
+    pub highest: i64,
+    /// Inclusive ranges in order, with what came before the first event seen.
+    pub gaps: Vec<(i64, i64)>,
+    pub swept: Swept,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Swept {
+    pub through: i64,
+    /// The agent's last activity, if the sweep read to the end of its timeline.
+    pub activity: Option<String>,
+    /// Stands for the settings that decided what to pass over.
+    pub scope: Option<String>,
+}
+
+impl Position {
+    /// The first sequence after this one that has not reached the source.
+    pub fn next_missing(&self, after: i64) -> i64 {
+        let gap = self.gaps.get(self.gaps.partition_point(|&(_, high)| high <= after));
+        gap.map_or(self.highest + 1, |&(low, _)| low).max(after + 1)
+    }
+}
+
+impl Store {
+    pub async fn positions(&self, source: Arc<str>, agents: Vec<String>) -> Result<Vec<Position>> {
+        self.browse(move |sql| {
+            let known = sql.one_each(
+                "SELECT id, highest, swept_through, swept_activity, swept_scope FROM agents WHERE name = ?1 AND source = ?2",
+                agents.iter().map(|agent| params![agent, &source]),
+                |row| Ok((row.take()?, row.take()?, Swept { through: row.take()?, activity: row.take()?, scope: row.take()? })),
+            )?;
+            let mut position = |(id, highest, swept)| Ok(Position { highest, gaps: timeline::gaps_of(sql, id)?, swept });
+            known.into_iter().map(|known| known.map_or(Ok(Position::default()), &mut position)).collect()
+        })
+        .await
+    }
+
+    pub async fn save_swept(
+        &self,
+        lease: Lease,
+        source: Arc<str>,
+        agent: String,
+        swept: Swept,
+    ) -> Result<()> {
+        let save = move |txn: &mut Txn| {
+            lease.check(txn)?;
+            Agents::load(&mut txn.sql, std::iter::once((&source, &*agent)))?.save(txn)?;
+            save_swept(&mut txn.sql, &source, &agent, &swept)
+        };
+        self.0.writer.write(save).await
+    }
+
+    /// For each call that is still ready, whether it has been forwarded. Those that have are kept in mind.
+    pub async fn revisit_calls(&self, source: Arc<str>, calls: Vec<String>) -> Result<Vec<bool>> {
+        let revisit = move |txn: &mut Txn| {
+            let now = txn.now;
+            txn.sql.execute_each(
+                "UPDATE ready_calls SET seen_at = ?3 WHERE source = ?1 AND id = ?2",
+                calls.iter().map(|call| params![&source, call, now]),
+            )
+        };
+        self.0.writer.write(revisit).await
+    }
+
+    /// Remembers calls that turned out to be stored already, from before backfill was set up.
+    pub async fn remember_calls(&self, source: Arc<str>, calls: Vec<String>) -> Result<()> {
+        if calls.is_empty() {
+            return Ok(());
+        }
+        let remember = move |txn: &mut Txn| {
+            let now = txn.now;
+            txn.sql.execute_each(
+                super::accept::INSERT_READY_CALL,
+                calls.iter().map(|call| params![&source, call, now]),
+            )
+        };
+        self.0.writer.write(remember).await.map(drop)
+    }
+
+    /// Forgets calls that no sweep has met since `before`.
+    pub async fn forget_calls(&self, lease: Lease, source: Arc<str>, before: Millis) -> Result<()> {
+        let statement = "SELECT id FROM ready_calls WHERE source = ?1 AND seen_at < ?2 LIMIT 500";
+        loop {
+            let (lease, source, asked) = (lease.clone(), source.clone(), source.clone());
+            let stale = self
+                .browse(move |sql| sql.all(statement, &params![&asked, before], |row| row.take::<String>()))
+                .await?;
+            if stale.is_empty() {
+                return Ok(());
+            }
+            let forget = move |txn: &mut Txn| {
+                lease.check(txn)?;
+                let rows = stale.iter().map(|call| params![&source, call]);
+                txn.sql.execute_each("DELETE FROM ready_calls WHERE source = ?1 AND id = ?2", rows)
+            };
+            self.0.writer.write(forget).await?;
+        }
+    }
+
+    /// Asks whoever takes this name's notices to act, on whichever replica. Returns how often it has been asked.
+    pub async fn ring(&self, bell: Arc<str>) -> Result<i64> {
+        let ring = move |txn: &mut Txn| {
+            let rings = rings(&mut txn.sql, &bell)? + 1;
+            txn.outbox.to(&bell).wake = true;
+            set_note(&mut txn.sql, &bell, &rings.to_string()).map(|()| rings)
+        };
+        self.0.writer.write(ring).await
+    }
+
+    pub async fn rings(&self, bell: Arc<str>) -> Result<i64> {
+        self.read(move |sql| rings(sql, &bell)).await
+    }
+
+    pub async fn note(&self, name: String) -> Result<Option<String>> {
+        self.read(move |sql| note(sql, &name)).await
+    }
+
+    pub async fn set_note(&self, name: String, value: String) -> Result<()> {
+        self.0.writer.write(move |txn| set_note(&mut txn.sql, &name, &value)).await
+    }
+}
+
+pub fn save_swept(sql: &mut Sql, source: &str, agent: &str, swept: &Swept) -> Result<()> {
+    sql.execute(
+        "UPDATE agents SET swept_through = ?3, swept_activity = ?4, swept_scope = ?5 WHERE name = ?1 AND source = ?2",
+        &params![agent, source, swept.through, swept.activity.as_ref(), swept.scope.as_ref()],
+    )?;
+    Ok(())
+}
+
+fn rings(sql: &mut Sql, bell: &str) -> Result<i64> {
+    Ok(note(sql, bell)?.and_then(|rings| rings.parse().ok()).unwrap_or(0))
+}
+
+pub fn note(sql: &mut Sql, name: &str) -> Result<Option<String>> {
+    sql.value("SELECT value FROM notes WHERE name = ?1", &params![name])
+}
+
+pub fn set_note(sql: &mut Sql, name: &str, value: &str) -> Result<()> {
+    let statement =
+        "INSERT INTO notes (name, value) VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET value = ?2";
+    sql.execute(statement, &params![name, value]).map(drop)
+}

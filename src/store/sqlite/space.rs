@@ -1,0 +1,155 @@
+//! Room on disk: the limit, and the reserve that lets a full store still record, cancel and remove.
+
+use std::io::{self, Read};
+use std::path::PathBuf;
+
+use super::{SqliteSettings, directory};
+use crate::store::engine::Usage;
+use crate::store::{Error, Result};
+
+const LARGEST_RESERVE: u64 = 8 << 20;
+/// What the tables and indexes of an empty store take, with room to spare.
+const EMPTY_STORE: u64 = 256 << 10;
+/// What an event takes beside its body.
+const BYTES_PER_EVENT: u64 = 512;
+
+/// The database's size, as last measured.
+#[derive(Clone, Copy, Default)]
+pub struct Size {
+    pub file: u64,
+    /// Pages within the file that hold nothing.
+    pub free: u64,
+    pub wal: u64,
+}
+
+enum Shortage {
+    Disk,
+    /// `max_size` refused this many bytes.
+    Limit(u64),
+}
+
+pub struct Space {
+    dir: PathBuf,
+    limit: Option<u64>,
+    /// The size of the reserve, which is a file of zeros. The WAL is allowed as much again, and is
+    /// checkpointed sooner, so the reserve always covers what a checkpoint adds to the database.
+    pub reserve: u64,
+    pub size: Size,
+    shortage: Option<Shortage>,
+}
+
+impl Space {
+    pub fn new(settings: &SqliteSettings) -> Self {
+        let disk =
+            rustix::fs::statvfs(&settings.dir).ok().map(|disk| disk.f_blocks.saturating_mul(disk.f_frsize));
+        let smallest = [settings.max_size, disk.filter(|&bytes| bytes > 0)].into_iter().flatten().min();
+        let reserve = smallest.map_or(LARGEST_RESERVE, |bytes| (bytes / 8).min(LARGEST_RESERVE));
+        let mut space = Self {
+            dir: settings.dir.clone(),
+            limit: settings.max_size,
+            reserve,
+            size: Size::default(),
+            shortage: None,
+        };
+        if space.fill_reserve().is_err() {
+            space.disk_is_full();
+        }
+        space
+    }
+
+    pub fn is_limited(&self) -> bool {
+        self.limit.is_some()
+    }
+
+    pub fn is_short(&self) -> bool {
+        self.shortage.is_some()
+    }
+
+    pub fn admit(&mut self, bytes: usize, events: usize) -> Result<()> {
+        let needed = bytes as u64 + bytes as u64 / 8 + events as u64 * BYTES_PER_EVENT;
+        if let Some(Shortage::Disk) = self.shortage {
+            return Err(Error::DiskFull);
+        }
+        if needed <= self.room(self.size) {
+            return Ok(());
+        }
+        // What not even an empty store could take says nothing about whether this one is full.
+        if needed <= self.room(Size { file: EMPTY_STORE, free: 0, wal: self.reserve }) {
+            self.run_short(Shortage::Limit(needed));
+        }
+        Err(Error::OverMaxSize)
+    }
+
+    /// New bytes land twice: in the WAL, and from there in the database.
+    fn room(&self, size: Size) -> u64 {
+        let Some(limit) = self.limit else { return u64::MAX };
+        let left = limit.saturating_sub(self.reserve + size.file - size.free);
+        left.saturating_sub(self.reserve).min(left.saturating_sub(size.wal) / 2)
+    }
+
+    pub fn keeps_history(&self) -> bool {
+        let used = self.size.file - self.size.free;
+        !matches!(self.shortage, Some(Shortage::Disk))
+            && self.limit.is_none_or(|limit| used + self.reserve * 3 / 2 < limit)
+    }
+
+    pub fn disk_is_full(&mut self) {
+        self.run_short(Shortage::Disk);
+    }
+
+    fn run_short(&mut self, shortage: Shortage) {
+        if self.shortage.replace(shortage).is_none() {
+            let _ = std::fs::remove_file(self.reserve_file());
+        }
+    }
+
+    /// Ends a shortage once there is room again, for the reserve too.
+    pub fn recover(&mut self) {
+        let passed = match self.shortage {
+            None => return,
+            Some(Shortage::Disk) => self.disk_free().is_none_or(|free| free >= self.reserve * 2),
+            Some(Shortage::Limit(needed)) => self.room(self.size) >= needed,
+        };
+        if passed {
+            self.shortage = None;
+            if self.fill_reserve().is_err() {
+                self.disk_is_full();
+            }
+        }
+    }
+
+    fn reserve_file(&self) -> PathBuf {
+        self.dir.join("hookhold.reserve")
+    }
+
+    fn fill_reserve(&self) -> io::Result<()> {
+        let mut file = directory::open_private(&self.reserve_file())?;
+        if file.metadata()?.len() != self.reserve {
+            file.set_len(0)?;
+            io::copy(&mut io::repeat(0).take(self.reserve), &mut file)?;
+        }
+        Ok(())
+    }
+
+    fn disk_free(&self) -> Option<u64> {
+        rustix::fs::statvfs(&self.dir).ok().map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
+    pub fn usage(&self) -> Usage {
+        let (used, disk_free) = (self.size.file - self.size.free, self.disk_free());
+        let near_limit = self.limit.is_some_and(|limit| used > (limit - self.reserve * 2) / 5 * 4);
+        let near_disk =
+            disk_free.is_some_and(|free| free + self.size.free < (used / 4).max(self.reserve * 2));
+        Usage {
+            full: self.shortage.as_ref().map(|shortage| match shortage {
+                Shortage::Disk => Error::DiskFull,
+                Shortage::Limit(_) => Error::OverMaxSize,
+            }),
+            bytes: self.size.file,
+            wal_bytes: self.size.wal,
+            max_bytes: self.limit,
+            disk_free_bytes: disk_free,
+            nearly_full: near_limit || near_disk,
+        }
+    }
+}

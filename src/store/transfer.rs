@@ -1,0 +1,244 @@
+//! Moves what one store holds into another, which may be in use and may know some of it already.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::browse::{self, History};
+use super::enqueue::{self, Entry};
+use super::positions::{self, Swept};
+use super::sql::{Row, Sql, params};
+use super::timeline::{self, Agents};
+use super::writer::Txn;
+use super::{DeliveryRecord, EventRecord, Result, Store, accept, claim, lanes, order, record, steer};
+use crate::clock::Millis;
+use crate::event::{Arrival, Destination, Keys, State};
+
+const BATCH: usize = 200;
+const BATCH_BYTES: usize = 8 << 20;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Transferred {
+    pub events: usize,
+    /// Events that the other store had already, from an earlier run or from the sender.
+    pub known: usize,
+}
+
+struct Parcel {
+    arrival: Arrival,
+    record: EventRecord,
+    superseded_at: Option<Millis>,
+    keys: Vec<String>,
+    /// By target, for deliveries that wait their turn.
+    order_waits: BTreeMap<String, Millis>,
+}
+
+struct Place {
+    source: Arc<str>,
+    name: String,
+    /// The runs of sequences that reached the old store.
+    reached: Vec<(i64, i64)>,
+    swept: Swept,
+    passed: Vec<(String, i64)>,
+}
+
+impl Store {
+    /// Safe to run again, whole or after a failure. This store is only read.
+    pub async fn transfer(&self, to: &Store, mut progress: impl FnMut(Transferred)) -> Result<Transferred> {
+        // First, so that a paused target's backlog does not start to flow as it lands.
+        self.transfer_facts(to).await?;
+        let (mut done, mut after) = (Transferred::default(), 0);
+        loop {
+            let parcels = self.read(move |sql| parcels(sql, after)).await?;
+            let Some(last) = parcels.last() else { break };
+            (after, done.events) = (last.record.number, done.events + parcels.len());
+            done.known += to.0.writer.write(move |txn| unpack(txn, &parcels)).await?;
+            progress(done);
+        }
+        after = 0;
+        while let Some((last, places)) = self.read(move |sql| places(sql, after)).await? {
+            after = last;
+            to.0.writer.write(move |txn| merge_places(txn, &places)).await?;
+        }
+        Ok(done)
+    }
+
+    async fn transfer_facts(&self, to: &Store) -> Result<()> {
+        let pair = |row: &mut Row| Ok((row.take::<String>()?, row.take::<String>()?));
+        let facts = self.read(move |sql| {
+            let notes = sql.all("SELECT name, value FROM notes", &[], pair)?;
+            Ok((notes, sql.all("SELECT source, id FROM ready_calls", &[], pair)?, lanes::all(sql)?))
+        });
+        let (notes, calls, lanes) = facts.await?;
+        let merge = move |txn: &mut Txn| {
+            let now = txn.now;
+            txn.sql.execute_each(
+                "INSERT INTO notes (name, value) VALUES (?1, ?2) ON CONFLICT DO NOTHING",
+                notes.iter().map(|(name, value)| params![name, value]),
+            )?;
+            txn.sql.execute_each(
+                accept::INSERT_READY_CALL,
+                calls.iter().map(|(source, id)| params![source, id, now]),
+            )?;
+            // A retired sidecar's pause must not stop a target that replicas serve already.
+            txn.sql.execute_each(
+                "INSERT INTO lanes (target, paused) VALUES (?1, ?2) ON CONFLICT DO NOTHING",
+                lanes.iter().map(|(target, lane)| params![target, lane.paused]),
+            )
+        };
+        to.0.writer.write(merge).await.map(drop)
+    }
+}
+
+fn parcels(sql: &mut Sql, after: i64) -> Result<Vec<Parcel>> {
+    let statement = "SELECT id, size FROM events WHERE id > ?1 ORDER BY id LIMIT ?2";
+    let sizes =
+        sql.all(statement, &params![after, BATCH], |row| Ok((row.take::<i64>()?, row.take::<usize>()?)))?;
+    let (mut numbers, mut bytes) = (Vec::new(), 0);
+    for (number, size) in sizes {
+        if bytes < BATCH_BYTES {
+            numbers.push(number);
+        }
+        bytes += size;
+    }
+    let mut parcels = Vec::new();
+    for (record, stored) in
+        browse::records(sql, &numbers, History::All)?.into_iter().zip(claim::load_stored(sql, &numbers)?)
+    {
+        let keys = sql.all("SELECT key FROM keys WHERE event = ?1", &params![record.number], |row| {
+            row.take::<String>()
+        })?;
+        let order_waits = sql.all(
+            "SELECT target, order_wait FROM deliveries WHERE event = ?1 AND agent IS NOT NULL",
+            &params![record.number],
+            |row| Ok((row.take()?, row.take()?)),
+        )?;
+        // The longest of a ready call's keys is the one that tells it from every other.
+        let unique =
+            keys.iter().filter(|key| stored.event.urgent && key.contains('\n')).max_by_key(|key| key.len());
+        let dedupe = Keys { unique: unique.cloned(), ..Keys::default() };
+        let arrival = Arrival { event: stored.event, keys: dedupe, destinations: Vec::new() };
+        let order_waits = order_waits.into_iter().collect();
+        parcels.push(Parcel { arrival, record, superseded_at: stored.superseded_at, keys, order_waits });
+    }
+    Ok(parcels)
+}
+
+/// Returns how many of the events were known.
+fn unpack(txn: &mut Txn, parcels: &[Parcel]) -> Result<usize> {
+    // Dedupe keys alone would not do for a second run: retention may have removed what the first brought.
+    let ends = parcels.first().into_iter().chain(parcels.last()).map(|parcel| parcel.record.id.as_str());
+    let receipt = format!("moved {}", Vec::from_iter(ends).join(" to "));
+    if positions::note(&mut txn.sql, &receipt)?.is_some() {
+        return Ok(parcels.len());
+    }
+    positions::set_note(&mut txn.sql, &receipt, "")?;
+
+    let accepted = accept::accept(txn, &Vec::from_iter(parcels.iter().map(|parcel| &parcel.arrival)))?;
+    let landed = Vec::from_iter(parcels.iter().zip(&accepted));
+    txn.sql.execute_each(
+        "UPDATE events SET moved_id = ?2, received_at = ?3, superseded_at = ?4, duplicates = ?5 WHERE id = ?1",
+        landed.iter().filter(|(_, at)| !at.duplicate).map(|(Parcel { record, superseded_at, .. }, at)| {
+            params![at.number, &record.id, record.received_at, *superseded_at, record.duplicates]
+        }),
+    )?;
+    txn.sql.execute_each(
+        accept::INSERT_KEY,
+        landed.iter().flat_map(|(Parcel { record, keys, .. }, at)| {
+            keys.iter().map(|key| params![key, &record.source, record.verified, at.number])
+        }),
+    )?;
+
+    let here =
+        browse::records(&mut txn.sql, &Vec::from_iter(accepted.iter().map(|at| at.number)), History::None)?;
+    let mut wanted = BTreeMap::new();
+    for (parcel, event) in parcels.iter().zip(&here) {
+        let lacking = |it: &&DeliveryRecord| event.deliveries.iter().all(|had| had.target != it.target);
+        for delivery in parcel.record.deliveries.iter().filter(lacking) {
+            let order_wait = parcel.order_waits.get(&*delivery.target).copied();
+            let destination = Destination { target: delivery.target.clone(), order_wait, failure: None };
+            wanted.insert((event.number, &delivery.target), (event, delivery, destination));
+        }
+    }
+    restore_deliveries(txn, &Vec::from_iter(wanted.into_values()))?;
+    Ok(accepted.iter().filter(|at| at.duplicate).count())
+}
+
+/// Those still pending are due at once, with a fresh budget.
+fn restore_deliveries(txn: &mut Txn, all: &[(&EventRecord, &DeliveryRecord, Destination)]) -> Result<()> {
+    let entries = Vec::from_iter(all.iter().map(|(event, _, destination)| Entry::of(event, destination)));
+    let ordered = enqueue::enqueue(txn, &entries, 0)?;
+    txn.sql.execute_each(
+        "UPDATE deliveries SET state = ?3, finished_at = ?4, round = ?5, attempts = ?6, new_id = ?7, due_at = ?8
+         WHERE event = ?1 AND target = ?2",
+        all.iter().zip(&entries).map(|((event, it, _), entry)| {
+            let (due_at, new_id) = (entry.due_at().filter(|_| it.state == State::Pending), it.new_id.as_ref());
+            params![event.number, &it.target, it.state, it.finished_at, it.round, it.attempt_count, new_id, due_at]
+        }),
+    )?;
+    txn.sql.execute_each(
+        record::INSERT_ATTEMPT,
+        all.iter().flat_map(|(event, delivery, _)| {
+            delivery
+                .attempts
+                .iter()
+                .map(|(number, it)| record::attempt_row(event.number, &delivery.target, *number, it))
+        }),
+    )?;
+    for (event, delivery, _) in all {
+        txn.tallies.shift(&delivery.target, Some(State::Pending), delivery.state, event.size);
+        txn.outbox.to(&delivery.target).wake = true;
+    }
+    let routed =
+        BTreeMap::from_iter(all.iter().map(|(event, ..)| (event.number, event.source.as_str().into())));
+    steer::mark_routed(txn, &Vec::from_iter(routed))?;
+    order::advance(txn, ordered)
+}
+
+fn places(sql: &mut Sql, after: i64) -> Result<Option<(i64, Vec<Place>)>> {
+    let agents = sql.all(
+        "SELECT id, highest, source, name, swept_through, swept_activity, swept_scope FROM agents
+         WHERE id > ?1 ORDER BY id LIMIT 50",
+        &params![after],
+        |row| {
+            let (id, highest, source, name) =
+                (row.take::<i64>()?, row.take::<i64>()?, row.take()?, row.take()?);
+            let swept = Swept { through: row.take()?, activity: row.take()?, scope: row.take()? };
+            Ok((id, highest, Place { source, name, reached: Vec::new(), swept, passed: Vec::new() }))
+        },
+    )?;
+    let Some(last) = agents.last().map(|agent| agent.0) else { return Ok(None) };
+    let complete = |(id, highest, mut place): (i64, i64, Place)| {
+        let mut from = 1;
+        for (low, high) in timeline::gaps_of(sql, id)?.into_iter().chain([(highest + 1, highest + 1)]) {
+            place.reached.extend((from < low).then_some((from, low - 1)));
+            from = high + 1;
+        }
+        let statement = "SELECT target, passed FROM turns WHERE agent = ?1";
+        place.passed = sql.all(statement, &params![id], |row| Ok((row.take()?, row.take()?)))?;
+        Ok(place)
+    };
+    Ok(Some((last, agents.into_iter().map(complete).collect::<Result<_>>()?)))
+}
+
+/// Events that retention had removed left holes as the rest came over. This closes them.
+fn merge_places(txn: &mut Txn, places: &[Place]) -> Result<()> {
+    let mut agents = Agents::load(&mut txn.sql, places.iter().map(|place| (&place.source, &*place.name)))?;
+    let mut touched = Vec::new();
+    for place in places {
+        let agent = agents.get(&place.source, &place.name)?;
+        for &(low, high) in &place.reached {
+            agent.reached(txn, low, high)?;
+        }
+        txn.sql.execute_each(
+            "INSERT INTO turns (agent, target, passed) VALUES (?1, ?2, ?3)
+             ON CONFLICT (agent, target) DO UPDATE SET passed = excluded.passed WHERE turns.passed < excluded.passed",
+            place.passed.iter().map(|(target, passed)| params![agent.id, target, *passed]),
+        )?;
+        touched.push(agent.id);
+    }
+    agents.save(txn)?;
+    for place in places.iter().filter(|place| place.swept.scope.is_some()) {
+        positions::save_swept(&mut txn.sql, &place.source, &place.name, &place.swept)?;
+    }
+    order::advance(txn, touched)
+}

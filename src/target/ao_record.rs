@@ -1,0 +1,178 @@
+//! Turns an event into an `ao.webhook.v1` record.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
+
+use crate::clock::{parse_rfc3339, rfc3339};
+use crate::event::{Delivery, Stored, TOOL_CALL_UPDATE, ao, derived_webhook_id, json, text};
+
+const LONGEST_TITLE: usize = 120;
+const LONGEST_TAG: usize = 256;
+/// What is kept of a payload that is too large. Escaped, it can take six times as much.
+const EXCERPT_BYTES: usize = 64 << 10;
+const TAGGED: [&str; 10] = [
+    "id",
+    "org_id",
+    "project_id",
+    "agent_id",
+    "agent_profile_id",
+    "parent_agent_id",
+    "root_agent_id",
+    "turn_id",
+    "tool_call_id",
+    "state",
+];
+
+#[derive(Serialize)]
+struct Record<'a> {
+    r#type: &'static str,
+    source_event_id: String,
+    kind: String,
+    opened_at: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    closed_at: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    observed_at: Option<String>,
+    title: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    affected_entities: Vec<Value>,
+    tags: BTreeMap<&'static str, String>,
+    payload: Option<Cow<'a, RawValue>>,
+}
+
+pub fn record(delivery: &Delivery) -> String {
+    let (stored, event) = (&*delivery.stored, &delivery.stored.event);
+    let body = String::from_utf8_lossy(&event.body);
+    if let Some(record) = ao::unwrapped(&body).filter(|_| *event.source_kind == *ao::KIND) {
+        return record.to_owned();
+    }
+    let [created_at, data] = json::fields(&body, ["created_at", "data"]).unwrap_or_default();
+    let data = data.filter(|data| data.get().starts_with('{'));
+    let whole = serde_json::from_str::<&RawValue>(&body).ok().filter(|whole| whole.get().starts_with('{'));
+    let payload = data
+        .or(whole)
+        .map(Cow::Borrowed)
+        .or_else(|| to_raw_value(&json!({ "body": body })).ok().map(Cow::Owned));
+
+    let mut record = Record {
+        r#type: "event",
+        // A webhook id is unique only within its source, and only among verified events.
+        source_event_id: delivery.new_id.clone().unwrap_or_else(|| scoped(stored, &event.webhook_id)),
+        kind: format!("{}:{}", event.source_kind, legal_name(&event.event_type)),
+        opened_at: time(created_at).unwrap_or_else(|| rfc3339(stored.received_at)),
+        closed_at: None,
+        observed_at: None,
+        title: event.event_type.clone(),
+        affected_entities: Vec::new(),
+        tags: BTreeMap::from([
+            ("source", event.source.to_string()),
+            ("webhook_id", event.webhook_id.clone()),
+        ]),
+        payload,
+    };
+    if let Some(data) = data {
+        record.read(stored, data.get());
+    }
+    if !event.verified {
+        record.tags.insert("unverified", "true".into());
+    }
+    record.title =
+        text::line(if record.title.trim().is_empty() { &record.kind } else { &record.title }, LONGEST_TITLE);
+    record.fitted()
+}
+
+impl Record<'_> {
+    fn read(&mut self, stored: &Stored, data: &str) {
+        let event = &stored.event;
+        let [created_at, name] = json::fields(data, ["created_at", "name"]).unwrap_or_default();
+        if let Some(created_at) = time(created_at) {
+            self.opened_at = created_at;
+        }
+        let found = TAGGED.into_iter().zip(json::fields(data, TAGGED).unwrap_or([None; TAGGED.len()]));
+        self.tags.extend(
+            found.filter_map(|(tag, value)| Some((tag, text::line(&json::string(value)?, LONGEST_TAG)))),
+        );
+        self.tags.extend(event.sequence.map(|sequence| ("sequence", sequence.to_string())));
+        if let Some(agent) = &event.agent {
+            self.affected_entities.push(json!({ "kind": "agent", "identity_tags": { "agent_id": agent } }));
+            self.title = format!("{} of agent {agent}", event.event_type.replace('_', " "));
+        }
+        let call = self
+            .tags
+            .get("tool_call_id")
+            .filter(|call| event.event_type == TOOL_CALL_UPDATE && !call.is_empty());
+        if let Some(call) = call.cloned() {
+            let state = self.tags.get("state").cloned().unwrap_or_default();
+            self.title = format!(
+                "tool call {} is {}",
+                json::string(name).as_deref().unwrap_or(&call),
+                state.replace('_', " ")
+            );
+            self.source_event_id = if event.verified { call } else { scoped(stored, &call) };
+            self.place_in_call(stored, state == "completed");
+        }
+    }
+
+    /// AO keeps the version with the latest `observed_at`, and updates of a call carry no time of their own.
+    fn place_in_call(&mut self, stored: &Stored, completed: bool) {
+        let (observed_at, closed_at) = match stored.superseded_at {
+            // After any state that was received in the same millisecond.
+            _ if completed => (stored.received_at + 1, Some(stored.received_at)),
+            // A state that came after `completed` is dated before it, and is closed as well.
+            Some(closed_at) => (closed_at - 1000, Some(closed_at)),
+            None => (stored.received_at, None),
+        };
+        if stored.superseded_at.is_some() {
+            self.opened_at = rfc3339(observed_at);
+        }
+        (self.observed_at, self.closed_at) = (Some(rfc3339(observed_at)), closed_at.map(rfc3339));
+    }
+
+    fn fitted(mut self) -> String {
+        let payload = self.payload.as_ref().map_or("", |payload| payload.get());
+        let whole =
+            (payload.len() <= ao::MAX_RECORD_BYTES).then(|| serde_json::to_string(&self).unwrap_or_default());
+        if let Some(whole) = whole.filter(|whole| whole.len() <= ao::MAX_RECORD_BYTES) {
+            return whole;
+        }
+        let excerpt = &payload[..payload.floor_char_boundary(EXCERPT_BYTES)];
+        let cut = json!({ "truncated": true, "original_bytes": payload.len(), "excerpt": excerpt });
+        self.payload = to_raw_value(&cut).ok().map(Cow::Owned);
+        self.tags.insert("payload_truncated", "true".into());
+        serde_json::to_string(&self).unwrap_or_default()
+    }
+}
+
+fn scoped(stored: &Stored, id: &str) -> String {
+    let scoped = format!("{}:{id}", stored.event.source);
+    if stored.event.verified {
+        scoped
+    } else {
+        format!("unverified:{}", derived_webhook_id(scoped.as_bytes()))
+    }
+}
+
+/// As it was written if AO will take that, or else put right if it can be.
+fn time(value: Option<&RawValue>) -> Option<String> {
+    let text = json::string(value)?;
+    let time = if ao::is_time(&text) && !text.contains(['t', 'z']) {
+        text.into_owned()
+    } else {
+        rfc3339(parse_rfc3339(&text)?)
+    };
+    ao::is_time(&time).then_some(time)
+}
+
+fn legal_name(event_type: &str) -> String {
+    let legal = |c: char| Some(c.to_ascii_lowercase()).filter(|&c| ao::is_kind_character(c)).unwrap_or('_');
+    let name: String = event_type.chars().map(legal).collect();
+    if name.len() >= 2 && name.starts_with(|c: char| c.is_ascii_lowercase()) {
+        name
+    } else {
+        format!("event_{name}")
+    }
+}
