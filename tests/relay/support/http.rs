@@ -1,0 +1,82 @@
+//! A plain HTTP client, and ports.
+
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+use http::{HeaderMap, Request};
+use http_body_util::{BodyExt, Full};
+use hyper_util::rt::TokioIo;
+use serde_json::Value;
+use tokio::net::{TcpSocket, TcpStream};
+
+#[derive(Debug)]
+pub struct Answer {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Answer {
+    pub async fn read(response: http::Response<hyper::body::Incoming>) -> hyper::Result<Self> {
+        let (head, body) = response.into_parts();
+        Ok(Self {
+            status: head.status.as_u16(),
+            headers: head.headers,
+            body: body.collect().await?.to_bytes(),
+        })
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.body).into_owned()
+    }
+
+    pub fn json(&self) -> Value {
+        serde_json::from_slice(&self.body).unwrap_or_else(|_| panic!("not JSON: {self:?}"))
+    }
+
+    /// Its status, and the code of its error.
+    pub fn refusal(&self) -> (u16, String) {
+        (self.status, self.json()["error"]["code"].as_str().unwrap_or_default().to_owned())
+    }
+}
+
+pub type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// One HTTP/1.1 connection, kept alive.
+pub struct Connection(hyper::client::conn::http1::SendRequest<Full<Bytes>>, SocketAddr);
+
+impl Connection {
+    pub async fn open(address: SocketAddr) -> Result<Self, Failure> {
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        let (sender, driver) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(driver);
+        Ok(Self(sender, address))
+    }
+
+    pub async fn send(&mut self, mut request: Request<Bytes>) -> Result<Answer, Failure> {
+        request.headers_mut().entry("host").or_insert(self.1.to_string().parse()?);
+        self.0.ready().await?;
+        Ok(Answer::read(self.0.send_request(request.map(Full::new)).await?).await?)
+    }
+}
+
+/// One request, on a connection of its own.
+pub async fn send(address: SocketAddr, request: Request<Bytes>) -> Answer {
+    let exchange = async { Connection::open(address).await?.send(request).await };
+    tokio::time::timeout(super::PATIENCE, exchange).await.expect("no answer").expect("the request failed")
+}
+
+pub async fn get(address: SocketAddr, path: &str) -> Answer {
+    send(address, Request::get(path).body(Bytes::new()).unwrap()).await
+}
+
+/// A port that refuses connections, and that no other test is given while this lives. A listener that
+/// sets `SO_REUSEADDR` can still take it.
+pub fn reserve_port() -> (TcpSocket, SocketAddr) {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(cfg!(target_os = "linux")).unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let address = socket.local_addr().unwrap();
+    (socket, address)
+}

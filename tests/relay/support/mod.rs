@@ -1,0 +1,57 @@
+//! What the tests share: a relay to run, a service to receive, and a sender.
+
+pub mod http;
+pub mod postgres;
+mod process;
+mod receiver;
+mod relay;
+mod webhook;
+
+use std::time::{Duration, Instant};
+
+pub use process::{Ran, hookhold, run};
+pub use receiver::{Received, Receiver, Reply};
+pub use relay::{Relay, Setup, Store};
+pub use webhook::{SECRET, Webhook, now, timeline_event, tool_call_update};
+
+/// Far longer than anything should take, so that a busy machine fails no test.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Waits for `check` to give something.
+pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
+    let (started, mut pause) = (Instant::now(), Duration::from_millis(2));
+    loop {
+        if let Some(found) = check().await {
+            return found;
+        }
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_millis(50));
+    }
+}
+
+pub async fn until(what: &str, mut check: impl AsyncFnMut() -> bool) {
+    eventually(what, async || check().await.then_some(())).await;
+}
+
+/// Makes two tests of each `async fn name(store: Store)`. Together they are the stores' contract.
+macro_rules! on_both_stores {
+    ($($name:ident),* $(,)?) => {
+        mod on_sqlite {
+            $(#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            async fn $name() {
+                super::$name($crate::support::Store::Sqlite).await;
+            })*
+        }
+
+        mod on_postgres {
+            $(#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            #[ignore = "needs PostgreSQL"]
+            async fn $name() {
+                let server = $crate::support::postgres::Postgres::start();
+                super::$name($crate::support::Store::Postgres(server.url())).await;
+            })*
+        }
+    };
+}
+pub(crate) use on_both_stores;

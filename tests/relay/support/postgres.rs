@@ -1,0 +1,66 @@
+//! A real PostgreSQL server in a temporary directory.
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use tempfile::TempDir;
+use tokio::net::TcpSocket;
+
+/// PostgreSQL refuses to run as root.
+const NOBODY: u32 = 65_534;
+
+pub struct Postgres {
+    dir: TempDir,
+    port: (TcpSocket, std::net::SocketAddr),
+}
+
+impl Postgres {
+    pub fn start() -> Self {
+        let server = Self { dir: tempfile::tempdir().unwrap(), port: super::http::reserve_port() };
+        if rustix::process::geteuid().is_root() {
+            std::os::unix::fs::chown(server.dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+        server.run(
+            "initdb",
+            &["--no-sync", "--no-locale", "--encoding=UTF8", "--auth=trust", "--username=relay"],
+        );
+        server.control("start");
+        server
+    }
+
+    pub fn url(&self) -> String {
+        format!("postgres://relay@{}/postgres", self.port.1)
+    }
+
+    /// `start`, `stop` or `restart`. It stops as a crash would.
+    pub fn control(&self, action: &str) {
+        let options =
+            format!("-p {} -c listen_addresses=127.0.0.1 -c unix_socket_directories=", self.port.1.port());
+        self.run("pg_ctl", &[action, "--wait", "--mode=immediate", "--log=server.log", "-o", &options]);
+    }
+
+    fn run(&self, program: &str, args: &[&str]) {
+        let output = self.command(program).args(args).output().unwrap();
+        assert!(output.status.success(), "{program} {args:?}: {output:?}");
+    }
+
+    fn command(&self, program: &str) -> Command {
+        // Debian keeps the server's programs off the PATH.
+        let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+        let newest =
+            versions.map(|version| version.path().join("bin").join(program)).filter(|it| it.exists()).max();
+        let mut command = Command::new(newest.unwrap_or_else(|| PathBuf::from(program)));
+        command.current_dir(self.dir.path()).env("PGDATA", self.dir.path().join("data"));
+        if rustix::process::geteuid().is_root() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        let _ = self.command("pg_ctl").args(["stop", "--wait", "--mode=immediate"]).output();
+    }
+}

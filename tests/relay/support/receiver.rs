@@ -1,0 +1,212 @@
+//! A service that keeps what it is sent, and answers as a test tells it to.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{HeaderMap, Request, Response};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{eventually, http::reserve_port};
+
+#[derive(Clone, Debug)]
+pub struct Received {
+    /// The path and the query.
+    pub uri: String,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    /// Tells connections apart.
+    pub peer: SocketAddr,
+    /// What it was, or will be, answered.
+    pub status: u16,
+}
+
+impl Received {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name).map(|value| value.to_str().unwrap())
+    }
+
+    pub fn id(&self) -> &str {
+        self.header("webhook-id").unwrap()
+    }
+
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_slice(&self.body).unwrap()
+    }
+
+    /// By the reference library, which also checks that the timestamp is fresh.
+    pub fn verifies(&self, secret: &str) -> bool {
+        standardwebhooks::Webhook::new(secret).unwrap().verify(&self.body, &self.headers).is_ok()
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Reply {
+    pub status: u16,
+    pub headers: Vec<(&'static str, String)>,
+    pub body: String,
+    /// The answer waits for a permit of this, and uses it up.
+    pub gate: Option<Arc<Semaphore>>,
+}
+
+impl From<u16> for Reply {
+    fn from(status: u16) -> Self {
+        Self { status, ..Self::default() }
+    }
+}
+
+impl Reply {
+    pub fn header(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.headers.push((name, value.to_string()));
+        self
+    }
+
+    pub fn body(self, body: impl ToString) -> Self {
+        Self { body: body.to_string(), ..self }
+    }
+
+    pub fn behind(self, gate: &Arc<Semaphore>) -> Self {
+        Self { gate: Some(gate.clone()), ..self }
+    }
+}
+
+struct Shared {
+    received: Vec<Received>,
+    reply: Box<dyn FnMut(&Received) -> Reply + Send>,
+}
+
+pub struct Receiver {
+    pub address: SocketAddr,
+    pub tls: Option<TlsAcceptor>,
+    shared: Arc<Mutex<Shared>>,
+    serving: Option<AbortOnDropHandle<()>>,
+    _port: TcpSocket,
+}
+
+impl Receiver {
+    /// Answers 200 until told otherwise.
+    pub fn start() -> Self {
+        let mut receiver = Self::stopped();
+        receiver.listen();
+        receiver
+    }
+
+    /// Refuses connections until it is told to [`listen`](Self::listen).
+    pub fn stopped() -> Self {
+        let ((_port, address), reply) = (reserve_port(), Box::new(|_: &Received| Reply::from(200)));
+        Self {
+            address,
+            tls: None,
+            shared: Arc::new(Mutex::new(Shared { received: Vec::new(), reply })),
+            serving: None,
+            _port,
+        }
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}/hook", self.address)
+    }
+
+    pub fn listen(&mut self) {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.set_reuseaddr(true).unwrap();
+        socket.bind(self.address).unwrap();
+        let serving = serve(socket.listen(1024).unwrap(), self.tls.clone(), self.shared.clone());
+        self.serving = Some(AbortOnDropHandle::new(tokio::spawn(serving)));
+    }
+
+    /// Closes its connections too.
+    pub async fn stop(&mut self) {
+        if let Some(serving) = self.serving.take() {
+            serving.abort();
+            let _ = serving.await;
+        }
+    }
+
+    pub fn reply<R: Into<Reply>>(&self, mut reply: impl FnMut(&Received) -> R + Send + 'static) {
+        self.shared.lock().reply = Box::new(move |received| reply(received).into());
+    }
+
+    pub fn answer(&self, status: u16) {
+        self.reply(move |_| status);
+    }
+
+    /// Every request so far, in the order in which they came.
+    pub fn requests(&self) -> Vec<Received> {
+        self.shared.lock().received.clone()
+    }
+
+    /// Those that it answered with 2xx.
+    pub fn taken(&self) -> Vec<Received> {
+        self.shared.lock().received.iter().filter(|it| (200..300).contains(&it.status)).cloned().collect()
+    }
+
+    pub fn taken_ids(&self) -> HashSet<String> {
+        self.taken().iter().map(|it| it.id().to_owned()).collect()
+    }
+
+    pub async fn wait_for_requests(&self, count: usize) -> Vec<Received> {
+        let enough = async || (self.shared.lock().received.len() >= count).then(|| self.requests());
+        eventually(&format!("the receiver has had {count} requests"), enough).await
+    }
+
+    pub async fn wait_for_taken(&self, count: usize) -> Vec<Received> {
+        eventually(&format!("the receiver has taken {count}"), async || {
+            Some(self.taken()).filter(|it| it.len() >= count)
+        })
+        .await
+    }
+}
+
+async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, shared: Arc<Mutex<Shared>>) {
+    let mut connections = JoinSet::new();
+    while let Ok((stream, peer)) = listener.accept().await {
+        let (shared, tls, http) = (shared.clone(), tls.clone(), hyper::server::conn::http1::Builder::new());
+        let service = hyper::service::service_fn(move |request| handle(request, peer, shared.clone()));
+        connections.spawn(async move {
+            match tls {
+                None => http.serve_connection(TokioIo::new(stream), service).await.ok(),
+                Some(tls) => {
+                    http.serve_connection(TokioIo::new(tls.accept(stream).await.ok()?), service).await.ok()
+                }
+            }
+        });
+    }
+}
+
+async fn handle(
+    request: Request<Incoming>,
+    peer: SocketAddr,
+    shared: Arc<Mutex<Shared>>,
+) -> Result<Response<Full<Bytes>>, Infallible> {
+    let (head, body) = request.into_parts();
+    let Ok(body) = body.collect().await else {
+        return Ok(Response::builder().status(400).body(Full::default()).unwrap());
+    };
+    let received =
+        Received { uri: head.uri.to_string(), headers: head.headers, body: body.to_bytes(), peer, status: 0 };
+    let reply = {
+        let mut shared = shared.lock();
+        let reply = (shared.reply)(&received);
+        shared.received.push(Received { status: reply.status, ..received });
+        reply
+    };
+    if let Some(gate) = &reply.gate {
+        gate.acquire().await.unwrap().forget();
+    }
+    let response = reply
+        .headers
+        .iter()
+        .fold(Response::builder(), |response, (name, value)| response.header(*name, value));
+    Ok(response.status(reply.status).body(reply.body.into()).unwrap())
+}

@@ -1,0 +1,298 @@
+//! A relay under test: the real binary, or the library on a clock that the test moves.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use hookhold::{Clock, Config};
+use http::Request;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::http::{self as client, Answer, Connection};
+use super::process::Process;
+use super::{Ran, Receiver, SECRET, Webhook, eventually, hookhold, run};
+
+#[derive(Clone)]
+pub enum Store {
+    Sqlite,
+    Postgres(String),
+}
+
+/// A config and its directory, which outlive any one run of the relay.
+#[derive(Clone)]
+pub struct Setup {
+    dir: Arc<TempDir>,
+    config: toml::Table,
+}
+
+impl Setup {
+    /// One Omnara source, `omnara`, and no target.
+    pub fn bare() -> Self {
+        Self { dir: Arc::new(tempfile::tempdir().unwrap()), config: toml::Table::new() }.with(&format!(
+            "ingest.listen = '127.0.0.1:0'\nadmin.listen = '127.0.0.1:0'\nsources.omnara = {{ kind = 'omnara', secrets = ['{SECRET}'] }}"
+        ))
+    }
+
+    /// The same, with one target, `app`.
+    pub fn to(app: &Receiver) -> Self {
+        Self::bare().with(&format!("targets.app.url = '{}'", app.url()))
+    }
+
+    /// Lays this TOML over the config.
+    pub fn with(mut self, more: &str) -> Self {
+        merge(&mut self.config, more.parse().unwrap());
+        self
+    }
+
+    /// Takes a key such as `targets.app` out of the config.
+    pub fn without(mut self, dotted: &str) -> Self {
+        let (tables, key) = dotted.rsplit_once('.').unwrap();
+        let table =
+            tables.split('.').fold(&mut self.config, |table, name| table[name].as_table_mut().unwrap());
+        table.remove(key).unwrap();
+        self
+    }
+
+    pub fn on(self, store: &Store) -> Self {
+        match store {
+            Store::Sqlite => self,
+            Store::Postgres(url) => self.with(&format!("store.url = '{url}'")),
+        }
+    }
+
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    pub fn database(&self) -> PathBuf {
+        self.dir().join("hookhold-data/hookhold.db")
+    }
+
+    /// Writes `hookhold.toml`.
+    pub fn write(&self) -> PathBuf {
+        let file = self.dir().join("hookhold.toml");
+        std::fs::write(&file, self.config.to_string()).unwrap();
+        file
+    }
+
+    /// Runs a command beside the config, to its end.
+    pub async fn run(&self, args: &[&str]) -> Ran {
+        self.write();
+        run(&mut hookhold(self.dir(), args)).await
+    }
+
+    pub async fn start(&self) -> Relay {
+        self.write();
+        self.start_as(&mut hookhold(self.dir(), &["serve"])).await
+    }
+
+    /// Starts any command that ends in `hookhold serve`, and reads its addresses from what it says.
+    pub async fn start_as(&self, command: &mut Command) -> Relay {
+        let mut process = Process::spawn(command, self.dir().join(format!("{:x}.log", fastrand::u64(..))));
+        let (ingest, admin) = eventually("the relay listens", async || {
+            assert!(process.is_running(), "the relay did not start");
+            addresses(&process.log())
+        })
+        .await;
+        Relay {
+            ingest,
+            admin,
+            setup: self.clone(),
+            clock: Clock::default(),
+            running: Running::Binary(process),
+        }
+    }
+
+    /// Runs it in this process, which needs a multi-threaded runtime.
+    pub async fn start_on(&self, clock: &Clock) -> Relay {
+        let relay = hookhold::Relay::start(Config::load(self.write()).unwrap(), clock.clone()).await.unwrap();
+        let (ingest, admin) = (relay.ingest_address(), relay.admin_address());
+        Relay {
+            ingest,
+            admin,
+            setup: self.clone(),
+            clock: clock.clone(),
+            running: Running::Library(Box::new(relay)),
+        }
+    }
+}
+
+fn merge(into: &mut toml::Table, more: toml::Table) {
+    for (key, value) in more {
+        match (into.get_mut(&key), value) {
+            (Some(toml::Value::Table(into)), toml::Value::Table(more)) => merge(into, more),
+            (_, value) => drop(into.insert(key, value)),
+        }
+    }
+}
+
+fn addresses(log: &str) -> Option<(SocketAddr, SocketAddr)> {
+    let between =
+        |before: &str, after| log.split_once(before)?.1.split_once(after).map(|(between, _)| between);
+    let address = |text: &str| text.rsplit("//").next()?.split('/').next()?.parse().ok();
+    let ingest = between("  source  ", ',').or(between("\"ingest\":\"", '"'))?;
+    let admin = between("  dashboard  ", '\n').or(between("\"admin\":\"", '"'))?;
+    address(ingest).zip(address(admin))
+}
+
+enum Running {
+    Binary(Process),
+    Library(Box<hookhold::Relay>),
+}
+
+/// Dropping the binary is `kill -9`.
+pub struct Relay {
+    pub ingest: SocketAddr,
+    pub admin: SocketAddr,
+    clock: Clock,
+    running: Running,
+    setup: Setup,
+}
+
+impl Relay {
+    /// Unix seconds, by the relay's clock.
+    pub fn now(&self) -> i64 {
+        self.clock.now() / 1000
+    }
+
+    pub async fn post(&self, webhook: &Webhook) -> Answer {
+        client::send(self.ingest, webhook.request(self.now())).await
+    }
+
+    /// Posts what must be acknowledged as new, and returns its event id.
+    pub async fn accept(&self, webhook: &Webhook) -> String {
+        let answer = self.post(webhook).await;
+        assert!(answer.status == 200 && answer.json()["duplicate"] == false, "{answer:?}");
+        answer.json()["id"].as_str().unwrap().to_owned()
+    }
+
+    /// Posts them all over a few connections, in no set order. Each must be acknowledged.
+    pub async fn accept_all(&self, webhooks: &[Webhook]) {
+        join_all(webhooks.chunks(webhooks.len().div_ceil(16)).map(async |share| {
+            let mut connection = Connection::open(self.ingest).await.unwrap();
+            for webhook in share {
+                let answer = connection.send(webhook.request(self.now())).await.unwrap();
+                assert_eq!(answer.status, 200, "{answer:?}");
+            }
+        }))
+        .await;
+    }
+
+    /// Posts this many new events, and returns their webhook ids.
+    pub async fn accept_many(&self, count: usize) -> std::collections::HashSet<String> {
+        let webhooks = Vec::from_iter(std::iter::repeat_with(Webhook::unique).take(count));
+        self.accept_all(&webhooks).await;
+        webhooks.into_iter().map(|webhook| webhook.id).collect()
+    }
+
+    /// Calls the admin listener, with the config's token if it has one.
+    pub async fn call(&self, method: &str, path: &str, body: Option<Value>) -> Answer {
+        let mut request =
+            Request::builder().method(method).uri(path).header("content-type", "application/json");
+        if let Some(token) = self.token() {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        client::send(
+            self.admin,
+            request.body(body.map_or(Bytes::new(), |body| body.to_string().into())).unwrap(),
+        )
+        .await
+    }
+
+    fn token(&self) -> Option<&str> {
+        self.setup.config["admin"].get("token")?.as_str()
+    }
+
+    /// GETs something under `/api/v1/`, which must succeed.
+    pub async fn look(&self, path: &str) -> Value {
+        let answer = self.call("GET", &format!("/api/v1/{path}"), None).await;
+        assert_eq!(answer.status, 200, "{answer:?}");
+        answer.json()
+    }
+
+    /// POSTs to something under `/api/v1/`, which must succeed.
+    pub async fn act(&self, path: &str, body: Value) -> Value {
+        let answer = self.call("POST", &format!("/api/v1/{path}"), Some(body)).await;
+        assert_eq!(answer.status, 200, "{answer:?}");
+        answer.json()
+    }
+
+    /// Waits for the status to have this value at this JSON pointer, and returns the status.
+    pub async fn wait_for(&self, pointer: &str, value: impl Into<Value>) -> Value {
+        let value = value.into();
+        let check =
+            async || Some(self.look("status").await).filter(|status| status.pointer(pointer) == Some(&value));
+        eventually(&format!("{pointer} is {value}"), check).await
+    }
+
+    /// Waits until nothing is pending. After this, what has not been sent never will be.
+    pub async fn drain(&self) {
+        let drained = self.act("drain", json!({ "timeout_seconds": super::PATIENCE.as_secs() - 5 })).await;
+        assert_eq!(drained["pending"], 0, "{}", self.look("status").await);
+    }
+
+    /// The value of one series, named in full with its labels.
+    pub async fn metric(&self, series: &str) -> Option<f64> {
+        let text = client::get(self.admin, "/metrics").await.text();
+        text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    }
+
+    /// A client command, aimed at this relay.
+    pub fn command(&self, args: &[&str]) -> Command {
+        let mut command = hookhold(self.setup.dir(), args);
+        command
+            .env("HOOKHOLD_ADMIN", format!("http://{}", self.admin))
+            .envs(self.token().map(|it| ("HOOKHOLD_ADMIN_TOKEN", it)));
+        command
+    }
+
+    pub async fn cli(&self, args: &[&str]) -> Ran {
+        run(&mut self.command(args)).await
+    }
+
+    fn process(&self) -> &Process {
+        let Running::Binary(process) = &self.running else { panic!("this relay is not a process") };
+        process
+    }
+
+    pub fn pid(&self) -> Pid {
+        self.process().pid()
+    }
+
+    pub fn log(&self) -> String {
+        self.process().log()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(self.pid(), signal).unwrap();
+    }
+
+    /// Gives it a new config, as SIGHUP does, and waits until that is in force.
+    pub async fn reload(&self, setup: &Setup) {
+        let file = setup.write();
+        if let Running::Library(relay) = &self.running {
+            return relay.reload(Config::load(file).unwrap());
+        }
+        let reloads = || self.log().matches("reloaded the config").count();
+        let before = reloads();
+        self.signal(Signal::HUP);
+        super::until("the relay has reloaded", async || reloads() > before).await;
+    }
+
+    /// Stops it as SIGTERM does, and returns its log if it is a process.
+    pub async fn stop(mut self) -> String {
+        match &mut self.running {
+            Running::Library(relay) => relay.run_until(async {}).await.map(|()| String::new()).unwrap(),
+            Running::Binary(process) => {
+                kill_process(process.pid(), Signal::TERM).unwrap();
+                assert_eq!(process.exit_code().await, Some(0));
+                process.log()
+            }
+        }
+    }
+}
