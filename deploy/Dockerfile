@@ -1,0 +1,25 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t hookhold .
+FROM rust:1.95-bookworm AS build
+WORKDIR /src
+COPY . .
+RUN --mount=type=cache,target=/usr/local/cargo/registry \
+    --mount=type=cache,target=/src/target \
+    cargo build --release --locked && cp target/release/hookhold /hookhold
+
+FROM debian:bookworm-slim
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates \
+    && rm -rf /var/lib/apt/lists/* \
+    && install -d -o 65532 -g 65532 -m 0700 /data
+COPY --from=build /hookhold /usr/local/bin/hookhold
+# A number, so that Kubernetes can tell that it is not root.
+USER 65532:65532
+# With --forward, the default data directory is under this one, and so on the volume.
+WORKDIR /data
+VOLUME /data
+ENV HOOKHOLD_LOG_FORMAT=json
+EXPOSE 8080 8081
+# It passes while a target is down: riding that out is the relay's job.
+HEALTHCHECK --interval=15s --timeout=5s --start-period=10s CMD ["hookhold", "status"]
+ENTRYPOINT ["hookhold"]
+CMD ["serve", "--config", "/etc/hookhold/hookhold.toml"]

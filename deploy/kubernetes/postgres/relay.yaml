@@ -1,0 +1,83 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: hookhold
+spec:
+  selector:
+    app.kubernetes.io/name: hookhold
+  ports:
+    - { name: webhooks, port: 8080, targetPort: webhooks }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: hookhold
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: hookhold
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: hookhold
+spec:
+  replicas: 2
+  strategy:
+    rollingUpdate: { maxUnavailable: 0 }
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: hookhold
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: hookhold
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8081"
+    spec:
+      terminationGracePeriodSeconds: 50
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: { type: RuntimeDefault }
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: hookhold
+      containers:
+        - name: hookhold
+          image: hookhold
+          envFrom:
+            - secretRef: { name: hookhold }
+          ports:
+            - { name: webhooks, containerPort: 8080 }
+            - { name: admin, containerPort: 8081 }
+          startupProbe:
+            httpGet: { path: /healthz, port: admin }
+            periodSeconds: 1
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: { path: /healthz, port: admin }
+          readinessProbe:
+            httpGet: { path: /readyz, port: admin }
+            periodSeconds: 2
+          resources:
+            requests: { cpu: 100m, memory: 128Mi }
+            limits: { memory: 1Gi }
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: config, mountPath: /etc/hookhold, readOnly: true }
+            - { name: scratch, mountPath: /tmp }
+      volumes:
+        - name: config
+          configMap: { name: hookhold }
+        # For `hookhold backup` alone. Events are in PostgreSQL.
+        - name: scratch
+          emptyDir: {}

@@ -1,0 +1,16 @@
+# One relay in front of an ordinary Deployment, whose rollouts it buffers.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - relay.yaml
+  - app.yaml
+configMapGenerator:
+  - name: hookhold
+    files: [hookhold.toml]
+images:
+  - name: hookhold
+    newName: registry.example.com/hookhold
+    newTag: 0.1.0
+  - name: app
+    newName: registry.example.com/hookhold-example-app
+    newTag: 0.1.0

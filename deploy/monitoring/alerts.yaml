@@ -1,0 +1,76 @@
+# Scrape the admin listener's /metrics as the job "hookhold".
+groups:
+  - name: hookhold
+    rules:
+      - alert: HookholdDown
+        expr: up{job="hookhold"} == 0 or absent(up{job="hookhold"})
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "hookhold cannot be scraped"
+          description: "Omnara gives up on an event after ten minutes. Start the relay."
+
+      - alert: HookholdNotReady
+        expr: hookhold_ready == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "hookhold is refusing events"
+          description: "Omnara gives up on an event after ten minutes. `hookhold status` gives the cause."
+
+      - alert: HookholdCannotStore
+        expr: sum by (job, source) (rate(hookhold_requests_refused_total{reason="unavailable"}[2m])) > 0
+        for: 3m
+        labels: { severity: critical }
+        annotations:
+          summary: "Events of {{ $labels.source }} are answered with 503"
+          description: "The store is overloaded, full or away. See `hookhold rejections`."
+
+      - alert: HookholdRefusingSender
+        expr: sum by (job, source, reason) (rate(hookhold_requests_refused_total{reason=~"bad_signature|expired_timestamp|missing_signature|payload_too_large"}[2m])) > 0
+        for: 3m
+        labels: { severity: warning }
+        annotations:
+          summary: "Requests to {{ $labels.source }} are refused with {{ $labels.reason }}"
+          description: "If the sender is genuine, its events are being lost. See `hookhold rejections`."
+
+      - alert: HookholdStoreNearlyFull
+        expr: hookhold_store_nearly_full == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The store is nearly full"
+          description: "A full store refuses every source. `hookhold status` shows what each target holds."
+
+      - alert: HookholdBacklog
+        expr: max by (job, target) (hookhold_oldest_pending_seconds) > 900
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.target }} is over 15 minutes behind"
+          description: "Its events are kept. `hookhold status` says why they wait."
+
+      - alert: HookholdDeadDeliveries
+        expr: max by (job, target) (hookhold_deliveries_dead) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.target }} has dead deliveries"
+          description: "See `hookhold events --state dead`, then replay or cancel them."
+
+      # A hole that is never filled stays in the gauge, so this looks for a lasting rise.
+      - alert: HookholdTimelineGaps
+        expr: max by (job, source) (hookhold_gap_events - min_over_time(hookhold_gap_events[1h])) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Timelines of {{ $labels.source }} have new holes that Omnara no longer retries"
+          description: "See `hookhold gaps`. Backfill can read them back."
+
+      - alert: HookholdBackfillFailing
+        expr: max by (job, source) (hookhold_backfill_failing) == 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Backfill of {{ $labels.source }} is failing"
+          description: "`hookhold backfill` gives the cause."
