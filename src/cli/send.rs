@@ -35,11 +35,11 @@ pub async fn run(args: Send) -> Result<()> {
     let client = Client::new(endpoint, args.ca_file.as_deref()).map_err(usage)?;
 
     let id = args.id.unwrap_or_else(|| random_id("msg"));
-    let (status, answer) = post(&client, key.as_ref().map(|secret| &secret.key), &id, body).await?;
-    let remedy = if status == StatusCode::UNAUTHORIZED {
-        ". `hookhold rejections` gives the likely cause"
-    } else {
-        ""
+    let (status, answer) = post(&client, key.as_ref().map(|secret| &secret.key), &id, body.clone()).await?;
+    let remedy = match (status, serde_json::from_slice::<serde::de::IgnoredAny>(&body)) {
+        (StatusCode::UNAUTHORIZED, _) => ". `hookhold rejections` gives the likely cause".into(),
+        (StatusCode::BAD_REQUEST, Err(cause)) => format!(". The file is not JSON: {cause}"),
+        _ => String::new(),
     };
     ensure!(status.is_success(), "{} answered {status}: {}{remedy}", client.endpoint, tame(&answer));
     Ok(say!("{status} {}", tame(&answer))?)

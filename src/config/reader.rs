@@ -60,8 +60,20 @@ impl<'a> Reader<'a> {
                     }
                     _ => error.message().to_owned(),
                 };
-            self.at_offset(error.span().map_or(0, |span| span.start), text::line(&message, 500))
+            let offset = error.span().map_or(0, |span| span.start);
+            let hint = self.pasted_character(offset).map(|c| {
+                let code = u32::from(c);
+                format!(". The line has U+{code:04X}, as pasted text can: type a plain space or quote there")
+            });
+            self.at_offset(offset, text::line(&message, 500) + &hint.unwrap_or_default())
         })
+    }
+
+    /// One that looks like a space or a quote, and to TOML is neither.
+    fn pasted_character(&self, offset: usize) -> Option<char> {
+        let start = self.text.get(..offset)?.rfind('\n').map_or(0, |end| end + 1);
+        let lookalike = |c: &char| !c.is_ascii() && (c.is_whitespace() || "‘’“”\u{200b}".contains(*c));
+        self.text.get(start..)?.lines().next()?.chars().find(lookalike)
     }
 
     pub fn fault<T>(&self, at: &At<T>, problem: impl Display) -> Error {
