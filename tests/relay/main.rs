@@ -3,3 +3,5 @@
 mod support;
 
 mod ingest;
+mod pasted;
+mod shipped;
