@@ -3,9 +3,14 @@
 use std::cell::LazyCell;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use crate::clock::Millis;
 use crate::event::{Destination, Event, text};
 use crate::template::{Fields, Filter};
+
+/// Filters read a body into many times its size, so bodies over this take turns.
+const LARGE_BODY: usize = 256 << 10;
 
 /// What one target takes.
 #[derive(Clone, Debug)]
@@ -53,10 +58,19 @@ impl Router {
         self.routes.iter().find(|route| *route.target == *target)
     }
 
+    /// Whether routing this source's events may run a filter, and so take a while.
+    pub fn filters(&self, source: &str) -> bool {
+        self.routes.iter().any(|route| route.when.is_some() && route.sources.iter().any(|it| it == source))
+    }
+
     pub fn destinations(&self, event: &Event) -> Vec<Destination> {
-        let fields = LazyCell::new(|| Fields::of(&event.body, event.content_type()));
+        static ONE_LARGE_BODY: Mutex<()> = Mutex::new(());
+        let fields = LazyCell::new(|| {
+            let turn = (event.body.len() > LARGE_BODY).then(|| ONE_LARGE_BODY.lock());
+            (Fields::of(&event.body, event.content_type()), turn)
+        });
         let judge = |route: &Route| {
-            let verdict = route.when.as_ref().map_or(Ok(true), |when| when.passes(fields.as_ref()?));
+            let verdict = route.when.as_ref().map_or(Ok(true), |when| when.passes(fields.0.as_ref()?));
             match verdict {
                 Ok(passes) => passes.then(|| route.destination()),
                 Err(cause) => {

@@ -29,6 +29,9 @@ pub fn run(args: &Check) -> Result<()> {
     let mut failures = 0;
     for mut event in read(&config, file, args.source.as_deref())? {
         event.event_type = args.event_type.clone().unwrap_or(event.event_type);
+        if event.event_type == "unknown" {
+            writeln!(std::io::stderr(), "note: the body does not tell its type. Give one with --type")?;
+        }
         failures += try_event(&config, event)?;
     }
     ensure!(failures == 0, "a filter or a template failed, so the event would be dead for that target");
@@ -59,7 +62,8 @@ fn read(config: &Config, file: &Path, source: Option<&str>) -> Result<Vec<Event>
         }
     }
     Err(usage(if refusals.is_empty() {
-        "--source names no source in the config".into()
+        let known = Vec::from_iter(config.ingest.sources.iter().map(|source| &*source.name));
+        format!("--source names no source in the config, which has {}", known.join(", "))
     } else {
         refusals.join("; ")
     }))

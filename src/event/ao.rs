@@ -40,5 +40,6 @@ pub fn is_time(text: &str) -> bool {
         text.chars().map(|c| if c.is_ascii_digit() { '0' } else { c.to_ascii_uppercase() }).collect();
     let Some(rest) = shape.strip_prefix("0000-00-00T00:00:00") else { return false };
     let zone = rest.strip_prefix(".0").map_or(rest, |fraction| fraction.trim_start_matches('0'));
-    matches!(zone, "Z" | "+00:00" | "-00:00") && parse_rfc3339(text).is_some()
+    let offset = matches!(zone, "+00:00" | "-00:00") && text.get(text.len() - 5..) < Some("24");
+    (zone == "Z" || offset) && parse_rfc3339(text).is_some()
 }

@@ -30,7 +30,7 @@ pub use rejections::Rejection;
 pub const CONNECTIONS: usize = 2048;
 /// Omnara waits five seconds, some of which it spends itself.
 const STORED_WITHIN: Duration = Duration::from_secs(3);
-/// Verifying more than this would hold up the other requests on the same thread.
+/// Verifying more than this, or running a filter, would hold up the other requests on the same thread.
 const VERIFIED_IN_PLACE: usize = 256 << 10;
 const CLOSED: &str =
     "intake was stopped by `hookhold drain --stop-ingest`: restart, or run `hookhold resume --ingest`";
@@ -155,7 +155,8 @@ impl Ingest {
         let bytes = body::read(body, limit, &mut ticket).await?;
 
         let verified = claim.is_some();
-        let (reading, _ticket) = if bytes.len() <= VERIFIED_IN_PLACE {
+        let (reading, _ticket) = if bytes.len() <= VERIFIED_IN_PLACE && !settings.router.filters(&source.name)
+        {
             (self.understand(settings, source, head, claim, &bytes), ticket)
         } else {
             let (ingest, settings, head) = (self.clone(), settings.clone(), head.clone());

@@ -19,7 +19,7 @@ pub async fn send(
     clock: &Clock,
 ) -> Verdict {
     let event = &delivery.stored.event;
-    let body = match body(template, event) {
+    let body = match body_in_turn(template, event).await {
         Ok(body) => body,
         Err(why) => return Verdict::hopeless(delivery, clock.now(), &why),
     };
@@ -35,6 +35,14 @@ pub async fn send(
     describe(&mut headers, &delivery, keys(signing, event), &body, clock.now() / 1000);
     let (attempt, outcome, _) = exchange(target, headers, body, clock).await;
     Verdict { deliveries: vec![delivery], attempt, outcome }
+}
+
+/// Rendering on the runtime's own threads would hold up acks and other targets.
+async fn body_in_turn(template: Option<&Template>, event: &Event) -> Result<Bytes, String> {
+    let Some(template) = template else { return Ok(event.body.clone()) };
+    let (turn, template, event) = (template.turn().await, template.clone(), event.clone());
+    let rendered = tokio::task::spawn_blocking(move || (body(Some(&template), &event), turn).0).await;
+    rendered.unwrap_or_else(|_| Err("the `body` template stopped before its end".into()))
 }
 
 pub fn body(template: Option<&Template>, event: &Event) -> Result<Bytes, String> {

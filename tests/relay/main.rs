@@ -2,6 +2,10 @@
 
 mod support;
 
+mod ao_source;
+mod ao_target;
 mod ingest;
 mod pasted;
+mod providers;
 mod shipped;
+mod templates;

@@ -1,5 +1,6 @@
 //! What the tests share: a relay to run, a service to receive, and a sender.
 
+pub mod ao;
 pub mod http;
 pub mod postgres;
 mod process;

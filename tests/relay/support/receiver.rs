@@ -156,7 +156,7 @@ impl Receiver {
     }
 
     pub async fn wait_for_requests(&self, count: usize) -> Vec<Received> {
-        let enough = async || (self.shared.lock().received.len() >= count).then(|| self.requests());
+        let enough = async || Some(self.requests()).filter(|it| it.len() >= count);
         eventually(&format!("the receiver has had {count} requests"), enough).await
     }
 

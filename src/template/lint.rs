@@ -1,0 +1,58 @@
+//! Finds, when the config is read, the mistakes that minijinja would report only on reaching them.
+
+use std::collections::HashSet;
+
+use minijinja::machinery::{Instruction, Instructions, get_compiled_template};
+use minijinja::{Environment, Template, Value};
+
+use super::printing::{INSIDE_QUOTES, Quotes};
+
+/// Functions that exist only inside a loop or a macro, and the methods of `loop`.
+const LOCAL_FUNCTIONS: [&str; 2] = ["loop", "caller"];
+const METHODS: [&str; 2] = ["cycle", "changed"];
+
+pub fn check(environment: &Environment, template: &Template) -> Result<(), String> {
+    let program = &get_compiled_template(template).instructions;
+    let mut functions = HashSet::from(LOCAL_FUNCTIONS);
+    functions.extend(environment.globals().map(|(name, _)| name));
+    functions.extend(steps(program).filter_map(|(_, step)| match step {
+        Instruction::StoreLocal(name) => Some(*name),
+        _ => None,
+    }));
+    let exists =
+        |what, name: &str| environment.empty_state().perform_test(what, &[Value::from(name)]).unwrap_or(true);
+    let (mut quotes, mut captures) = (Quotes::default(), 0);
+    for (at, step) in steps(program) {
+        match step {
+            Instruction::BeginCapture(_) => captures += 1,
+            Instruction::EndCapture => captures -= 1,
+            Instruction::EmitRaw(text) if captures == 0 => quotes.read(text),
+            _ => {}
+        }
+        let mistake = match step {
+            Instruction::Emit if quotes.open && captures == 0 => INSIDE_QUOTES.to_owned(),
+            Instruction::ApplyFilter(name, ..) if !exists("filter", name) => unknown("filter", name),
+            Instruction::PerformTest(name, ..) if !exists("test", name) => unknown("test", name),
+            Instruction::CallFunction(name, _) if !functions.contains(name) => unknown("function", name),
+            Instruction::CallMethod(name, _) if !METHODS.contains(name) => format!(
+                "values have no methods, so no `.{name}()`: use a filter or a test, as in `text | lower` or \
+                 `text is startingwith('a')`"
+            ),
+            Instruction::Include(_) | Instruction::LoadBlocks | Instruction::CallBlock(_) => {
+                "there are no other templates: remove `include`, `import`, `extends` and `block`".to_owned()
+            }
+            _ => continue,
+        };
+        let line = program.get_line(at).filter(|&line| line > 1).map(|line| format!(" (in its line {line})"));
+        return Err(mistake + &line.unwrap_or_default());
+    }
+    Ok(())
+}
+
+fn steps<'a, 's>(program: &'a Instructions<'s>) -> impl Iterator<Item = (u32, &'a Instruction<'s>)> {
+    (0..).map_while(|at| Some((at, program.get(at)?)))
+}
+
+fn unknown(what: &str, name: &str) -> String {
+    format!("there is no {what} named `{name}`: check its spelling against minijinja's built-in {what}s")
+}
