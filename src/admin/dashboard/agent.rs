@@ -1,0 +1,160 @@
+//! An agent's timeline as a conversation, in sequence order, with its holes.
+
+use std::collections::HashSet;
+
+use askama::Template;
+use axum::extract::State;
+use serde::{Deserialize, Serialize};
+
+use super::page::{Answer, Asked, Failure, Frame, Shared, link, render};
+use super::speech::{Block, Call, Calls, Speech};
+use super::words;
+use crate::admin::error::Error;
+use crate::admin::views::Event;
+use crate::admin::{Admin, looking};
+use crate::store::{Conversation, Gap, Side};
+
+const PAGE: usize = 50;
+const LARGEST_READ: usize = 256 * 1024;
+
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Wanted {
+    /// In the query and not the path, where a browser would resolve an agent named `..`.
+    id: String,
+    source: Option<String>,
+    before: Option<i64>,
+    after: Option<i64>,
+}
+
+struct Entry {
+    event: Event,
+    speech: Speech,
+    /// The name of the tool whose result it is.
+    tool: Option<String>,
+    hole_after: Option<Hole>,
+}
+
+impl Entry {
+    /// Its class in the style sheet, and its heading.
+    fn speaker(&self) -> (&'static str, &'static str) {
+        match &*self.event.event_type {
+            "agent_input" => ("input", "Input"),
+            "model_output" => ("output", "Agent"),
+            "tool_result" => ("result", "Result"),
+            _ => ("checkpoint", "Checkpoint"),
+        }
+    }
+}
+
+struct Hole {
+    from: i64,
+    to: i64,
+    tone: &'static str,
+    why: &'static str,
+}
+
+#[derive(Template)]
+#[template(path = "agent.html")]
+struct AgentPage {
+    frame: Frame,
+    name: String,
+    source: String,
+    entries: Vec<Entry>,
+    /// Calls that are known from their updates alone.
+    other_calls: Vec<Call>,
+    /// The first stored sequence, when that is on this page and is not 1.
+    starts_at: Option<i64>,
+    earlier: Option<String>,
+    later: Option<String>,
+}
+
+pub async fn show(State(admin): Shared, Asked(wanted): Asked<Wanted>) -> Answer {
+    let side = wanted.after.map_or(Side::Before(wanted.before.unwrap_or(i64::MAX)), Side::After);
+    let unknown = || Error::not_found(format!("no event has come from an agent {:?}", wanted.id));
+    // No stored name has a NUL in it, and PostgreSQL refuses to look for one.
+    let name = Some(wanted.id.clone()).filter(|name| !name.contains('\0')).ok_or_else(unknown)?;
+    let mut found = admin.store.conversation(name, wanted.source.clone(), side, PAGE).await?.ok_or_else(unknown)?;
+
+    let mut calls = Calls::default();
+    for numbers in found.updates.chunks(PAGE) {
+        for body in admin.store.bodies(numbers.to_vec(), LARGEST_READ).await?.into_iter().flatten() {
+            calls.read_update(&String::from_utf8_lossy(&body));
+        }
+    }
+    let mut entries = entries(&admin, &wanted.id, &mut found).await?;
+    let shown = join_calls(&mut entries, &mut calls);
+
+    let first = entries.first().and_then(|it| it.event.sequence);
+    let last = entries.last().and_then(|it| it.event.sequence);
+    let (has_earlier, has_later) = match side {
+        Side::Before(sequence) => (found.more, sequence <= found.highest),
+        Side::After(sequence) => (sequence > 0, found.more),
+    };
+    let page = |before, after| link("/agent", Wanted { before, after, ..wanted.clone() });
+    // A finished call that is not on this page belongs to another, unless there is no timeline at all.
+    let is_open = |call: &Call| first.is_none() || call.state.as_deref() != Some("completed");
+    let others = calls.0.into_iter().rev().filter(|call| !has_later && !shown.contains(&call.id) && is_open(call));
+    Ok(render(&AgentPage {
+        frame: Frame::new(&admin, "/events"),
+        other_calls: others.take(PAGE).collect(),
+        starts_at: first.filter(|&first| first > 1 && !has_earlier),
+        earlier: has_earlier.then(|| page(first, None)),
+        later: has_later.then(|| page(None, last.or(Some(0)))),
+        name: wanted.id.clone(),
+        source: found.source,
+        entries,
+    }))
+}
+
+async fn entries(admin: &Admin, agent: &str, found: &mut Conversation) -> Result<Vec<Entry>, Failure> {
+    let records = std::mem::take(&mut found.events);
+    let bodies = admin.store.bodies(records.iter().map(|it| it.number).collect(), LARGEST_READ).await?;
+    let sequences = Vec::from_iter(records.iter().map(|it| it.sequence.unwrap_or_default()));
+    let entries = records.into_iter().zip(bodies).enumerate().map(|(at, (record, body))| Entry {
+        event: looking::event(record),
+        speech: body
+            .and_then(|body| Speech::read(&String::from_utf8_lossy(&body)))
+            .unwrap_or_else(|| Speech::note("This event is too large to show here. Its own page has it.")),
+        tool: None,
+        hole_after: hole(admin, agent, found, sequences[at] + 1, sequences.get(at + 1).copied()),
+    });
+    Ok(entries.collect())
+}
+
+/// What is not stored from sequence `from` on, where `next` is the next on the page.
+fn hole(admin: &Admin, agent: &str, found: &Conversation, from: i64, next: Option<i64>) -> Option<Hole> {
+    if next.is_some_and(|next| next <= from) {
+        return None;
+    }
+    let Some(&(low, high, opened_at)) = found.gaps.iter().find(|gap| gap.0 == from) else {
+        return next.map(|next| Hole { from, to: next - 1, tone: "plain", why: "no longer stored" });
+    };
+    let gap = Gap { source: found.source.clone(), agent: agent.into(), low, high, opened_at, place: [0; 3] };
+    let sources = &admin.ingest.settings().sources;
+    let expected = sources.iter().any(|it| *it.name == found.source && it.sees_whole_timelines());
+    let (tone, why) = match (expected, looking::gap(gap, admin.clock.now()).lost) {
+        (false, _) => ("plain", "not received, and perhaps of a type that the subscription leaves out"),
+        (true, false) => ("warn", "missing, and Omnara may still be retrying"),
+        (true, true) => ("bad", "lost: Omnara has stopped retrying, so only backfill can fill this"),
+    };
+    Some(Hole { from, to: high, tone, why })
+}
+
+/// Gives each call on the page its latest state, and each result its tool's name. Returns the calls' ids.
+fn join_calls(entries: &mut [Entry], calls: &mut Calls) -> HashSet<String> {
+    let mut shown = HashSet::new();
+    for id in entries.iter().filter_map(|entry| entry.speech.answers.clone()) {
+        calls.update(id, Some("completed".into()), None);
+    }
+    for entry in entries {
+        for block in &mut entry.speech.blocks {
+            if let Block::Call(call) = block {
+                calls.update(call.id.clone(), None, call.name.clone());
+                call.state = calls.get(&call.id).and_then(|known| known.state.clone());
+                shown.insert(call.id.clone());
+            }
+        }
+        entry.tool = entry.speech.answers.as_ref().and_then(|id| calls.get(id)?.name.clone());
+    }
+    shown
+}

@@ -1,0 +1,52 @@
+//! One event: its facts, each delivery with its attempts, and its body.
+
+use askama::Template;
+use axum::extract::{Path, State};
+use serde::Deserialize;
+
+use super::body::Readable;
+use super::page::{Action, Answer, Asked, Done, Frame, Shared, render};
+use super::words;
+use crate::admin::requests::Selection;
+use crate::admin::views::Event;
+
+const BODY_SHOWN: usize = 128 * 1024;
+
+#[derive(Template)]
+#[template(path = "event.html")]
+struct EventPage {
+    frame: Frame,
+    notice: Option<String>,
+    event: Event,
+    headers: Vec<(String, String)>,
+    body: Readable,
+}
+
+pub async fn show(State(admin): Shared, Path(id): Path<String>, Asked(done): Asked<Done>) -> Answer {
+    let event = admin.event(&id).await?;
+    let whole = admin.whole_event(&event.id).await?.event;
+    Ok(render(&EventPage {
+        frame: Frame::new(&admin, "/events"),
+        notice: done.notice(),
+        event,
+        headers: whole.headers().map(|(name, value)| (words::line(name), words::line(value))).collect(),
+        body: Readable::of(&whole.body, BODY_SHOWN),
+    }))
+}
+
+#[derive(Deserialize)]
+pub struct Chosen {
+    target: Option<String>,
+    #[serde(default)]
+    new_id: bool,
+}
+
+pub async fn act(
+    State(admin): Shared,
+    Path((id, action)): Path<(String, String)>,
+    Asked(Chosen { target, new_id }): Asked<Chosen>,
+) -> Answer {
+    let (action, id) = (Action::named(&action)?, admin.event(&id).await?.id);
+    let selection = Selection { ids: Some(vec![id.clone()]), target, new_id, ..Selection::default() };
+    Ok(action.report(action.take(&admin, &selection).await?, &format!("/events/{id}")))
+}

@@ -1,0 +1,156 @@
+//! What all pages share: the frame around them, what they are asked, and how they fail.
+
+use std::sync::Arc;
+
+use askama::Template;
+use axum::extract::{FromRequest, Request, State};
+use axum::response::{Html, IntoResponse, Redirect, Response};
+use http::StatusCode;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::words;
+use crate::admin::Admin;
+use crate::admin::error::Error;
+use crate::admin::requests::Selection;
+use crate::clock::{Millis, parse_rfc3339, spoken};
+
+pub type Shared = State<Arc<Admin>>;
+pub type Answer = Result<Response, Failure>;
+
+const SECTIONS: [(&str, &str); 5] = [
+    ("/", "Overview"),
+    ("/events", "Events"),
+    ("/dead", "Dead letters"),
+    ("/rejections", "Rejections"),
+    ("/gaps", "Gaps"),
+];
+
+#[derive(Default)]
+pub struct Frame {
+    /// The path of the section that the page belongs to.
+    section: &'static str,
+    pub has_login: bool,
+    pub now: Millis,
+}
+
+impl Frame {
+    pub fn new(admin: &Admin, section: &'static str) -> Self {
+        Self { section, has_login: admin.has_token(), now: admin.clock.now() }
+    }
+
+    /// Each one's path and name, and whether the page is in it.
+    pub fn sections(&self) -> [(&'static str, &'static str, bool); 5] {
+        SECTIONS.map(|(path, name)| (path, name, path == self.section))
+    }
+
+    /// An RFC 3339 time as `3m 20s ago` or `in 5s`.
+    pub fn relative(&self, time: &str) -> String {
+        match (self.now - parse_rfc3339(time).unwrap_or(self.now)) / 1000 {
+            0 => "just now".into(),
+            past @ 1.. => format!("{} ago", spoken(past)),
+            future => format!("in {}", spoken(-future)),
+        }
+    }
+}
+
+pub fn render(page: &impl Template) -> Response {
+    page.render().map(Html).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR).into_response()
+}
+
+/// The fields that are `None` are left out.
+pub fn link(path: &str, query: impl Serialize) -> String {
+    let query = serde_urlencoded::to_string(query).unwrap_or_default();
+    if query.is_empty() { path.into() } else { format!("{path}?{query}") }
+}
+
+/// A GET's query or a POST's form, refused with a page.
+pub struct Asked<T>(pub T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Asked<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Failure> {
+        let asked = if request.method().is_safe() {
+            serde_urlencoded::from_str(request.uri().query().unwrap_or_default()).map_err(|it| it.to_string())
+        } else {
+            axum::Form::<T>::from_request(request, state).await.map(|form| form.0).map_err(|it| it.body_text())
+        };
+        asked.map(Self).map_err(|why| Failure(Error::invalid(why)))
+    }
+}
+
+#[derive(Clone, Copy, Deserialize, Serialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum Action {
+    Replay,
+    Cancel,
+}
+
+impl Action {
+    pub fn named(name: &str) -> Result<Self, Failure> {
+        match name {
+            "replay" => Ok(Self::Replay),
+            "cancel" => Ok(Self::Cancel),
+            _ => Err(Failure(Error::not_found("there is no such action: events can be replayed or canceled"))),
+        }
+    }
+
+    /// How many events it applied to.
+    pub async fn take(self, admin: &Admin, selection: &Selection) -> Result<usize, Error> {
+        Ok(match self {
+            Self::Replay => admin.replay(selection).await?.matched,
+            Self::Cancel => admin.cancel(selection).await?.matched,
+        })
+    }
+
+    pub fn report(self, count: usize, at: &str) -> Response {
+        Redirect::to(&link(at, Done { did: Some(self), count: Some(count) })).into_response()
+    }
+}
+
+/// What the last form did. It holds no text, so a link cannot put words in the dashboard's mouth.
+#[derive(Deserialize, Serialize)]
+pub struct Done {
+    pub did: Option<Action>,
+    pub count: Option<usize>,
+}
+
+impl Done {
+    pub fn notice(&self) -> Option<String> {
+        Some(match (self.did?, self.count?) {
+            (Action::Replay, 0) => "Nothing was replayed: no target in the config takes what was chosen.".into(),
+            (Action::Cancel, 0) => "Nothing was canceled: nothing chosen was pending or dead.".into(),
+            (Action::Replay, count) => format!("Replayed {}.", words::many(count, "event")),
+            (Action::Cancel, count) => format!("Canceled {}.", words::many(count, "event")),
+        })
+    }
+}
+
+pub struct Failure(pub Error);
+
+impl<E: Into<Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self(error.into())
+    }
+}
+
+#[derive(Template)]
+#[template(path = "failure.html")]
+struct FailurePage {
+    frame: Frame,
+    title: &'static str,
+    message: String,
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let title = match self.0.status {
+            StatusCode::NOT_FOUND => "Not found",
+            StatusCode::SERVICE_UNAVAILABLE => "The store is not answering",
+            _ => "That could not be done",
+        };
+        let page = FailurePage { frame: Frame::default(), title, message: words::sentence(&self.0.message) };
+        (self.0.status, render(&page)).into_response()
+    }
+}

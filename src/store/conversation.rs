@@ -1,0 +1,129 @@
+//! One page of an agent's timeline, for people to read.
+
+use super::browse::{self, History};
+use super::sql::params;
+use super::timeline::era;
+use super::{EventRecord, Result, Store};
+use crate::clock::Millis;
+use crate::event::{TIMELINE_TYPES, TOOL_CALL_UPDATE};
+
+/// How many eras one read looks through.
+const ERAS_AT_ONCE: usize = 128;
+/// Tool-call updates have no sequence, so a page takes those that arrived around its events.
+const UPDATES_BEFORE: usize = 200;
+const UPDATES_AFTER: usize = 1000;
+
+const BACKWARDS: &str = "SELECT sequence, id FROM events WHERE era = ?1 AND agent = ?2 AND sequence < ?3
+                         ORDER BY sequence DESC LIMIT ?4";
+const FORWARDS: &str = "SELECT sequence, id FROM events WHERE era = ?1 AND agent = ?2 AND sequence > ?3
+                        ORDER BY sequence LIMIT ?4";
+
+/// Where a page lies, by a sequence that is not on it.
+#[derive(Clone, Copy)]
+pub enum Side {
+    Before(i64),
+    After(i64),
+}
+
+#[derive(Default)]
+pub struct Conversation {
+    pub source: String,
+    /// The highest sequence that has reached the source.
+    pub highest: i64,
+    /// In sequence order.
+    pub events: Vec<EventRecord>,
+    /// The page was cut short, on the side that it was read towards.
+    pub more: bool,
+    /// The gaps that open just after one of `events`: first and last sequence, and since when.
+    pub gaps: Vec<(i64, i64, Millis)>,
+    /// The numbers of verified tool-call updates, in the order in which they came.
+    pub updates: Vec<i64>,
+}
+
+impl Store {
+    /// With no `source`, that which heard from the agent last.
+    pub async fn conversation(
+        &self,
+        name: String,
+        source: Option<String>,
+        side: Side,
+        limit: usize,
+    ) -> Result<Option<Conversation>> {
+        let found = self.browse(move |sql| {
+            let known = sql.all(
+                "SELECT source, id, highest, first_event, last_event FROM agents WHERE name = ?1
+                 ORDER BY last_event DESC",
+                &params![&name],
+                |row| Ok((row.take::<String>()?, [row.take::<i64>()?, row.take()?, row.take()?, row.take()?])),
+            )?;
+            let agent = known.into_iter().find(|it| source.as_ref().is_none_or(|source| *source == it.0));
+            let oldest = sql.value::<i64>("SELECT id FROM events ORDER BY id LIMIT 1", &[])?;
+            Ok(agent.map(|agent| (agent, oldest.unwrap_or(i64::MAX))))
+        });
+        let Some(((source, [agent, highest, first, last]), oldest)) = found.await? else { return Ok(None) };
+        let eras = Vec::from_iter(era(first.max(oldest))..=era(last));
+
+        // A sequence may be held once by each type, and a page never ends between two such events.
+        let mut nearest = self.nearest(&eras, agent, side, limit + TIMELINE_TYPES.len()).await?;
+        let edge = nearest.get(limit.saturating_sub(1)).map(|it| it.0);
+        let beyond = nearest.iter().skip(limit).position(|it| Some(it.0) != edge);
+        nearest.truncate(beyond.map_or(usize::MAX, |at| limit + at));
+        nearest.sort_unstable();
+
+        let began = nearest.iter().map(|it| it.1).min().unwrap_or(i64::MAX);
+        let updates = self.updates_around(&eras, agent, began).await?;
+        let read = self.browse(move |sql| {
+            let gaps = sql.one_each(
+                "SELECT low, high, opened_at FROM gaps WHERE agent = ?1 AND low = ?2",
+                nearest.iter().map(|it| params![agent, it.0 + 1]),
+                |row| Ok((row.take()?, row.take()?, row.take()?)),
+            )?;
+            let numbers = Vec::from_iter(nearest.iter().map(|it| it.1));
+            Ok((browse::records(sql, &numbers, History::None)?, gaps.into_iter().flatten().collect()))
+        });
+        let (events, gaps) = read.await?;
+        Ok(Some(Conversation { source, highest, events, more: beyond.is_some(), gaps, updates }))
+    }
+
+    /// Sequences with their event numbers, nearest first. A late event may lie in any era.
+    async fn nearest(&self, eras: &[i64], agent: i64, side: Side, limit: usize) -> Result<Vec<(i64, i64)>> {
+        let (statement, from, sign) = match side {
+            Side::Before(sequence) => (BACKWARDS, sequence, -1),
+            Side::After(sequence) => (FORWARDS, sequence, 1),
+        };
+        let mut nearest = Vec::<(i64, i64)>::new();
+        for eras in eras.chunks(ERAS_AT_ONCE).map(<[i64]>::to_vec) {
+            let found = self.browse(move |sql| {
+                let each = eras.iter().map(|&era| params![era, agent, from, limit]);
+                sql.all_each(statement, each, |row| Ok((row.take()?, row.take()?)))
+            });
+            nearest.extend(found.await?.into_iter().map(|(_, it)| it));
+            nearest.sort_unstable_by_key(|it| sign * it.0);
+            nearest.truncate(limit);
+        }
+        Ok(nearest)
+    }
+
+    async fn updates_around(&self, eras: &[i64], agent: i64, event: i64) -> Result<Vec<i64>> {
+        let (mut before, mut after) = (Vec::new(), Vec::new());
+        for eras in eras.chunks(ERAS_AT_ONCE).map(<[i64]>::to_vec) {
+            let found = self.browse(move |sql| {
+                sql.all_each(
+                    "SELECT id FROM events WHERE era = ?1 AND agent = ?2 AND sequence IS NULL AND verified = 1
+                     AND type = ?3 ORDER BY id",
+                    eras.iter().map(|&era| params![era, agent, TOOL_CALL_UPDATE]),
+                    |row| row.take::<i64>(),
+                )
+            });
+            for (_, number) in found.await? {
+                if number < event { before.push(number) } else { after.push(number) }
+            }
+            before.drain(..before.len().saturating_sub(UPDATES_BEFORE));
+            if after.len() >= UPDATES_AFTER {
+                break;
+            }
+        }
+        before.extend(after.into_iter().take(UPDATES_AFTER));
+        Ok(before)
+    }
+}

@@ -1,0 +1,111 @@
+//! Real Chromium, driven over the WebDriver protocol.
+
+use std::net::SocketAddr;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+
+use http::Request;
+use rustix::process::{Pid, Signal, geteuid, kill_process_group};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::http::{self as client, Connection, reserve_port};
+use super::{eventually, until};
+
+const ELEMENT: &str = "element-6066-11e4-a52e-4f735466cecf";
+pub const ENTER: &str = "\u{e007}";
+
+pub struct Browser {
+    driver: Child,
+    address: SocketAddr,
+    /// The path that the session's commands go under.
+    session: String,
+    home: TempDir,
+}
+
+impl Browser {
+    pub async fn start() -> Self {
+        let (home, (_port, address)) = (tempfile::tempdir().unwrap(), reserve_port());
+        let driver = Command::new("chromedriver")
+            .arg(format!("--port={}", address.port()))
+            .env("TMPDIR", home.path())
+            .stdout(Stdio::null())
+            .process_group(0)
+            .spawn()
+            .expect("chromedriver is not on the PATH: install chromium and chromium-driver");
+        let mut browser = Self { driver, address, session: "/session".into(), home };
+        until("chromedriver listens", async || Connection::open(address).await.is_ok()).await;
+
+        let profile = format!("--user-data-dir={}", browser.home.path().join("profile").display());
+        let mut args = vec![
+            "--headless",
+            "--disable-gpu",
+            "--disable-quic",
+            "--no-first-run",
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--disable-sync",
+            "--window-size=1280,900",
+            &profile,
+        ];
+        // Chromium will not start as root with its sandbox on.
+        args.extend(geteuid().is_root().then_some("--no-sandbox"));
+        let wanted = json!({ "goog:chromeOptions": { "args": args }, "goog:loggingPrefs": { "browser": "SEVERE" } });
+        let session = browser.command("", json!({ "capabilities": { "alwaysMatch": wanted } })).await.unwrap();
+        browser.session = format!("/session/{}", session["sessionId"].as_str().unwrap());
+        browser
+    }
+
+    async fn command(&self, path: &str, body: Value) -> Result<Value, Value> {
+        let request = Request::post(format!("{}{path}", self.session)).body(body.to_string().into());
+        let answer = client::send(self.address, request.unwrap()).await;
+        let value = answer.json()["value"].take();
+        if answer.status == 200 { Ok(value) } else { Err(value) }
+    }
+
+    pub async fn open(&self, url: &str) {
+        self.command("/url", json!({ "url": url })).await.unwrap();
+    }
+
+    /// Tries until it works, as the page may be loading, or may have just redrawn the element.
+    async fn on_element(&self, xpath: &str, action: &str, body: Value) {
+        eventually(&format!("{xpath} takes a {action}"), async || {
+            let found = self.command("/element", json!({ "using": "xpath", "value": xpath })).await.ok()?;
+            self.command(&format!("/element/{}/{action}", found[ELEMENT].as_str()?), body.clone()).await.ok()
+        })
+        .await;
+    }
+
+    /// Clicks the link or button with this text.
+    pub async fn click(&self, text: &str) {
+        self.on_element(&format!("(//a|//button)[normalize-space()='{text}']"), "click", json!({})).await;
+    }
+
+    pub async fn type_into(&self, field: &str, keys: &str) {
+        self.on_element(&format!("//input[@name='{field}']"), "value", json!({ "text": keys })).await;
+    }
+
+    /// Null if it throws.
+    pub async fn evaluate(&self, expression: &str) -> Value {
+        let script = json!({ "script": format!("return {expression}"), "args": [] });
+        self.command("/execute/sync", script).await.unwrap_or_default()
+    }
+
+    pub async fn wait_for_text(&self, selector: &str, text: &str) {
+        let shown = format!("document.querySelector('{selector}').innerText");
+        let is_there = async || self.evaluate(&shown).await.as_str().is_some_and(|it| it.contains(text));
+        until(&format!("{selector} says {text:?}"), is_there).await;
+    }
+
+    /// What the console has shown as errors, which includes all that the security policy blocked.
+    pub async fn errors(&self) -> Value {
+        self.command("/se/log", json!({ "type": "browser" })).await.unwrap()
+    }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        let _ = kill_process_group(Pid::from_child(&self.driver), Signal::KILL);
+        let _ = self.driver.wait();
+    }
+}
