@@ -54,7 +54,9 @@ impl Store {
                 "SELECT source, id, highest, first_event, last_event FROM agents WHERE name = ?1
                  ORDER BY last_event DESC",
                 &params![&name],
-                |row| Ok((row.take::<String>()?, [row.take::<i64>()?, row.take()?, row.take()?, row.take()?])),
+                |row| {
+                    Ok((row.take::<String>()?, [row.take::<i64>()?, row.take()?, row.take()?, row.take()?]))
+                },
             )?;
             let agent = known.into_iter().find(|it| source.as_ref().is_none_or(|source| *source == it.0));
             let oldest = sql.value::<i64>("SELECT id FROM events ORDER BY id LIMIT 1", &[])?;

@@ -33,8 +33,9 @@ async fn page(relay: &Relay, path: &str) -> String {
 }
 
 async fn post_from(origin: &str, relay: &Relay, path: &str, form: &str) -> Answer {
-    let request =
-        Request::post(path).header("origin", origin).header("content-type", "application/x-www-form-urlencoded");
+    let request = Request::post(path)
+        .header("origin", origin)
+        .header("content-type", "application/x-www-form-urlencoded");
     send(relay.admin, request.body(form.to_owned().into()).unwrap()).await
 }
 
@@ -53,7 +54,8 @@ fn location(answer: &Answer) -> &str {
 }
 
 fn unescaped(html: &str) -> String {
-    let entities = [("&#60;", "<"), ("&#62;", ">"), ("&#34;", "\""), ("&#39;", "'"), ("&#38;", "&"), ("&amp;", "&")];
+    let entities =
+        [("&#60;", "<"), ("&#62;", ">"), ("&#34;", "\""), ("&#39;", "'"), ("&#38;", "&"), ("&amp;", "&")];
     entities.iter().fold(html.into(), |text, (entity, character)| text.replace(entity, character))
 }
 
@@ -111,7 +113,8 @@ async fn the_token_buys_a_cookie_that_opens_every_page() {
 #[tokio::test]
 async fn empty_pages_say_what_to_do_next_and_load_nothing_from_outside() {
     let relay = Setup::bare().start().await;
-    let advice = ["hookhold send", "hookhold send", "pending events", "check the sender's URL", "Subscribe to"];
+    let advice =
+        ["hookhold send", "hookhold send", "pending events", "check the sender's URL", "Subscribe to"];
     for (path, advice) in SECTIONS.into_iter().zip(advice) {
         let answer = visit(&relay, path, "").await;
         assert_reads(&answer.text(), &[advice]);
@@ -155,12 +158,18 @@ async fn a_senders_text_stays_text_and_no_secret_is_shown() {
     let id = relay.accept(&event("model_output", at(1)).id("\"><x-evil>")).await;
     relay.accept(&event("model_output", at(3))).await;
     relay.accept(&event(hostile, json!({}))).await;
-    relay.accept(&event("tool_call_update", json!({ "agent_id": hostile, "tool_call_id": hostile, "state": hostile }))).await;
+    relay
+        .accept(&event(
+            "tool_call_update",
+            json!({ "agent_id": hostile, "tool_call_id": hostile, "state": hostile }),
+        ))
+        .await;
     assert_eq!(relay.post(&Webhook::unique().id(hostile).unsigned()).await.status, 401);
     relay.wait_for("/targets/app/dead", 4).await;
 
     let agent = attribute(&page(&relay, "/events").await, "/agent?", "href").unwrap();
-    let filters = serde_urlencoded::to_string([("agent", hostile), ("type", hostile), ("target", hostile)]).unwrap();
+    let filters =
+        serde_urlencoded::to_string([("agent", hostile), ("type", hostile), ("target", hostile)]).unwrap();
     let others =
         [format!("/events/{id}"), agent, format!("/events?{filters}"), format!("/dead/cancel?{filters}")];
     for path in SECTIONS.map(String::from).into_iter().chain(others) {
@@ -181,7 +190,10 @@ async fn a_target_is_paused_and_resumed_but_not_from_another_site() {
 
     submit(&relay, "/targets/app/pause", "").await;
     relay.accept(&Webhook::unique()).await;
-    assert_reads(&page(&relay, "/").await, &["app is paused, with 1 event waiting", "Backlog 1 pending", "Resume"]);
+    assert_reads(
+        &page(&relay, "/").await,
+        &["app is paused, with 1 event waiting", "Backlog 1 pending", "Resume"],
+    );
     submit(&relay, "/targets/app/resume", "").await;
     relay.drain().await;
     assert_reads(&page(&relay, "/").await, &["All is well", "Delivered1"]);
@@ -209,7 +221,8 @@ async fn events_are_filtered_paged_and_found_by_webhook_id() {
     let call = Webhook::new(tool_call_update("tcl_1", "ready"));
     let id = relay.accept(&call).await;
 
-    let first = page(&relay, "/events?state=&target=&source=omnara&type=model_output&agent=&since=1h&until=").await;
+    let first =
+        page(&relay, "/events?state=&target=&source=omnara&type=model_output&agent=&since=1h&until=").await;
     let second = page(&relay, &attribute(&first, "rel=\"next\"", "href").unwrap()).await;
     assert_eq!([&first, &second].map(|html| html.matches("<tr id=").count()), [50, 10]);
     assert!(!first.contains(&id) && !second.contains("rel=\"next\""));
@@ -245,9 +258,15 @@ async fn an_event_is_canceled_and_replayed_under_a_new_id_from_its_page() {
     relay.wait_for("/targets/app/dead", 1).await;
     assert_reads(&page(&relay, &path).await, &["Deliveries", "dead", "1 attempt", "422", "no such customer"]);
 
-    assert_reads(&submit(&relay, &format!("{path}/cancel"), "target=app").await, &["Canceled 1 event", "canceled"]);
+    assert_reads(
+        &submit(&relay, &format!("{path}/cancel"), "target=app").await,
+        &["Canceled 1 event", "canceled"],
+    );
     app.answer(200);
-    assert_reads(&submit(&relay, &format!("{path}/replay"), "target=app&new_id=true").await, &["Replayed 1 event"]);
+    assert_reads(
+        &submit(&relay, &format!("{path}/replay"), "target=app&new_id=true").await,
+        &["Replayed 1 event"],
+    );
     assert_ne!(app.wait_for_taken(1).await[0].id(), webhook.id);
 }
 
@@ -278,7 +297,8 @@ async fn a_timeline_is_shown_in_sequence_order_with_its_holes(store: Store) {
     let (app, clock) = (Receiver::start(), Clock::default());
     app.reply(|it| if it.json()["data"]["sequence"] == 3 { 422 } else { 200 });
     let relay = Setup::to(&app).with(GIVES_UP).with(WHOLE_TIMELINES).on(&store).start_on(&clock).await;
-    let checkpoint = event("context_checkpoint", json!({ "agent_id": "agt_1", "sequence": 7, "summary": "so far" }));
+    let checkpoint =
+        event("context_checkpoint", json!({ "agent_id": "agt_1", "sequence": 7, "summary": "so far" }));
     for webhook in [checkpoint, step(3), step(6), Webhook::new(timeline_event("agent_input", "agt_1", 2))] {
         relay.accept(&webhook).await;
     }
@@ -286,8 +306,12 @@ async fn a_timeline_is_shown_in_sequence_order_with_its_holes(store: Store) {
 
     let path = attribute(&page(&relay, "/gaps").await, "/agent?", "href").unwrap();
     let path = path.split('#').next().unwrap();
-    let start = ["Nothing before #2", "Input #2", "app: delivered", "step 2", "Agent #3", "app: dead", "step 3"];
-    assert_reads(&page(&relay, path).await, &[&start[..], &["#4 to #5 missing", "step 6", "Checkpoint", "so far"]].concat());
+    let start =
+        ["Nothing before #2", "Input #2", "app: delivered", "step 2", "Agent #3", "app: dead", "step 3"];
+    assert_reads(
+        &page(&relay, path).await,
+        &[&start[..], &["#4 to #5 missing", "step 6", "Checkpoint", "so far"]].concat(),
+    );
 
     clock.advance(Duration::from_secs(11 * 60));
     relay.accept(&step(4)).await;
@@ -302,9 +326,12 @@ async fn a_long_timeline_is_paged_in_both_directions(store: Store) {
     relay.accept_all(&steps).await;
 
     let mut path = Some("/agent?id=agt_1".to_owned());
-    for (expected, next) in [(71..=120, "prev"), (21..=70, "prev"), (1..=20, "next"), (21..=70, "next"), (71..=120, "next")] {
+    for (expected, next) in
+        [(71..=120, "prev"), (21..=70, "prev"), (1..=20, "next"), (21..=70, "next"), (71..=120, "next")]
+    {
         let html = page(&relay, &path.unwrap()).await;
-        let shown = html.split(">step ").skip(1).map(|it| it.split(' ').next().unwrap().parse::<u64>().unwrap());
+        let shown =
+            html.split(">step ").skip(1).map(|it| it.split(' ').next().unwrap().parse::<u64>().unwrap());
         assert_eq!(html.contains("rel=\"prev\""), *expected.start() > 1);
         assert_eq!(Vec::from_iter(shown), Vec::from_iter(expected));
         path = attribute(&html, &format!("rel=\"{next}\""), "href");
@@ -318,7 +345,12 @@ async fn a_tool_call_shows_its_latest_state_and_completed_is_final(store: Store)
     let update = async |id, state| relay.accept(&Webhook::new(tool_call_update(id, state))).await;
     update("tcl_search", "completed").await;
     let blocks = ["search", "refund", "notify"].map(call);
-    relay.accept(&event("model_output", json!({ "agent_id": "agt_caller", "sequence": 1, "content_blocks": blocks }))).await;
+    relay
+        .accept(&event(
+            "model_output",
+            json!({ "agent_id": "agt_caller", "sequence": 1, "content_blocks": blocks }),
+        ))
+        .await;
     for (id, state) in [
         ("tcl_search", "running"),
         ("tcl_refund", "ready"),
@@ -329,10 +361,12 @@ async fn a_tool_call_shows_its_latest_state_and_completed_is_final(store: Store)
     ] {
         update(id, state).await;
     }
-    let result = json!({ "agent_id": "agt_caller", "sequence": 2, "tool_call_id": "tcl_notify", "outcome": "failed" });
+    let result =
+        json!({ "agent_id": "agt_caller", "sequence": 2, "tool_call_id": "tcl_notify", "outcome": "failed" });
     relay.accept(&event("tool_result", result)).await;
 
-    let calls = ["search completed", "\"q\": 1", "refund running", "notify completed", "Result of notify failed"];
+    let calls =
+        ["search completed", "\"q\": 1", "refund running", "notify completed", "Result of notify failed"];
     let html = page(&relay, "/agent?id=agt_caller").await;
     assert_reads(&html, &[&calls[..], &["Other tool calls", "waiting tcl_unseen"]].concat());
 }

@@ -4,6 +4,8 @@ mod support;
 
 mod ao_source;
 mod ao_target;
+mod browser;
+mod dashboard;
 mod ingest;
 mod pasted;
 mod providers;

@@ -73,7 +73,8 @@ pub async fn show(State(admin): Shared, Asked(wanted): Asked<Wanted>) -> Answer 
     let unknown = || Error::not_found(format!("no event has come from an agent {:?}", wanted.id));
     // No stored name has a NUL in it, and PostgreSQL refuses to look for one.
     let name = Some(wanted.id.clone()).filter(|name| !name.contains('\0')).ok_or_else(unknown)?;
-    let mut found = admin.store.conversation(name, wanted.source.clone(), side, PAGE).await?.ok_or_else(unknown)?;
+    let mut found =
+        admin.store.conversation(name, wanted.source.clone(), side, PAGE).await?.ok_or_else(unknown)?;
 
     let mut calls = Calls::default();
     for numbers in found.updates.chunks(PAGE) {
@@ -93,7 +94,8 @@ pub async fn show(State(admin): Shared, Asked(wanted): Asked<Wanted>) -> Answer 
     let page = |before, after| link("/agent", Wanted { before, after, ..wanted.clone() });
     // A finished call that is not on this page belongs to another, unless there is no timeline at all.
     let is_open = |call: &Call| first.is_none() || call.state.as_deref() != Some("completed");
-    let others = calls.0.into_iter().rev().filter(|call| !has_later && !shown.contains(&call.id) && is_open(call));
+    let others =
+        calls.0.into_iter().rev().filter(|call| !has_later && !shown.contains(&call.id) && is_open(call));
     Ok(render(&AgentPage {
         frame: Frame::new(&admin, "/events"),
         other_calls: others.take(PAGE).collect(),

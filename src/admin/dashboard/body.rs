@@ -77,7 +77,8 @@ impl Readable {
     fn binary(body: &[u8]) -> Self {
         let rows = body.chunks(16).take(BINARY_SHOWN / 16).map(|row| {
             let digits = Vec::from_iter(row.iter().map(|byte| format!("{byte:02x}"))).join(" ");
-            let letters = row.iter().map(|&byte| if byte.is_ascii_graphic() { char::from(byte) } else { '.' });
+            let letters =
+                row.iter().map(|&byte| if byte.is_ascii_graphic() { char::from(byte) } else { '.' });
             (None, format!("{digits:47}  {}\n", String::from_iter(letters)))
         });
         Self { format: "binary", runs: rows.collect(), cut: body.len() > BINARY_SHOWN }
@@ -120,7 +121,8 @@ mod tests {
     #[test]
     fn json_is_indented_and_otherwise_unchanged() {
         let sent = br#"{"z":1e999 , "a":[ ],"z":[0.10,"\\\",{\ud800"]}"#;
-        let shown = "{\n  \"z\": 1e999,\n  \"a\": [],\n  \"z\": [\n    0.10,\n    \"\\\\\\\",{\\ud800\"\n  ]\n}";
+        let shown =
+            "{\n  \"z\": 1e999,\n  \"a\": [],\n  \"z\": [\n    0.10,\n    \"\\\\\\\",{\\ud800\"\n  ]\n}";
         assert_eq!(text(&Readable::of(sent, 1000)), shown);
     }
 

@@ -69,7 +69,8 @@ impl History {
             };
             Vec::from_iter(samples.windows(2).map(|pair| (pair[1].uptime, a_minute(pair))))
         };
-        let backlog = Vec::from_iter(samples.iter().map(|it| (it.uptime, it.pending)).chain([(uptime, pending)]));
+        let backlog =
+            Vec::from_iter(samples.iter().map(|it| (it.uptime, it.pending)).chain([(uptime, pending)]));
         // The axis grows a minute at a time, so that a young relay's charts are not mostly empty.
         let age = samples.first().map_or(0, |first| uptime - first.uptime);
         let span = ((age / MINUTE + 1) * MINUTE).clamp(MINUTE, LONGEST);
@@ -91,7 +92,15 @@ fn draw(name: &'static str, unit: &'static str, points: &[(Millis, i64)], span: 
         let _ = write!(line, "{}{:.1} {y:.1}", if line.is_empty() { 'M' } else { 'L' }, x(at));
     }
     let area = points.first().map(|first| format!("{line}V{HEIGHT}H{:.1}Z", x(first.0))).unwrap_or_default();
-    Chart { name, unit, latest: words::number(latest), peak: words::number(peak), minutes: span / MINUTE, line, area }
+    Chart {
+        name,
+        unit,
+        latest: words::number(latest),
+        peak: words::number(peak),
+        minutes: span / MINUTE,
+        line,
+        area,
+    }
 }
 
 #[cfg(test)]
@@ -106,6 +115,9 @@ mod tests {
         }
         assert_eq!(history.0.lock().len(), 181);
         let charts = history.charts(17_280 * EVERY, 7);
-        assert_eq!(charts.each_ref().map(|it| (&*it.latest, it.minutes)), [("120", 15), ("60", 15), ("7", 15)]);
+        assert_eq!(
+            charts.each_ref().map(|it| (&*it.latest, it.minutes)),
+            [("120", 15), ("60", 15), ("7", 15)]
+        );
     }
 }

@@ -46,7 +46,11 @@ struct Confirm {
     back: String,
 }
 
-pub async fn confirm(State(admin): Shared, Path(name): Path<String>, Asked(query): Asked<EventQuery>) -> Answer {
+pub async fn confirm(
+    State(admin): Shared,
+    Path(name): Path<String>,
+    Asked(query): Asked<EventQuery>,
+) -> Answer {
     let (frame, action) = (Frame::new(&admin, "/dead"), Action::named(&name)?);
     let given = EventQuery { state: None, cursor: None, after: None, limit: None, ..without_blanks(query) };
     let times = given.filter(frame.now)?;
@@ -87,5 +91,14 @@ pub async fn act(
 
 fn dead_ones(filters: EventQuery) -> Selection {
     let EventQuery { source, event_type, agent, target, since, until, .. } = filters;
-    Selection { state: Some("dead".into()), source, event_type, agent, target, since, until, ..Default::default() }
+    Selection {
+        state: Some("dead".into()),
+        source,
+        event_type,
+        agent,
+        target,
+        since,
+        until,
+        ..Default::default()
+    }
 }

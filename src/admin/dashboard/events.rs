@@ -21,7 +21,12 @@ pub struct Choice {
 }
 
 impl Choice {
-    fn new(name: &'static str, label: &'static str, mut values: Vec<String>, chosen: &Option<String>) -> Self {
+    fn new(
+        name: &'static str,
+        label: &'static str,
+        mut values: Vec<String>,
+        chosen: &Option<String>,
+    ) -> Self {
         values.extend(chosen.clone().filter(|chosen| !values.contains(chosen)));
         let values = values.into_iter().map(|value| (value.clone(), Some(value) == *chosen));
         Self { name, label, values: values.collect() }
@@ -52,11 +57,14 @@ impl Listing {
         let query = EventQuery { state: state.map(Into::into).or(asked.state.clone()), ..asked.clone() };
         let (events, next, mistake) = match admin.events(&query).await {
             Ok(page) => (page.data, page.next_cursor, None),
-            Err(error) if error.status.is_client_error() => (vec![], None, Some(words::sentence(&error.message))),
+            Err(error) if error.status.is_client_error() => {
+                (vec![], None, Some(words::sentence(&error.message)))
+            }
             Err(error) => return Err(error.into()),
         };
         let states = ["pending", "delivered", "dead", "canceled", "unrouted"].map(String::from).into();
-        let mut choices = Vec::from_iter(state.is_none().then(|| Choice::new("state", "State", states, &asked.state)));
+        let mut choices =
+            Vec::from_iter(state.is_none().then(|| Choice::new("state", "State", states, &asked.state)));
         choices.push(Choice::new("target", "Target", status.targets.into_keys().collect(), &asked.target));
         choices.push(Choice::new("source", "Source", status.sources.into_keys().collect(), &asked.source));
         let filters = EventQuery { cursor: None, ..asked.clone() };

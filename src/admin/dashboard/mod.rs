@@ -48,7 +48,9 @@ pub fn routes() -> Router<Arc<Admin>> {
             Failure(Error::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", why))
         })
         .fallback(async || {
-            Failure(Error::not_found("there is no such page, and webhooks go to the ingest listener, not here"))
+            Failure(Error::not_found(
+                "there is no such page, and webhooks go to the ingest listener, not here",
+            ))
         })
 }
 

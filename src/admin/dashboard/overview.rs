@@ -45,7 +45,9 @@ fn page_for(command: &str) -> Option<String> {
         [page @ ("rejections" | "gaps")] => Some(format!("/{page}")),
         ["show", id] => Some(format!("/events/{id}")),
         [_, "--state", "dead", "--target", target] => Some(link("/dead", [("target", target)])),
-        [_, "--state", state, "--target", target] => Some(link("/events", [("state", state), ("target", target)])),
+        [_, "--state", state, "--target", target] => {
+            Some(link("/events", [("state", state), ("target", target)]))
+        }
         _ => None,
     }
 }

@@ -74,7 +74,10 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Asked<T> {
         let asked = if request.method().is_safe() {
             serde_urlencoded::from_str(request.uri().query().unwrap_or_default()).map_err(|it| it.to_string())
         } else {
-            axum::Form::<T>::from_request(request, state).await.map(|form| form.0).map_err(|it| it.body_text())
+            axum::Form::<T>::from_request(request, state)
+                .await
+                .map(|form| form.0)
+                .map_err(|it| it.body_text())
         };
         asked.map(Self).map_err(|why| Failure(Error::invalid(why)))
     }
@@ -92,7 +95,9 @@ impl Action {
         match name {
             "replay" => Ok(Self::Replay),
             "cancel" => Ok(Self::Cancel),
-            _ => Err(Failure(Error::not_found("there is no such action: events can be replayed or canceled"))),
+            _ => {
+                Err(Failure(Error::not_found("there is no such action: events can be replayed or canceled")))
+            }
         }
     }
 
@@ -119,7 +124,9 @@ pub struct Done {
 impl Done {
     pub fn notice(&self) -> Option<String> {
         Some(match (self.did?, self.count?) {
-            (Action::Replay, 0) => "Nothing was replayed: no target in the config takes what was chosen.".into(),
+            (Action::Replay, 0) => {
+                "Nothing was replayed: no target in the config takes what was chosen.".into()
+            }
             (Action::Cancel, 0) => "Nothing was canceled: nothing chosen was pending or dead.".into(),
             (Action::Replay, count) => format!("Replayed {}.", words::many(count, "event")),
             (Action::Cancel, count) => format!("Canceled {}.", words::many(count, "event")),

@@ -55,20 +55,36 @@ impl Speech {
     }
 
     pub fn read(body: &str) -> Option<Self> {
-        let names =
-            ["content_blocks", "summary", "tool_call_id", "outcome", "control_type", "input_kind", "stop_reason"];
+        let names = [
+            "content_blocks",
+            "summary",
+            "tool_call_id",
+            "outcome",
+            "control_type",
+            "input_kind",
+            "stop_reason",
+        ];
         let [content, summary, call, remarks @ ..] = data(body, names)?;
-        let content: Vec<&RawValue> = content.and_then(|it| serde_json::from_str(it.get()).ok()).unwrap_or_default();
+        let content: Vec<&RawValue> =
+            content.and_then(|it| serde_json::from_str(it.get()).ok()).unwrap_or_default();
         let share = TEXT_SHOWN / content.len().clamp(1, 8);
-        let mut blocks = Vec::from_iter(json::string(summary).map(|it| Block::Text(words::passage(&it, share))));
+        let mut blocks =
+            Vec::from_iter(json::string(summary).map(|it| Block::Text(words::passage(&it, share))));
         blocks.extend(
-            content.iter().take(BLOCKS_SHOWN).map(|it| block(it, share).unwrap_or_else(|| Block::Data(readable(it)))),
+            content
+                .iter()
+                .take(BLOCKS_SHOWN)
+                .map(|it| block(it, share).unwrap_or_else(|| Block::Data(readable(it)))),
         );
         if let Some(more @ 1..) = content.len().checked_sub(BLOCKS_SHOWN) {
             blocks.push(Block::Note(format!("The event has {}.", words::many(more, "more block"))));
         }
         let usual = |it: &String| matches!(&**it, "content" | "end_turn" | "tool_use");
-        Some(Self { blocks, remark: remarks.into_iter().find_map(word).filter(|it| !usual(it)), answers: word(call) })
+        Some(Self {
+            blocks,
+            remark: remarks.into_iter().find_map(word).filter(|it| !usual(it)),
+            answers: word(call),
+        })
     }
 }
 
@@ -82,7 +98,9 @@ fn block(block: &RawValue, longest: usize) -> Option<Block> {
         "reasoning" => Block::Reasoning(text()?),
         "media_ref" => Block::Note(format!("Attachment {}", word(artifact)?)),
         "structured_data" => Block::Data(readable(value?)),
-        "tool_call" => Block::Call(Call { id: word(call)?, name: word(name), state: None, input: input.map(readable) }),
+        "tool_call" => {
+            Block::Call(Call { id: word(call)?, name: word(name), state: None, input: input.map(readable) })
+        }
         _ => return None,
     })
 }
@@ -93,7 +111,9 @@ pub struct Calls(pub Vec<Call>);
 
 impl Calls {
     pub fn read_update(&mut self, body: &str) {
-        if let Some([Some(id), Some(state), name]) = data(body, ["tool_call_id", "state", "name"]).map(|it| it.map(word)) {
+        if let Some([Some(id), Some(state), name]) =
+            data(body, ["tool_call_id", "state", "name"]).map(|it| it.map(word))
+        {
             self.update(id, Some(state), name);
         }
     }

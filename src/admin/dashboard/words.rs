@@ -43,7 +43,8 @@ pub fn line(foreign: &str) -> String {
 
 /// At most `longest` characters. Lines are kept, but nothing that would reorder or hide the page's text.
 pub fn passage(foreign: &str, longest: usize) -> String {
-    let tame = |c| if text::is_directive(c) && c != '\n' && c != '\t' { char::REPLACEMENT_CHARACTER } else { c };
+    let tame =
+        |c| if text::is_directive(c) && c != '\n' && c != '\t' { char::REPLACEMENT_CHARACTER } else { c };
     let mut rest = foreign.chars().filter(|&c| c != '\r');
     let shown: String = rest.by_ref().take(longest).map(tame).collect();
     if rest.next().is_some() { shown + "…" } else { shown }
@@ -61,7 +62,9 @@ pub fn outcome(attempt: &Attempt) -> String {
 pub fn tone(state: &str) -> &'static str {
     match state {
         "healthy" | "delivered" | "completed" | "succeeded" => "good",
-        "pending" | "paused" | "ready" | "waiting" | "awaiting_permission" | "awaiting_authorization" => "warn",
+        "pending" | "paused" | "ready" | "waiting" | "awaiting_permission" | "awaiting_authorization" => {
+            "warn"
+        }
         "holding" | "dead" | "lost" | "failed" | "denied" => "bad",
         _ => "plain",
     }
@@ -73,7 +76,10 @@ mod tests {
 
     #[test]
     fn thousands_are_grouped() {
-        assert_eq!([0, 999, 1000, 100_000, 1_234_567].map(number), ["0", "999", "1,000", "100,000", "1,234,567"]);
+        assert_eq!(
+            [0, 999, 1000, 100_000, 1_234_567].map(number),
+            ["0", "999", "1,000", "100,000", "1,234,567"]
+        );
     }
 
     #[test]

@@ -6,6 +6,7 @@ pub mod postgres;
 mod process;
 mod receiver;
 mod relay;
+pub mod webdriver;
 mod webhook;
 
 use std::time::{Duration, Instant};

@@ -50,8 +50,10 @@ impl Browser {
         ];
         // Chromium will not start as root with its sandbox on.
         args.extend(geteuid().is_root().then_some("--no-sandbox"));
-        let wanted = json!({ "goog:chromeOptions": { "args": args }, "goog:loggingPrefs": { "browser": "SEVERE" } });
-        let session = browser.command("", json!({ "capabilities": { "alwaysMatch": wanted } })).await.unwrap();
+        let wanted =
+            json!({ "goog:chromeOptions": { "args": args }, "goog:loggingPrefs": { "browser": "SEVERE" } });
+        let session =
+            browser.command("", json!({ "capabilities": { "alwaysMatch": wanted } })).await.unwrap();
         browser.session = format!("/session/{}", session["sessionId"].as_str().unwrap());
         browser
     }
