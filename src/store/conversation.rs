@@ -87,6 +87,11 @@ impl Store {
         Ok(Some(Conversation { source, highest, events, more: beyond.is_some(), gaps, updates }))
     }
 
+    /// Those of these events that are still stored, without their attempts.
+    pub async fn events_numbered(&self, numbers: Vec<i64>) -> Result<Vec<EventRecord>> {
+        self.browse(move |sql| browse::records(sql, &numbers, History::None)).await
+    }
+
     /// Sequences with their event numbers, nearest first. A late event may lie in any era.
     async fn nearest(&self, eras: &[i64], agent: i64, side: Side, limit: usize) -> Result<Vec<(i64, i64)>> {
         let (statement, from, sign) = match side {

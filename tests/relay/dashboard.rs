@@ -340,7 +340,9 @@ async fn a_long_timeline_is_paged_in_both_directions(store: Store) {
 }
 
 async fn a_tool_call_shows_its_latest_state_and_completed_is_final(store: Store) {
-    let relay = Setup::bare().on(&store).start().await;
+    let app = Receiver::start();
+    app.reply(|it| if it.json()["data"]["state"] == "running" { 422 } else { 200 });
+    let relay = Setup::to(&app).with(GIVES_UP).on(&store).start().await;
     let call = |name| json!({ "type": "tool_call", "tool_call_id": format!("tcl_{name}"), "name": name, "input": { "q": 1 } });
     let update = async |id, state| relay.accept(&Webhook::new(tool_call_update(id, state))).await;
     update("tcl_search", "completed").await;
@@ -364,9 +366,15 @@ async fn a_tool_call_shows_its_latest_state_and_completed_is_final(store: Store)
     let result =
         json!({ "agent_id": "agt_caller", "sequence": 2, "tool_call_id": "tcl_notify", "outcome": "failed" });
     relay.accept(&event("tool_result", result)).await;
+    relay.drain().await;
 
-    let calls =
-        ["search completed", "\"q\": 1", "refund running", "notify completed", "Result of notify failed"];
+    let calls = [
+        "search completed",
+        "\"q\": 1",
+        "refund running tcl_refund app: dead",
+        "notify completed",
+        "Result of notify failed",
+    ];
     let html = page(&relay, "/agent?id=agt_caller").await;
     assert_reads(&html, &[&calls[..], &["Other tool calls", "waiting tcl_unseen"]].concat());
 }

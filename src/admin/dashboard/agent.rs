@@ -1,6 +1,6 @@
 //! An agent's timeline as a conversation, in sequence order, with its holes.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use askama::Template;
 use axum::extract::State;
@@ -62,10 +62,18 @@ struct AgentPage {
     entries: Vec<Entry>,
     /// Calls that are known from their updates alone.
     other_calls: Vec<Call>,
+    /// The calls' latest updates, by number.
+    updates: HashMap<i64, Event>,
     /// The first stored sequence, when that is on this page and is not 1.
     starts_at: Option<i64>,
     earlier: Option<String>,
     later: Option<String>,
+}
+
+impl AgentPage {
+    fn update_of(&self, call: &Call) -> Option<&Event> {
+        self.updates.get(&call.update?)
+    }
 }
 
 pub async fn show(State(admin): Shared, Asked(wanted): Asked<Wanted>) -> Answer {
@@ -78,12 +86,16 @@ pub async fn show(State(admin): Shared, Asked(wanted): Asked<Wanted>) -> Answer 
 
     let mut calls = Calls::default();
     for numbers in found.updates.chunks(PAGE) {
-        for body in admin.store.bodies(numbers.to_vec(), LARGEST_READ).await?.into_iter().flatten() {
-            calls.read_update(&String::from_utf8_lossy(&body));
+        let bodies = admin.store.bodies(numbers.to_vec(), LARGEST_READ).await?;
+        for (&number, body) in numbers.iter().zip(bodies) {
+            calls.read_update(number, &String::from_utf8_lossy(&body.unwrap_or_default()));
         }
     }
     let mut entries = entries(&admin, &wanted.id, &mut found).await?;
     let shown = join_calls(&mut entries, &mut calls);
+
+    let updates =
+        admin.store.events_numbered(calls.0.iter().filter_map(|call| call.update).collect()).await?;
 
     let first = entries.first().and_then(|it| it.event.sequence);
     let last = entries.last().and_then(|it| it.event.sequence);
@@ -98,6 +110,7 @@ pub async fn show(State(admin): Shared, Asked(wanted): Asked<Wanted>) -> Answer 
         calls.0.into_iter().rev().filter(|call| !has_later && !shown.contains(&call.id) && is_open(call));
     Ok(render(&AgentPage {
         frame: Frame::new(&admin, "/events"),
+        updates: updates.into_iter().map(|it| (it.number, looking::event(it))).collect(),
         other_calls: others.take(PAGE).collect(),
         starts_at: first.filter(|&first| first > 1 && !has_earlier),
         earlier: has_earlier.then(|| page(first, None)),
@@ -146,13 +159,14 @@ fn hole(admin: &Admin, agent: &str, found: &Conversation, from: i64, next: Optio
 fn join_calls(entries: &mut [Entry], calls: &mut Calls) -> HashSet<String> {
     let mut shown = HashSet::new();
     for id in entries.iter().filter_map(|entry| entry.speech.answers.clone()) {
-        calls.update(id, Some("completed".into()), None);
+        calls.learn(Call { id, state: Some("completed".into()), ..Call::default() });
     }
     for entry in entries {
         for block in &mut entry.speech.blocks {
             if let Block::Call(call) = block {
-                calls.update(call.id.clone(), None, call.name.clone());
-                call.state = calls.get(&call.id).and_then(|known| known.state.clone());
+                calls.learn(Call { id: call.id.clone(), name: call.name.clone(), ..Call::default() });
+                (call.state, call.update) =
+                    calls.get(&call.id).map(|known| (known.state.clone(), known.update)).unwrap_or_default();
                 shown.insert(call.id.clone());
             }
         }

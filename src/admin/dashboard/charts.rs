@@ -43,11 +43,14 @@ pub async fn sample(admin: &Admin) {
     }
 }
 
+#[derive(Default)]
 pub struct Chart {
     pub name: &'static str,
     pub unit: &'static str,
     pub latest: String,
     pub peak: String,
+    /// The unit of `peak`.
+    pub per: &'static str,
     pub minutes: i64,
     pub line: String,
     pub area: String,
@@ -63,27 +66,30 @@ impl History {
     /// Intake, deliveries and backlog. The last ends on `pending`, to agree with the rest of the page.
     pub(super) fn charts(&self, uptime: Millis, pending: i64) -> [Chart; 3] {
         let samples = Vec::from_iter(self.0.lock().iter().copied());
-        let rate = |total: fn(&Sample) -> i64| {
-            let a_minute = |it: &[Sample]| {
-                (total(&it[1]) - total(&it[0])).max(0) * MINUTE / (it[1].uptime - it[0].uptime).max(1)
-            };
-            Vec::from_iter(samples.windows(2).map(|pair| (pair[1].uptime, a_minute(pair))))
-        };
-        let backlog =
-            Vec::from_iter(samples.iter().map(|it| (it.uptime, it.pending)).chain([(uptime, pending)]));
         // The axis grows a minute at a time, so that a young relay's charts are not mostly empty.
         let age = samples.first().map_or(0, |first| uptime - first.uptime);
         let span = ((age / MINUTE + 1) * MINUTE).clamp(MINUTE, LONGEST);
+        let rate = |name, total: fn(&Sample) -> i64| {
+            let a_minute = |it: &[Sample]| {
+                (total(&it[1]) - total(&it[0])).max(0) * MINUTE / (it[1].uptime - it[0].uptime).max(1)
+            };
+            let points = Vec::from_iter(samples.windows(2).map(|pair| (pair[1].uptime, a_minute(pair))));
+            let then = samples.iter().find(|it| uptime - it.uptime <= MINUTE + EVERY);
+            let lately = then.zip(samples.last()).map_or(0, |(then, last)| total(last) - total(then));
+            Chart { unit: "in the last minute", per: "/min", ..draw(name, lately.max(0), &points, span) }
+        };
+        let backlog =
+            Vec::from_iter(samples.iter().map(|it| (it.uptime, it.pending)).chain([(uptime, pending)]));
         [
-            draw("Intake", "events a minute", &rate(|it| it.accepted), span),
-            draw("Deliveries", "a minute", &rate(|it| it.delivered), span),
-            draw("Backlog", "pending", &backlog, span),
+            rate("Intake", |it| it.accepted),
+            rate("Deliveries", |it| it.delivered),
+            Chart { unit: "pending", ..draw("Backlog", pending, &backlog, span) },
         ]
     }
 }
 
-fn draw(name: &'static str, unit: &'static str, points: &[(Millis, i64)], span: Millis) -> Chart {
-    let (end, latest) = points.last().copied().unwrap_or_default();
+fn draw(name: &'static str, latest: i64, points: &[(Millis, i64)], span: Millis) -> Chart {
+    let end = points.last().map_or(0, |last| last.0);
     let peak = points.iter().map(|it| it.1).max().unwrap_or_default();
     let x = |at: Millis| (WIDTH * (1.0 - (end - at) as f64 / span as f64)).max(0.0);
     let mut line = String::new();
@@ -94,12 +100,12 @@ fn draw(name: &'static str, unit: &'static str, points: &[(Millis, i64)], span: 
     let area = points.first().map(|first| format!("{line}V{HEIGHT}H{:.1}Z", x(first.0))).unwrap_or_default();
     Chart {
         name,
-        unit,
         latest: words::number(latest),
         peak: words::number(peak),
         minutes: span / MINUTE,
         line,
         area,
+        ..Chart::default()
     }
 }
 

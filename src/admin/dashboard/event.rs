@@ -23,7 +23,9 @@ struct EventPage {
 }
 
 pub async fn show(State(admin): Shared, Path(id): Path<String>, Asked(done): Asked<Done>) -> Answer {
-    let event = admin.event(&id).await?;
+    let mut event = admin.event(&id).await?;
+    // What needs a hand comes first.
+    event.deliveries.sort_by_key(|it| (it.state != "dead", it.state != "pending"));
     let whole = admin.whole_event(&event.id).await?.event;
     Ok(render(&EventPage {
         frame: Frame::new(&admin, "/events"),

@@ -20,11 +20,14 @@ pub enum Block {
     Call(Call),
 }
 
+#[derive(Default)]
 pub struct Call {
     pub id: String,
     pub name: Option<String>,
     pub state: Option<String>,
     pub input: Option<Readable>,
+    /// The number of the update that gave it its state, if one did.
+    pub update: Option<i64>,
 }
 
 #[derive(Default)]
@@ -98,9 +101,12 @@ fn block(block: &RawValue, longest: usize) -> Option<Block> {
         "reasoning" => Block::Reasoning(text()?),
         "media_ref" => Block::Note(format!("Attachment {}", word(artifact)?)),
         "structured_data" => Block::Data(readable(value?)),
-        "tool_call" => {
-            Block::Call(Call { id: word(call)?, name: word(name), state: None, input: input.map(readable) })
-        }
+        "tool_call" => Block::Call(Call {
+            id: word(call)?,
+            name: word(name),
+            input: input.map(readable),
+            ..Call::default()
+        }),
         _ => return None,
     })
 }
@@ -110,28 +116,26 @@ fn block(block: &RawValue, longest: usize) -> Option<Block> {
 pub struct Calls(pub Vec<Call>);
 
 impl Calls {
-    pub fn read_update(&mut self, body: &str) {
+    pub fn read_update(&mut self, number: i64, body: &str) {
         if let Some([Some(id), Some(state), name]) =
             data(body, ["tool_call_id", "state", "name"]).map(|it| it.map(word))
         {
-            self.update(id, Some(state), name);
+            self.learn(Call { id, name, state: Some(state), input: None, update: Some(number) });
         }
     }
 
     /// Updates carry no time, so the last to arrive counts, but for the two states whose place is certain.
-    pub fn update(&mut self, id: String, state: Option<String>, name: Option<String>) {
+    pub fn learn(&mut self, news: Call) {
         let rank = |state: &Option<String>| match state.as_deref() {
             None => 0,
             Some("awaiting_authorization") => 1,
             Some("completed") => 3,
             Some(_) => 2,
         };
-        let Some(call) = self.0.iter_mut().find(|call| call.id == id) else {
-            return self.0.push(Call { id, name, state, input: None });
-        };
-        call.name = name.or(call.name.take());
-        if rank(&state) >= rank(&call.state) {
-            call.state = state;
+        let Some(call) = self.0.iter_mut().find(|call| call.id == news.id) else { return self.0.push(news) };
+        call.name = news.name.or(call.name.take());
+        if news.state != call.state && rank(&news.state) >= rank(&call.state) {
+            (call.state, call.update) = (news.state, news.update);
         }
     }
 
