@@ -110,7 +110,7 @@ impl Ao {
     }
 
     pub fn assert_refused_nothing(&self) {
-        for request in self.receiver.requests().iter().filter(|request| request.status != 200) {
+        if let Some(request) = self.receiver.requests().iter().find(|request| request.status != 200) {
             panic!("answered {}: {:?}", request.status, read(&request.body).map(|records| records.len()));
         }
     }
