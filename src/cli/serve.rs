@@ -26,7 +26,15 @@ pub async fn run(args: Serve) -> Result<()> {
         let greeting = Greeting::of(&config);
         let relay = Relay::start(config, Clock::default()).await?;
         greeting.print(&relay, json);
-        relay.run_until(signals.until_stop(|| reload(&relay, &args))).await
+        let stop = async {
+            signals.until_stop(|| reload(&relay, &args)).await;
+            // A second signal ends the delay.
+            tokio::select! {
+                () = relay.linger() => {}
+                () = signals.until_stop(|| {}) => {}
+            }
+        };
+        relay.run_then_stop(stop).await
     };
     served.await.map_err(|error| {
         if json {

@@ -108,6 +108,12 @@ impl Journal {
         }
     }
 
+    pub fn finishing(&self, in_flight: usize) {
+        if in_flight > 0 {
+            tracing::info!(target = &*self.target, in_flight, "waiting for the target's answers");
+        }
+    }
+
     pub fn holding(&mut self, holding: bool, attempt: &Attempt, outcome: Outcome, uptime: Millis) {
         let (target, status) = (&*self.target, attempt.status);
         if holding {

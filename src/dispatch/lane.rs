@@ -134,6 +134,7 @@ impl Lane {
 
     async fn finish(&mut self) {
         self.notices.close();
+        self.journal.finishing(self.flights.len());
         let land = async |lane: &mut Self| {
             loop {
                 lane.books.start_write();

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -134,14 +135,19 @@ impl Relay {
     /// Runs until `shutdown` resolves, then finishes and records what is in flight, within a bound.
     /// Fails at once if one of its workers dies, so that it is never alive and stuck.
     pub async fn run_until(&self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        let delayed = async {
-            shutdown.await;
-            self.ingest.announce_leaving();
-            let delay = *self.shutdown_delay.lock();
-            tracing::info!(delay = %humantime::format_duration(delay), "stopping");
-            tokio::time::sleep(delay).await;
-        };
-        self.workers.watch_until(delayed).await?;
+        self.run_then_stop(shutdown.then(|()| self.linger())).await
+    }
+
+    /// Goes on accepting for the shutdown delay, while load balancers learn that it is not ready.
+    pub(crate) async fn linger(&self) {
+        self.ingest.announce_leaving();
+        let delay = *self.shutdown_delay.lock();
+        tracing::info!(delay = %humantime::format_duration(delay), "stopping");
+        tokio::time::sleep(delay).await;
+    }
+
+    pub(crate) async fn run_then_stop(&self, until: impl Future<Output = ()>) -> Result<(), Error> {
+        self.workers.watch_until(until).await?;
         self.workers.stop_in_order().await;
         if let Ok(Ok(overview)) = tokio::time::timeout(CLOSE_WITHIN, self.store.overview()).await {
             let waiting = overview.targets.iter().filter(|(_, counts)| counts.pending > 0);

@@ -91,6 +91,21 @@ impl Setup {
         self.start_as(&mut hookhold(self.dir(), &["serve"])).await
     }
 
+    /// Starts it after this shell script has mounted things that only it will see.
+    pub async fn start_with_mounts(&self, script: &str) -> Relay {
+        self.write();
+        let mut command = Command::new("unshare");
+        command.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
+        command.args([
+            "--mount",
+            "sh",
+            "-c",
+            &format!("{script} && exec \"$0\" serve"),
+            env!("CARGO_BIN_EXE_hookhold"),
+        ]);
+        self.start_as(command.current_dir(self.dir())).await
+    }
+
     /// Starts any command that ends in `hookhold serve`, and reads its addresses from what it says.
     pub async fn start_as(&self, command: &mut Command) -> Relay {
         let mut process = Process::spawn(command, self.dir().join(format!("{:x}.log", fastrand::u64(..))));

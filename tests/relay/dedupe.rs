@@ -1,0 +1,116 @@
+//! Which events are one event.
+
+use futures_util::future::join_all;
+use serde_json::json;
+
+use crate::support::{
+    Receiver, Relay, SECRET, Setup, Store, Webhook, on_both_stores, timeline_event, tool_call_update,
+};
+
+on_both_stores!(
+    fifty_copies_at_once_make_one_delivery,
+    every_key_outlasts_a_restart,
+    earlier_states_of_a_call_do_not_swallow_ready,
+    a_built_in_call_is_ready_anew_after_each_interaction,
+    keys_are_scoped_to_their_source,
+    a_position_is_known_thousands_of_events_later,
+);
+
+/// The id of the event that it repeats.
+async fn original(relay: &Relay, webhook: &Webhook) -> String {
+    let answer = relay.post(webhook).await;
+    assert_eq!((answer.status, &answer.json()["duplicate"]), (200, &json!(true)), "{webhook:?}");
+    answer.json()["id"].as_str().unwrap().into()
+}
+
+async fn fifty_copies_at_once_make_one_delivery(store: Store) {
+    let app = Receiver::start();
+    let relay = Setup::to(&app).on(&store).start().await;
+    let one = Webhook::unique();
+    let same_id = vec![Webhook::new(tool_call_update("tcl_1", "running")); 50];
+    let same_position = Vec::from_iter((0..50).map(|_| Webhook::new(one.body.clone())));
+    let same_call = Vec::from_iter((0..50).map(|_| Webhook::new(tool_call_update("tcl_2", "ready"))));
+    for copies in [same_id, same_position, same_call] {
+        let acks = join_all(copies.iter().map(async |copy| relay.post(copy).await.json())).await;
+        assert_eq!(acks.iter().filter(|ack| ack["duplicate"] == false).count(), 1);
+        assert!(acks.iter().all(|ack| ack["id"] == acks[0]["id"]));
+        assert_eq!(relay.look(&format!("events/{}", copies[49].id)).await["duplicates"], 49);
+    }
+    relay.drain().await;
+    assert_eq!(app.requests().len(), 3);
+}
+
+async fn every_key_outlasts_a_restart(store: Store) {
+    let app = Receiver::start();
+    let setup = Setup::to(&app).on(&store);
+    let (event, call, dotted) =
+        (Webhook::unique(), Webhook::new(tool_call_update("tcl_1", "ready")), Webhook::unique().id("a.b"));
+    let relay = setup.start().await;
+    let ids = [relay.accept(&event).await, relay.accept(&call).await, relay.accept(&dotted).await];
+    assert_eq!(original(&relay, &event.clone().id("second-subscription")).await, ids[0]);
+    relay.drain().await;
+    relay.stop().await;
+
+    let relay = setup.start().await;
+    assert_eq!(original(&relay, &Webhook::unique().id(&event.id)).await, ids[0]);
+    assert_eq!(original(&relay, &Webhook::unique().id("second-subscription")).await, ids[0]);
+    assert_eq!(original(&relay, &Webhook::new(event.body)).await, ids[0]);
+    assert_eq!(original(&relay, &Webhook::new(call.body)).await, ids[1]);
+    assert_eq!(original(&relay, &Webhook::unique().id("a.b")).await, ids[2]);
+    relay.drain().await;
+    assert_eq!(app.requests().len(), 3);
+    assert!(app.requests().iter().all(|got| !got.id().contains('.') && got.verifies(SECRET)));
+}
+
+async fn earlier_states_of_a_call_do_not_swallow_ready(store: Store) {
+    let app = Receiver::start();
+    let relay = Setup::to(&app).on(&store).start().await;
+    for state in ["awaiting_authorization", "awaiting_permission", "completed", "ready", "running", "running"]
+    {
+        relay.accept(&Webhook::new(tool_call_update("tcl_1", state))).await;
+    }
+    original(&relay, &Webhook::new(tool_call_update("tcl_1", "ready"))).await;
+    relay.drain().await;
+    assert_eq!(app.requests().len(), 6);
+}
+
+async fn a_built_in_call_is_ready_anew_after_each_interaction(store: Store) {
+    let relay = Setup::bare().on(&store).start().await;
+    let ready = |call: &str, name: Option<&str>, interaction: &str, state: &str| {
+        let data = json!({ "tool_call_id": call, "state": "ready", "name": name, "interaction_update": { "id": interaction, "state": state } });
+        Webhook::new(json!({ "event": "tool_call_update", "data": data }).to_string())
+    };
+    let first = relay.accept(&ready("built_in", None, "int_1", "resolved")).await;
+    let second = relay.accept(&ready("built_in", None, "int_2", "canceled")).await;
+    assert_eq!(original(&relay, &ready("built_in", None, "int_2", "canceled")).await, second);
+    assert_eq!(original(&relay, &ready("built_in", None, "int_3", "open")).await, first);
+    assert_eq!(original(&relay, &Webhook::new(tool_call_update("built_in", "ready"))).await, first);
+
+    let custom = relay.accept(&ready("custom", Some("refund"), "int_4", "resolved")).await;
+    assert_eq!(original(&relay, &ready("custom", Some("refund"), "int_5", "resolved")).await, custom);
+}
+
+async fn keys_are_scoped_to_their_source(store: Store) {
+    let relay = Setup::bare()
+        .with(&format!("sources.other = {{ kind = 'omnara', secrets = ['{SECRET}'] }}"))
+        .on(&store)
+        .start()
+        .await;
+    for webhook in [Webhook::unique(), Webhook::new(tool_call_update("tcl_1", "ready"))] {
+        assert_ne!(relay.accept(&webhook).await, relay.accept(&webhook.clone().to("other")).await);
+    }
+}
+
+/// The index of positions is kept in runs of 4,096 events, so these three lie in different runs.
+async fn a_position_is_known_thousands_of_events_later(store: Store) {
+    let relay = Setup::bare().on(&store).start().await;
+    let (at, mut ids) =
+        (|sequence| Webhook::new(timeline_event("tool_result", "agt_1", sequence)), Vec::new());
+    for sequence in [2, 3, 1] {
+        ids.push((sequence, relay.accept(&at(sequence)).await));
+        relay.accept_many(if sequence == 1 { 1 } else { 4096 }).await;
+    }
+    for (sequence, id) in ids {
+        assert_eq!(original(&relay, &at(sequence)).await, id);
+    }
+}

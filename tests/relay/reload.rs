@@ -1,0 +1,106 @@
+//! SIGHUP.
+
+use std::cell::Cell;
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::support::{Receiver, SECRET, Setup, Webhook, until};
+
+const NEW_SECRET: &str = "dGhlIHNlY3JldCB0aGF0IHJlcGxhY2VzIHRoZSBvbGQ=";
+
+#[tokio::test]
+async fn a_backlog_uses_the_new_header_and_a_broken_file_changes_nothing() {
+    let app = Receiver::start();
+    app.reply(|got| if got.header("x-key") == Some("new") { 200 } else { 503 });
+    let setup = Setup::to(&app).with("targets.app.headers.x-key = 'old'");
+    let relay = setup.start().await;
+    let mut ids = relay.accept_many(100).await;
+    relay.wait_for("/targets/app/state", "holding").await;
+    relay.reload(&setup.clone().with("targets.app.headers.x-key = 'new'")).await;
+    relay.drain().await;
+
+    // All of this file is good but its last target.
+    setup.with(&format!("sources.omnara.secrets = ['{NEW_SECRET}']\ntargets.z.url = 'nonsense'")).write();
+    relay.signal(Signal::HUP);
+    until("it has said why not", async || {
+        relay.log().contains("the old config stays in force: hookhold.toml:")
+    })
+    .await;
+    ids.extend(relay.accept_many(1).await);
+    relay.drain().await;
+    assert_eq!(app.taken_ids(), ids);
+}
+
+#[tokio::test]
+async fn a_secret_is_rotated_under_load_with_no_refused_event() {
+    let app = Receiver::start();
+    let setup = Setup::to(&app).with("sources.omnara.secrets = ['file:a.secret', 'file:b.secret']");
+    let hold = |a: &str, b: &str| {
+        [("a.secret", a), ("b.secret", b)]
+            .map(|(name, it)| std::fs::write(setup.dir().join(name), format!("whsec_{it}\r\n")).unwrap())
+    };
+    hold(SECRET, SECRET);
+    let (relay, signing_with, sent) = (setup.start().await, Cell::new(Some(SECRET)), Cell::new(0));
+    let sender = async {
+        while let Some(secret) = signing_with.get() {
+            relay.accept_all(&Vec::from_iter((0..8).map(|_| Webhook::unique().secret(secret)))).await;
+            sent.set(sent.get() + 8);
+        }
+    };
+    let some_more = async || app.wait_for_taken(sent.get() + 24).await.pop().unwrap();
+    let operator = async {
+        assert!(!some_more().await.verifies(NEW_SECRET));
+        hold(SECRET, NEW_SECRET);
+        relay.reload(&setup).await;
+        let during = some_more().await;
+        assert!(during.verifies(SECRET) && during.verifies(NEW_SECRET));
+        signing_with.set(Some(NEW_SECRET));
+        some_more().await;
+        hold(NEW_SECRET, NEW_SECRET);
+        relay.reload(&setup).await;
+        let after = some_more().await;
+        assert!(after.verifies(NEW_SECRET) && !after.verifies(SECRET));
+        signing_with.set(None);
+    };
+    tokio::join!(sender, operator);
+    relay.drain().await;
+    assert_eq!((app.requests().len(), app.taken_ids().len()), (sent.get(), sent.get()));
+    assert_eq!(relay.post(&Webhook::unique()).await.status, 401);
+}
+
+#[tokio::test]
+async fn a_target_that_leaves_keeps_its_backlog_for_its_return() {
+    let mut app = Receiver::stopped();
+    let setup = Setup::to(&app);
+    let relay = setup.start().await;
+    let ids = relay.accept_many(10).await;
+    relay.reload(&setup.clone().without("targets.app")).await;
+    let status = relay.look("status").await;
+    assert_eq!(
+        (&status["targets"]["app"]["configured"], &status["targets"]["app"]["pending"]),
+        (&json!(false), &json!(10))
+    );
+
+    app.listen();
+    relay.reload(&setup).await;
+    relay.drain().await;
+    assert_eq!((app.requests().len(), app.taken_ids()), (10, ids));
+}
+
+#[tokio::test]
+async fn a_new_source_is_served_and_a_setting_that_needs_a_restart_is_named() {
+    let setup = Setup::bare();
+    let relay = setup.start().await;
+    let changes = format!(
+        "ingest.listen = '127.0.0.1:1'\nstore.dir = 'elsewhere'\nsources.more = {{ kind = 'omnara', secrets = ['{SECRET}'] }}"
+    );
+    relay.reload(&setup.with(&changes)).await;
+    relay.accept(&Webhook::unique().to("more")).await;
+    let log = relay.log();
+    assert!(
+        log.contains("needs a restart setting=\"ingest.listen\"")
+            && log.contains("needs a restart setting=\"store.dir\""),
+        "{log}"
+    );
+}

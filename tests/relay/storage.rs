@@ -1,0 +1,309 @@
+//! Retention, and a store that is full, locked, failing or damaged.
+
+use std::collections::HashSet;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::time::Duration;
+
+use hookhold::Clock;
+use rusqlite::Connection;
+use serde_json::json;
+
+use crate::support::http::get;
+use crate::support::{Receiver, Relay, Setup, Store, Webhook, on_both_stores, until};
+
+on_both_stores!(retention_removes_only_what_is_finished_and_its_keys_with_it);
+
+pub fn padded(bytes: usize) -> Webhook {
+    let (head, tail) = (r#"{"event":"agent_input","data":{"text":""#, r#""}}"#);
+    Webhook::new([head, &"x".repeat(bytes - head.len() - tail.len()), tail].concat())
+}
+
+fn bytes_on_disk(setup: &Setup, prefix: &str) -> u64 {
+    let files = std::fs::read_dir(setup.dir().join("hookhold-data")).unwrap().flatten();
+    files
+        .filter(|file| file.file_name().to_string_lossy().starts_with(prefix))
+        .filter_map(|file| Some(file.metadata().ok()?.len()))
+        .sum()
+}
+
+/// Posts until one is refused as it should be. Returns those acknowledged, and the one that was not.
+async fn fill(relay: &Relay) -> (HashSet<String>, Webhook) {
+    let mut acknowledged = HashSet::new();
+    for webhook in std::iter::repeat_with(|| padded(50_000)).take(1000) {
+        let answer = relay.post(&webhook).await;
+        if answer.status != 200 {
+            assert_eq!(answer.refusal(), (503, "unavailable".into()));
+            assert!(answer.headers.contains_key("retry-after"));
+            return (acknowledged, webhook);
+        }
+        acknowledged.insert(webhook.id);
+    }
+    panic!("it never ran out of room");
+}
+
+async fn is_ready(relay: &Relay) -> bool {
+    get(relay.ingest, "/readyz").await.status == 200
+}
+
+async fn retention_removes_only_what_is_finished_and_its_keys_with_it(store: Store) {
+    let (app, clock) = (Receiver::start(), Clock::default());
+    app.reply(|got| if got.id() == "dead" { 410 } else { 200 });
+    let config =
+        "store.retention = '1d'\ntargets.app = { events = ['model_output'], retry.give_up_on = [410] }";
+    let relay = Setup::to(&app).with(config).on(&store).start_on(&clock).await;
+    let delivered = Webhook::unique();
+    let first_id = relay.accept(&delivered).await;
+    relay.accept_many(300).await;
+    relay.accept_all(&[Webhook::unique().id("dead"), padded(100).id("unrouted")]).await;
+    relay.accept_many(300).await;
+    relay.drain().await;
+    relay.act("targets/app/pause", json!({})).await;
+    relay.accept_all(&["pending", "canceled", "canceled_late"].map(|id| Webhook::unique().id(id))).await;
+    relay.act("cancel", json!({ "ids": ["canceled"] })).await;
+    clock.advance(Duration::from_secs(20 * 3600));
+    relay.act("cancel", json!({ "ids": ["canceled_late"] })).await;
+    assert_eq!(relay.post(&delivered).await.json()["duplicate"], true);
+
+    until("retention has run", async || {
+        clock.advance(Duration::from_secs(600));
+        relay.look("status").await["sources"]["omnara"]["stored"] == 3
+    })
+    .await;
+    let left = relay.look("events").await;
+    let left = HashSet::from_iter(
+        left["data"].as_array().unwrap().iter().map(|event| event["webhook_id"].as_str().unwrap()),
+    );
+    assert_eq!(left, HashSet::from(["dead", "pending", "canceled_late"]));
+    let status = relay.look("status").await;
+    assert_eq!(
+        ["delivered", "dead", "pending", "canceled"].map(|state| &status["targets"]["app"][state]),
+        [0, 1, 1, 1]
+    );
+    assert_eq!(status["sources"]["omnara"]["unrouted"], 0);
+    assert_ne!(relay.accept(&delivered).await, first_id);
+}
+
+#[tokio::test]
+async fn retention_gives_the_space_back() {
+    let app = Receiver::start();
+    let setup = Setup::to(&app);
+    let relay = setup.start().await;
+    relay.accept_all(&Vec::from_iter((0..200).map(|_| padded(100_000)))).await;
+    relay.drain().await;
+    assert!(bytes_on_disk(&setup, "hookhold.db") > 20_000_000);
+    relay.reload(&setup.clone().with("store.retention = '0s'")).await;
+    until("the files have shrunk", async || bytes_on_disk(&setup, "hookhold.db") < 1_000_000).await;
+}
+
+#[tokio::test]
+async fn at_max_size_it_refuses_goes_on_delivering_and_recovers_by_itself() {
+    let mut app = Receiver::stopped();
+    let setup = Setup::to(&app).with("store = { max_size = '4MiB', retention = '0s' }");
+    let relay = setup.start().await;
+    assert_eq!(relay.post(&padded(5 << 20)).await.status, 503);
+    assert!(is_ready(&relay).await, "an event that could never fit does not make the store full");
+
+    let (mut acknowledged, refused) = fill(&relay).await;
+    assert!(acknowledged.len() > 40 && bytes_on_disk(&setup, "") <= 4 << 20, "{}", bytes_on_disk(&setup, ""));
+    assert!(!is_ready(&relay).await);
+    let status = relay.look("status").await;
+    assert_eq!(
+        (&status["store"]["full"], &status["targets"]["app"]["held_bytes"]),
+        (&json!(true), &json!(acknowledged.len() * 50_000))
+    );
+    assert!(relay.log().contains("nearly full") && relay.log().contains("max_size"));
+
+    app.listen();
+    until("it is ready", async || is_ready(&relay).await).await;
+    relay.accept(&refused).await;
+    acknowledged.insert(refused.id);
+    relay.drain().await;
+    assert_eq!(app.taken_ids(), acknowledged);
+}
+
+#[tokio::test]
+#[ignore = "needs unshare, and leave to mount"]
+async fn on_a_full_disk_it_refuses_goes_on_delivering_and_recovers_by_itself() {
+    let mut app = Receiver::stopped();
+    let setup = Setup::to(&app);
+    let relay = setup
+        .start_with_mounts("mkdir hookhold-data && mount -t tmpfs -o size=24m small hookhold-data")
+        .await;
+    let mut acknowledged = relay.accept_many(300).await;
+    let filler = format!("/proc/{}/cwd/hookhold-data/filler", relay.pid());
+    assert_eq!(
+        std::fs::write(&filler, vec![1; 24 << 20]).unwrap_err().kind(),
+        std::io::ErrorKind::StorageFull
+    );
+
+    let (more, refused) = fill(&relay).await;
+    acknowledged.extend(more);
+    assert!(!is_ready(&relay).await);
+    app.listen();
+    relay.drain().await;
+    assert_eq!(app.taken_ids(), acknowledged);
+    assert!(!is_ready(&relay).await && relay.post(&refused).await.status == 503);
+
+    std::fs::remove_file(filler).unwrap();
+    until("it is ready", async || is_ready(&relay).await).await;
+    relay.accept(&refused).await;
+    relay.drain().await;
+    assert_eq!(app.requests().len(), acknowledged.len() + 1);
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn while_every_write_fails_it_refuses_goes_on_delivering_and_recovers_by_itself() {
+    use rustix::process::{Resource, Rlimit, prlimit};
+    let mut app = Receiver::stopped();
+    let relay = Setup::to(&app).start().await;
+    let acknowledged = relay.accept_many(500).await;
+    let limit_files =
+        |current| prlimit(Some(relay.pid()), Resource::Fsize, Rlimit { current, maximum: None }).unwrap();
+
+    limit_files(Some(1));
+    let (none, refused) = fill(&relay).await;
+    assert!(none.is_empty() && !is_ready(&relay).await);
+    app.listen();
+    app.wait_for_taken(500).await;
+
+    limit_files(None);
+    until("it is ready", async || is_ready(&relay).await).await;
+    relay.drain().await;
+    assert_eq!((app.requests().len(), app.taken_ids()), (500, acknowledged));
+    relay.accept(&refused).await;
+}
+
+#[tokio::test]
+async fn under_another_programs_write_lock_nothing_is_acknowledged_and_a_resent_copy_is_delivered() {
+    let app = Receiver::start();
+    let setup = Setup::to(&app);
+    let (relay, known, new) = (setup.start().await, Webhook::unique(), Webhook::unique());
+    relay.accept(&known).await;
+    let other = Connection::open(setup.database()).unwrap();
+    other.execute_batch("BEGIN IMMEDIATE").unwrap();
+    let (new_answer, known_answer) = tokio::join!(relay.post(&new), relay.post(&known));
+    assert_eq!((new_answer.status, known_answer.status), (503, 503));
+    assert!(!is_ready(&relay).await);
+
+    other.execute_batch("ROLLBACK").unwrap();
+    until("it is ready", async || is_ready(&relay).await).await;
+    assert_eq!(relay.post(&new).await.status, 200);
+    relay.drain().await;
+    assert_eq!((app.requests().len(), app.taken_ids()), (2, [known.id, new.id].into()));
+}
+
+#[tokio::test]
+async fn a_write_that_fails_halfway_leaves_no_key_and_spoils_no_other_event() {
+    let app = Receiver::start();
+    let setup = Setup::to(&app);
+    let relay = setup.start().await;
+    let other = Connection::open(setup.database()).unwrap();
+    other.execute_batch("CREATE TRIGGER fault BEFORE INSERT ON deliveries WHEN new.size = 777 BEGIN SELECT RAISE(ABORT, 'fault'); END").unwrap();
+    let unlucky = padded(777);
+    let failures = futures_util::future::join_all((0..20).map(async |_| relay.post(&unlucky).await.status));
+    let (failures, mut ids) = tokio::join!(failures, relay.accept_many(200));
+    assert_eq!(failures, [503; 20]);
+
+    other.execute_batch("DROP TRIGGER fault").unwrap();
+    relay.accept(&unlucky).await;
+    ids.insert(unlucky.id);
+    relay.drain().await;
+    assert_eq!(app.taken_ids(), ids);
+}
+
+#[tokio::test]
+async fn the_wal_is_bounded_and_shrinks_again_after_another_programs_long_read() {
+    let setup = Setup::bare();
+    let (relay, burst) = (setup.start().await, || Vec::from_iter((0..200).map(|_| padded(100_000))));
+    relay.accept_all(&burst()).await;
+    assert!(bytes_on_disk(&setup, "hookhold.db-wal") < 12 << 20);
+
+    let other = Connection::open(setup.database()).unwrap();
+    other.execute_batch("BEGIN").unwrap();
+    other.query_row("SELECT count(*) FROM events", [], |_| Ok(())).unwrap();
+    relay.accept_all(&burst()).await;
+    assert!(bytes_on_disk(&setup, "hookhold.db-wal") > 20_000_000);
+    other.execute_batch("COMMIT").unwrap();
+    until("the WAL has shrunk", async || bytes_on_disk(&setup, "hookhold.db-wal") < 1 << 20).await;
+}
+
+#[tokio::test]
+async fn a_damaged_page_kills_its_own_events_and_holds_up_no_others() {
+    let mut app = Receiver::stopped();
+    let setup = Setup::to(&app);
+    let relay = setup.start().await;
+    for n in 0..30 {
+        relay
+            .accept(&Webhook::new(format!(
+                r#"{{"event":"e","data":{{"mark":"<{n}>","text":"{}"}}}}"#,
+                "x".repeat(3000)
+            )))
+            .await;
+    }
+    relay.stop().await;
+    let at = std::fs::read(setup.database()).unwrap().windows(4).position(|bytes| bytes == b"<12>").unwrap()
+        as u64;
+    std::fs::File::options()
+        .write(true)
+        .open(setup.database())
+        .unwrap()
+        .write_all_at(&[0xff; 4096], at / 4096 * 4096)
+        .unwrap();
+
+    app.listen();
+    let relay = setup.start().await;
+    relay.drain().await;
+    assert_eq!(app.taken().len(), 29);
+    assert!(
+        relay.look("events?state=dead").await["data"][0]["deliveries"][0]["attempts"][0]["error"]
+            .as_str()
+            .unwrap()
+            .contains("damaged")
+    );
+}
+
+#[tokio::test]
+async fn once_its_database_is_deleted_it_acknowledges_nothing() {
+    let setup = Setup::bare();
+    let relay = setup.start().await;
+    relay.accept_many(1).await;
+    std::fs::remove_dir_all(setup.dir().join("hookhold-data")).unwrap();
+    assert_eq!(relay.post(&Webhook::unique()).await.status, 503);
+    assert!(!is_ready(&relay).await);
+}
+
+#[tokio::test]
+async fn a_directory_that_cannot_be_used_is_refused_with_the_reason_and_left_as_it_was() {
+    let setup = Setup::bare();
+    let refusal = async || {
+        let ran = setup.run(&["serve"]).await;
+        assert_eq!(ran.code, 1);
+        ran.stderr
+    };
+    let first = setup.start().await;
+    assert!(refusal().await.contains("another hookhold is already running"));
+    first.accept_many(1).await;
+    first.stop().await;
+
+    Connection::open(setup.database()).unwrap().execute_batch("PRAGMA user_version = 99").unwrap();
+    assert!(refusal().await.contains("newer version of hookhold"));
+
+    std::fs::write(setup.database(), [7; 5000]).unwrap();
+    assert!(refusal().await.contains("restore a backup"));
+    assert_eq!(std::fs::read(setup.database()).unwrap(), [7; 5000]);
+}
+
+#[tokio::test]
+async fn data_files_are_private_to_their_owner() {
+    let setup = Setup::bare();
+    let relay = setup.start().await;
+    relay.accept_many(1).await;
+    let dir = setup.dir().join("hookhold-data");
+    let paths =
+        Vec::from_iter(std::fs::read_dir(&dir).unwrap().map(|file| file.unwrap().path()).chain([dir]));
+    assert!(paths.len() > 3);
+    for path in paths {
+        assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0, "{path:?}");
+    }
+}
