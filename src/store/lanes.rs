@@ -28,10 +28,11 @@ impl Store {
     pub async fn set_paused(&self, target: Arc<str>, paused: bool) -> Result<()> {
         let set = move |txn: &mut Txn| {
             txn.outbox.to(&target).reconsider = true;
+            // The lane stops its own clock when it hears of this, but it may be stopped before it does.
             txn.sql.execute(
-                "INSERT INTO lanes (target, paused) VALUES (?1, ?2)
-                 ON CONFLICT (target) DO UPDATE SET paused = excluded.paused",
-                &params![&target, paused],
+                "INSERT INTO lanes (target, paused, stalled_since) VALUES (?1, ?2, ?3)
+                 ON CONFLICT (target) DO UPDATE SET paused = ?2, stalled_since = coalesce(lanes.stalled_since, ?3)",
+                &params![&target, paused, paused.then_some(txn.now)],
             )
         };
         self.0.writer.write(set).await.map(drop)

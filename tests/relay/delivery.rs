@@ -73,9 +73,14 @@ async fn events_fan_out_by_source_and_type(store: Store) {
 }
 
 async fn a_failing_delivery_is_retried_for_seven_days_and_is_then_dead(store: Store) {
+    // A thousand round trips to PostgreSQL would show nothing that a hundred do not.
+    let (config, cap) = match store {
+        Store::Sqlite => ("", 600_000),
+        Store::Postgres(_) => ("targets.app.retry.max_delay = '100m'", 6_000_000),
+    };
     let (app, clock) = (Receiver::start(), Clock::default());
     app.reply(|_| Reply::from(500).body("x".repeat(100_000)));
-    let relay = Setup::to(&app).on(&store).start_on(&clock).await;
+    let relay = Setup::to(&app).with(config).on(&store).start_on(&clock).await;
     let (id, started) = (relay.accept(&Webhook::unique()).await, clock.now());
 
     let mut delivery = after_attempts(&relay, &id, 1).await;
@@ -84,7 +89,7 @@ async fn a_failing_delivery_is_retried_for_seven_days_and_is_then_dead(store: St
             (delivery["attempt_count"].as_i64().unwrap(), millis(&delivery["next_attempt_at"]));
         let waited = due - millis(&delivery["attempts"].as_array().unwrap().last().unwrap()["at"]);
         assert!(
-            waited >= (750 << (attempts - 1).min(20)).min(450_000),
+            waited >= (750 << (attempts - 1).min(20)).min(cap / 4 * 3),
             "attempt {attempts} waited {waited} ms"
         );
         clock.advance(Duration::from_millis((due - clock.now()).try_into().unwrap_or(0)));
@@ -93,8 +98,8 @@ async fn a_failing_delivery_is_retried_for_seven_days_and_is_then_dead(store: St
 
     let (attempts, kept) = (app.requests().len(), delivery["attempts"].as_array().unwrap());
     assert_eq!((&delivery["state"], &delivery["attempt_count"]), (&json!("dead"), &json!(attempts)));
-    assert!((0..660_000).contains(&(millis(&kept[19]["at"]) - started - 7 * 86_400_000 + 30_000)));
-    assert!((1000..1350).contains(&attempts), "{attempts}");
+    assert!((0..cap + 60_000).contains(&(millis(&kept[19]["at"]) - started - 7 * 86_400_000 + 30_000)));
+    assert!((1000..1350).contains(&(attempts as i64 * cap / 600_000)), "{attempts}");
     assert_eq!((kept.len(), &kept[0]["number"], &kept[19]["number"]), (20, &json!(1), &json!(attempts)));
     assert_eq!((&kept[0]["status"], kept[0]["answer"].as_str().unwrap().chars().count()), (&json!(500), 512));
     assert_eq!(app.requests()[attempts - 1].header("hookhold-attempt"), Some(&*attempts.to_string()));

@@ -12,6 +12,11 @@ use tokio_rustls::TlsConnector;
 
 use crate::support::{Receiver, Relay, Setup, Webhook, hookhold, now};
 
+#[allow(deprecated, reason = "it is the provider that the relay is built with")]
+fn ring() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
 /// Also written beside the config, as `<name>.pem` and `<name>.key`.
 fn certificate(setup: &Setup, name: &str) -> CertifiedKey<KeyPair> {
     let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
@@ -28,7 +33,7 @@ async fn an_https_target_is_trusted_by_the_systems_roots_or_a_ca_file_and_not_ot
     let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der()).into();
     app.tls = Some(
         Arc::new(
-            ServerConfig::builder()
+            ServerConfig::builder_with_provider(ring()).with_safe_default_protocol_versions().unwrap()
                 .with_no_client_auth()
                 .with_single_cert(vec![made.cert.der().clone()], key)
                 .unwrap(),
@@ -55,7 +60,7 @@ async fn an_https_target_is_trusted_by_the_systems_roots_or_a_ca_file_and_not_ot
 async fn post_trusting(relay: &Relay, trusted: &CertifiedKey<KeyPair>) -> Option<u16> {
     let mut roots = RootCertStore::empty();
     roots.add(trusted.cert.der().clone()).unwrap();
-    let mut config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+    let mut config = ClientConfig::builder_with_provider(ring()).with_safe_default_protocol_versions().unwrap().with_root_certificates(roots).with_no_client_auth();
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     let stream = TcpStream::connect(relay.ingest).await.unwrap();
     let stream = TlsConnector::from(Arc::new(config)).connect(relay.ingest.ip().into(), stream).await.ok()?;

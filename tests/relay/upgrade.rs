@@ -1,1 +1,53 @@
+//! What a released version stored must open, whole, in every later one.
+//!
+//! `fixtures/format-1.db` is never made anew. It holds an event in every state, under this config:
+//! source `omnara` with all five types; target `app`, ordered, paused, taking all but `context_checkpoint`.
 
+use serde_json::{Value, json};
+
+use crate::support::{Receiver, SECRET, Setup, Webhook, timeline_event, tool_call_update};
+
+const CONFIG: &str = "store.retention = '3650d'
+    sources.omnara.events = ['agent_input', 'model_output', 'tool_result', 'context_checkpoint', 'tool_call_update']
+    targets.app.order = 'agent'";
+
+#[tokio::test]
+async fn a_database_in_the_first_format_opens_whole_and_delivers() {
+    let app = Receiver::start();
+    let setup = Setup::to(&app).with(CONFIG);
+    std::fs::create_dir(setup.dir().join("hookhold-data")).unwrap();
+    std::fs::write(setup.database(), include_bytes!("fixtures/format-1.db")).unwrap();
+    let relay = setup.start().await;
+
+    let at = |event_type, sequence| timeline_event(event_type, "agt_old", sequence);
+    let stored = [
+        ("delivered", at("agent_input", 1), "delivered", json!([200])),
+        ("dead", at("model_output", 2), "dead", json!([410])),
+        ("unrouted", at("context_checkpoint", 3), "unrouted", json!([])),
+        ("retrying", at("tool_result", 4), "pending", json!([500])),
+        ("blocked", at("model_output", 7), "pending", json!([])),
+        ("canceled", tool_call_update("tcl_old", "running"), "canceled", json!([])),
+        ("ready", tool_call_update("tcl_old", "ready"), "pending", json!([])),
+    ];
+    assert_eq!(relay.look("events").await["data"].as_array().unwrap().len(), stored.len());
+    for (id, body, state, statuses) in &stored {
+        let event = relay.look(&format!("events/{id}")).await;
+        let attempts = event["deliveries"][0]["attempts"].as_array().into_iter().flatten();
+        assert_eq!((&event["state"], &Value::from_iter(attempts.map(|it| it["status"].clone()))), (&json!(state), statuses), "{id}");
+        assert_eq!(relay.call("GET", &format!("/api/v1/events/{id}/body"), None).await.body, body);
+        let repeat = if *id == "canceled" { Webhook::unique().id(id) } else { Webhook::new(body.clone()) };
+        assert_eq!(relay.post(&repeat).await.json(), json!({ "id": event["id"], "duplicate": true }));
+    }
+    let (status, gaps) = (relay.look("status").await, relay.look("gaps").await);
+    assert_eq!(["pending", "delivered", "dead", "canceled"].map(|state| &status["targets"]["app"][state]), [3, 1, 1, 1]);
+    assert_eq!((&status["targets"]["app"]["state"], &gaps["data"][0]["from"], &gaps["data"][0]["to"]), (&json!("paused"), &json!(5), &json!(6)));
+
+    // Due now, whatever this machine's clock makes of the times in the file.
+    relay.reload(&setup.clone().with("targets.app.concurrency = 1")).await;
+    relay.act("replay", json!({ "state": "pending" })).await;
+    relay.accept_all(&[5, 6].map(|sequence| Webhook::new(at("model_output", sequence)).id(&format!("fills-{sequence}")))).await;
+    relay.act("targets/app/resume", json!({})).await;
+    relay.drain().await;
+    assert_eq!(Vec::from_iter(app.taken().iter().map(|got| got.id())), ["ready", "retrying", "fills-5", "fills-6", "blocked"]);
+    assert!(app.taken().iter().all(|got| got.verifies(SECRET)));
+}

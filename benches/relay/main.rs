@@ -1,0 +1,175 @@
+//! Drives the real binary through the cases of docs/performance.md, on Linux.
+//! `cargo bench -- backlog idle` runs only those.
+
+mod load;
+mod process;
+#[path = "../../tests/relay/support/postgres.rs"]
+#[allow(dead_code, reason = "the tests use the rest")]
+mod postgres;
+#[path = "../../tests/relay/support/port.rs"]
+mod port;
+mod wire;
+
+use std::io::Result;
+use std::time::{Duration, Instant};
+
+use load::{Load, Run, Trips};
+use process::Relay;
+use tokio::net::TcpSocket;
+
+const CASES: [&str; 11] = [
+    "saturated", "light", "idle", "large", "random-ids", "ordered", "many-agents", "three-targets", "backlog", "growth", "replicas",
+];
+
+fn main() -> Result<()> {
+    let asked = Vec::from_iter(std::env::args().skip(1).filter(|argument| !argument.starts_with('-')));
+    if let Some(unknown) = asked.iter().find(|case| !CASES.contains(&case.as_str())) {
+        return Err(std::io::Error::other(format!("there is no case {unknown}: choose from {CASES:?}")));
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // PostgreSQL may not be installed, so its case runs only when it is named.
+    for case in CASES.into_iter().filter(|case| asked.iter().any(|it| it == case) || asked.is_empty() && *case != "replicas") {
+        println!("{case}");
+        tokio::task::LocalSet::new().block_on(&runtime, run(case))?;
+    }
+    Ok(())
+}
+
+async fn run(case: &str) -> Result<()> {
+    let (usual, ordered) = (Load::default(), "targets.t0.order = 'agent'");
+    match case {
+        "saturated" => steady(usual, 1, "").await,
+        "light" => steady(Load { rate: Some(100), ..usual }, 1, "").await,
+        "large" => steady(Load { body_bytes: 100 << 10, ..usual }, 1, "").await,
+        "random-ids" => steady(Load { random_ids: true, ..usual }, 1, "").await,
+        "ordered" => steady(usual, 1, ordered).await,
+        "many-agents" => steady(Load { agents: 100_000, events: 200_000, seconds: 120, ..usual }, 1, ordered).await,
+        "three-targets" => steady(usual, 3, "").await,
+        "idle" => idle().await,
+        "backlog" => backlog().await,
+        "growth" => growth().await,
+        _ => replicas(1).await.and(replicas(3).await),
+    }
+}
+
+/// A data directory, and targets that refuse connections until they are opened.
+struct Bench {
+    dir: tempfile::TempDir,
+    trips: Trips,
+    targets: usize,
+    config: String,
+    closed: Option<TcpSocket>,
+    _receiving: Option<tokio_util::task::AbortOnDropHandle<()>>,
+}
+
+impl Bench {
+    fn new(targets: usize) -> Result<Self> {
+        let (socket, address) = port::reserve_port();
+        let config = (0..targets).map(|target| format!("targets.t{target}.url = 'http://{address}/'\n")).collect();
+        // Beside the build, because a temporary directory may be in memory.
+        let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+        Ok(Self { dir, trips: Trips::default(), targets, config, closed: Some(socket), _receiving: None })
+    }
+
+    fn opened(mut self) -> Result<Self> {
+        self._receiving = self.closed.take().map(|socket| self.trips.receive(socket)).transpose()?;
+        Ok(self)
+    }
+
+    fn start(&self, more: &str) -> Result<Relay> {
+        Relay::start(self.dir.path(), &format!("{}{more}", self.config))
+    }
+
+    async fn measure(&self, label: &str, relays: &[&Relay], load: Load) -> Result<Run> {
+        let run = self.trips.send(&Vec::from_iter(relays.iter().map(|relay| relay.address)), load).await?;
+        self.trips.all_arrived(self.targets).await?;
+        let (acks, arrivals) = (run.acks(), run.arrivals());
+        println!(
+            "  {label}{:.0} acked/s, {:.0} delivered/s; ack p50 {:.1}, p99 {:.1}, max {:.0} ms; arrival p50 {:.1} ms; peak {:.0} MiB",
+            acks.per_second,
+            arrivals.per_second,
+            acks.ms_at(0.5),
+            acks.ms_at(0.99),
+            acks.ms_at(1.0),
+            arrivals.ms_at(0.5),
+            relays[0].memory_mib("VmHWM")?,
+        );
+        Ok(run)
+    }
+
+    fn stored_bytes(&self) -> Result<u64> {
+        Ok(self.dir.path().join("hookhold-data/hookhold.db").metadata()?.len())
+    }
+}
+
+async fn steady(load: Load, targets: usize, config: &str) -> Result<()> {
+    let bench = Bench::new(targets)?.opened()?;
+    let relay = bench.start(config)?;
+    let run = bench.measure("", &[&relay], load).await?;
+    relay.stop()?;
+    println!("  {} bytes on disk for each event", bench.stored_bytes()? / run.events() as u64);
+    Ok(())
+}
+
+async fn idle() -> Result<()> {
+    let bench = Bench::new(1)?;
+    let relay = bench.start("")?;
+    // Threads that only start-up needed have left by then.
+    tokio::time::sleep(Duration::from_secs(12)).await;
+    let before = relay.cpu_time()?;
+    tokio::time::sleep(Duration::from_secs(20)).await;
+    let spent = relay.cpu_time()?.saturating_sub(before).as_secs_f64();
+    println!("  {:.1} MiB, {:.3}% of a core", relay.memory_mib("VmRSS")?, spent / 20.0 * 100.0);
+    Ok(())
+}
+
+async fn backlog() -> Result<()> {
+    let bench = Bench::new(1)?;
+    let relay = bench.start("")?;
+    let filled = bench.trips.send(&[relay.address], Load { events: 1_000_000, seconds: 600, ..Load::default() }).await?;
+    println!("  {} filled at {:.0}/s; peak {:.0} MiB", filled.events(), filled.acks().per_second, relay.memory_mib("VmHWM")?);
+
+    let killed_at = Instant::now();
+    drop(relay);
+    let relay = bench.start("")?;
+    bench.trips.send(&[relay.address], Load { events: 1, ..Load::default() }).await?;
+    println!("  first ack {:.0?} after kill -9", killed_at.elapsed());
+
+    let (bench, opened_at) = (bench.opened()?, Instant::now());
+    bench.trips.all_arrived(1).await?;
+    let per_second = filled.events() as f64 / opened_at.elapsed().as_secs_f64();
+    println!("  drained at {per_second:.0}/s; peak {:.0} MiB", relay.memory_mib("VmHWM")?);
+    Ok(())
+}
+
+/// Each stretch on the large store is paired with one on an empty store, since a machine's speed drifts.
+async fn growth() -> Result<()> {
+    let bench = Bench::new(1)?.opened()?;
+    let relay = bench.start("")?;
+    let filling = bench.measure("filling to 2 million: ", &[&relay], Load { events: 2_000_000, seconds: 900, ..Load::default() }).await?;
+    relay.stop()?;
+    let mut expired = Duration::ZERO;
+    for _ in 0..3 {
+        let empty = Bench::new(1)?.opened()?;
+        let on_empty = empty.measure("empty:    ", &[&empty.start("")?], Load::default()).await?;
+        // The oldest events now expire as fast as they once came.
+        let retention = filling.started.elapsed() - expired;
+        let relay = bench.start(&format!("store.retention = '{}ms'", retention.as_millis()))?;
+        let started = Instant::now();
+        let on_large = bench.measure("retained: ", &[&relay], Load::default()).await?;
+        relay.stop()?;
+        expired += started.elapsed();
+        let share = on_large.arrivals().per_second / on_empty.arrivals().per_second * 100.0;
+        let database = rusqlite::Connection::open(bench.dir.path().join("hookhold-data/hookhold.db"));
+        let ends = database.and_then(|it| it.query_row("SELECT min(id) - 1, count(*) FROM events", [], |row| Ok((row.get(0)?, row.get(1)?))));
+        let (removed, stored): (i64, i64) = ends.map_err(std::io::Error::other)?;
+        println!("  {share:.0}% of the empty store's rate; {stored} stored, {removed} removed so far");
+    }
+    Ok(())
+}
+
+async fn replicas(count: usize) -> Result<()> {
+    let (server, bench) = (postgres::Postgres::start(), Bench::new(1)?.opened()?);
+    let relays = (0..count).map(|_| bench.start(&format!("store.url = '{}'", server.url()))).collect::<Result<Vec<_>>>()?;
+    bench.measure(&format!("{count} on PostgreSQL: "), &Vec::from_iter(&relays), Load::default()).await.map(drop)
+}

@@ -1,0 +1,50 @@
+//! Just enough HTTP/1.1 to post and to receive, so that the cores are left to the relay.
+
+use std::io;
+use std::net::SocketAddr;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+pub struct Wire {
+    stream: TcpStream,
+    buffer: Vec<u8>,
+    /// The length of the message last returned.
+    used: usize,
+}
+
+impl Wire {
+    pub fn new(stream: TcpStream) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        Ok(Self { stream, buffer: Vec::with_capacity(8192), used: 0 })
+    }
+
+    pub async fn connect(address: SocketAddr) -> io::Result<Self> {
+        Self::new(TcpStream::connect(address).await?)
+    }
+
+    pub async fn write(&mut self, message: &[u8]) -> io::Result<()> {
+        self.stream.write_all(message).await
+    }
+
+    /// The next message, head and body. The relay always states a length, in lower case.
+    pub async fn read(&mut self) -> io::Result<&str> {
+        self.buffer.drain(..self.used);
+        let mut length = None;
+        while length.is_none_or(|length| self.buffer.len() < length) {
+            self.buffer.reserve(4096);
+            if self.stream.read_buf(&mut self.buffer).await? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            length = length.or_else(|| message_length(&self.buffer));
+        }
+        self.used = length.unwrap_or(0);
+        str::from_utf8(&self.buffer[..self.used]).map_err(io::Error::other)
+    }
+}
+
+fn message_length(buffer: &[u8]) -> Option<usize> {
+    let (head, _) = str::from_utf8(buffer).ok()?.split_once("\r\n\r\n")?;
+    let body: usize = head.split_once("content-length: ")?.1.lines().next()?.parse().ok()?;
+    Some(head.len() + 4 + body)
+}
