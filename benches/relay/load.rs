@@ -56,18 +56,31 @@ impl Trips {
     /// Spreads the connections over the relays.
     pub async fn send(&self, relays: &[SocketAddr], load: Load) -> io::Result<Run> {
         let (first, started) = (self.0.borrow().0.len(), Instant::now());
-        let senders = relays.iter().cycle().take(CONNECTIONS).map(|&relay| spawn_local(self.clone().keep_sending(relay, load, first, started)));
+        let senders = relays
+            .iter()
+            .cycle()
+            .take(CONNECTIONS)
+            .map(|&relay| spawn_local(self.clone().keep_sending(relay, load, first, started)));
         try_join_all(senders).await?.into_iter().collect::<io::Result<()>>()?;
         Ok(Run { trips: self.clone(), numbers: first..self.0.borrow().0.len(), started })
     }
 
-    async fn keep_sending(self, relay: SocketAddr, load: Load, first: usize, started: Instant) -> io::Result<()> {
-        let (mut wire, key) = (Wire::connect(relay).await?, Hmac::new_from_slice(KEY).map_err(io::Error::other)?);
+    async fn keep_sending(
+        self,
+        relay: SocketAddr,
+        load: Load,
+        first: usize,
+        started: Instant,
+    ) -> io::Result<()> {
+        let (mut wire, key) =
+            (Wire::connect(relay).await?, Hmac::new_from_slice(KEY).map_err(io::Error::other)?);
         let padding = "x".repeat(load.body_bytes - 440);
         loop {
             let number = self.0.borrow().0.len();
             let due = load.rate.map(|rate| Duration::from_secs((number - first) as u64) / rate);
-            if number - first >= load.events || due.unwrap_or_else(|| started.elapsed()).as_secs() >= load.seconds {
+            if number - first >= load.events
+                || due.unwrap_or_else(|| started.elapsed()).as_secs() >= load.seconds
+            {
                 return Ok(());
             }
             self.0.borrow_mut().0.push(Trip { sent: Instant::now(), acked: None, arrived: None });
@@ -97,7 +110,11 @@ impl Trips {
 
     async fn keep_receiving(self, mut wire: Wire) -> io::Result<()> {
         loop {
-            let number = wire.read().await?.rsplit_once(':').and_then(|(_, end)| end.trim_end_matches('}').parse::<usize>().ok());
+            let number = wire
+                .read()
+                .await?
+                .rsplit_once(':')
+                .and_then(|(_, end)| end.trim_end_matches('}').parse::<usize>().ok());
             {
                 let (trips, arrivals) = &mut *self.0.borrow_mut();
                 trips[number.ok_or(io::ErrorKind::InvalidData)?].arrived = Some(Instant::now());
@@ -116,7 +133,10 @@ impl Trips {
         }
         let missing = self.0.borrow().0.iter().filter(|trip| trip.arrived.is_none()).count();
         if missing > 0 || last.0 != expected {
-            return Err(io::Error::other(format!("{missing} events never arrived; {} deliveries for {expected}", last.0)));
+            return Err(io::Error::other(format!(
+                "{missing} events never arrived; {} deliveries for {expected}",
+                last.0
+            )));
         }
         Ok(())
     }
@@ -127,7 +147,8 @@ fn request(key: &Hmac<sha2::Sha256>, number: usize, load: &Load, padding: &str) 
     let (seconds, noise) = (now.as_secs(), fastrand::u128(..));
     // As a UUIDv7 does, the id starts with the time.
     let id = format!("{:036x}", if load.random_ids { noise } else { now.as_millis() << 80 | noise >> 48 });
-    let (agent, sequence) = (fastrand::Rng::with_seed((number % load.agents) as u64).u128(..) >> 24, number / load.agents + 1);
+    let (agent, sequence) =
+        (fastrand::Rng::with_seed((number % load.agents) as u64).u128(..) >> 24, number / load.agents + 1);
     let body = format!(
         concat!(
             r#"{{"event":"model_output","data":{{"id":"evt_{0:026x}","org_id":"org_{1:026}","project_id":"proj_{1:026}","#,
@@ -135,9 +156,16 @@ fn request(key: &Hmac<sha2::Sha256>, number: usize, load: &Load, padding: &str) 
             r#""event_kind":"model_output","stop_reason":"end_turn","content_blocks":[{{"type":"text","text":"{4}"}}],"#,
             r#""created_at":"2026-12-01T09:00:00Z","number":{5}}}}}"#,
         ),
-        noise >> 24, 0, agent, sequence, padding, number,
+        noise >> 24,
+        0,
+        agent,
+        sequence,
+        padding,
+        number,
     );
-    let signature = BASE64_STANDARD.encode(key.clone().chain_update(format!("{id}.{seconds}.")).chain_update(&body).finalize().into_bytes());
+    let signature = BASE64_STANDARD.encode(
+        key.clone().chain_update(format!("{id}.{seconds}.")).chain_update(&body).finalize().into_bytes(),
+    );
     format!(
         "POST /webhooks/omnara HTTP/1.1\r\nhost: relay\r\ncontent-type: application/json\r\nwebhook-id: {id}\r\n\
          webhook-timestamp: {seconds}\r\nwebhook-signature: v1,{signature}\r\ncontent-length: {}\r\n\r\n{body}",

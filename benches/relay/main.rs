@@ -2,12 +2,12 @@
 //! `cargo bench -- backlog idle` runs only those.
 
 mod load;
-mod process;
+#[path = "../../tests/relay/support/port.rs"]
+mod port;
 #[path = "../../tests/relay/support/postgres.rs"]
 #[allow(dead_code, reason = "the tests use the rest")]
 mod postgres;
-#[path = "../../tests/relay/support/port.rs"]
-mod port;
+mod process;
 mod wire;
 
 use std::io::Result;
@@ -18,7 +18,17 @@ use process::Relay;
 use tokio::net::TcpSocket;
 
 const CASES: [&str; 11] = [
-    "saturated", "light", "idle", "large", "random-ids", "ordered", "many-agents", "three-targets", "backlog", "growth", "replicas",
+    "saturated",
+    "light",
+    "idle",
+    "large",
+    "random-ids",
+    "ordered",
+    "many-agents",
+    "three-targets",
+    "backlog",
+    "growth",
+    "replicas",
 ];
 
 fn main() -> Result<()> {
@@ -28,7 +38,10 @@ fn main() -> Result<()> {
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     // PostgreSQL may not be installed, so its case runs only when it is named.
-    for case in CASES.into_iter().filter(|case| asked.iter().any(|it| it == case) || asked.is_empty() && *case != "replicas") {
+    for case in CASES
+        .into_iter()
+        .filter(|case| asked.iter().any(|it| it == case) || asked.is_empty() && *case != "replicas")
+    {
         println!("{case}");
         tokio::task::LocalSet::new().block_on(&runtime, run(case))?;
     }
@@ -43,7 +56,9 @@ async fn run(case: &str) -> Result<()> {
         "large" => steady(Load { body_bytes: 100 << 10, ..usual }, 1, "").await,
         "random-ids" => steady(Load { random_ids: true, ..usual }, 1, "").await,
         "ordered" => steady(usual, 1, ordered).await,
-        "many-agents" => steady(Load { agents: 100_000, events: 200_000, seconds: 120, ..usual }, 1, ordered).await,
+        "many-agents" => {
+            steady(Load { agents: 100_000, events: 200_000, seconds: 120, ..usual }, 1, ordered).await
+        }
         "three-targets" => steady(usual, 3, "").await,
         "idle" => idle().await,
         "backlog" => backlog().await,
@@ -65,7 +80,8 @@ struct Bench {
 impl Bench {
     fn new(targets: usize) -> Result<Self> {
         let (socket, address) = port::reserve_port();
-        let config = (0..targets).map(|target| format!("targets.t{target}.url = 'http://{address}/'\n")).collect();
+        let config =
+            (0..targets).map(|target| format!("targets.t{target}.url = 'http://{address}/'\n")).collect();
         // Beside the build, because a temporary directory may be in memory.
         let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
         Ok(Self { dir, trips: Trips::default(), targets, config, closed: Some(socket), _receiving: None })
@@ -126,8 +142,16 @@ async fn idle() -> Result<()> {
 async fn backlog() -> Result<()> {
     let bench = Bench::new(1)?;
     let relay = bench.start("")?;
-    let filled = bench.trips.send(&[relay.address], Load { events: 1_000_000, seconds: 600, ..Load::default() }).await?;
-    println!("  {} filled at {:.0}/s; peak {:.0} MiB", filled.events(), filled.acks().per_second, relay.memory_mib("VmHWM")?);
+    let filled = bench
+        .trips
+        .send(&[relay.address], Load { events: 1_000_000, seconds: 600, ..Load::default() })
+        .await?;
+    println!(
+        "  {} filled at {:.0}/s; peak {:.0} MiB",
+        filled.events(),
+        filled.acks().per_second,
+        relay.memory_mib("VmHWM")?
+    );
 
     let killed_at = Instant::now();
     drop(relay);
@@ -146,7 +170,13 @@ async fn backlog() -> Result<()> {
 async fn growth() -> Result<()> {
     let bench = Bench::new(1)?.opened()?;
     let relay = bench.start("")?;
-    let filling = bench.measure("filling to 2 million: ", &[&relay], Load { events: 2_000_000, seconds: 900, ..Load::default() }).await?;
+    let filling = bench
+        .measure(
+            "filling to 2 million: ",
+            &[&relay],
+            Load { events: 2_000_000, seconds: 900, ..Load::default() },
+        )
+        .await?;
     relay.stop()?;
     let mut expired = Duration::ZERO;
     for _ in 0..3 {
@@ -161,7 +191,9 @@ async fn growth() -> Result<()> {
         expired += started.elapsed();
         let share = on_large.arrivals().per_second / on_empty.arrivals().per_second * 100.0;
         let database = rusqlite::Connection::open(bench.dir.path().join("hookhold-data/hookhold.db"));
-        let ends = database.and_then(|it| it.query_row("SELECT min(id) - 1, count(*) FROM events", [], |row| Ok((row.get(0)?, row.get(1)?))));
+        let ends = database.and_then(|it| {
+            it.query_row("SELECT min(id) - 1, count(*) FROM events", [], |row| Ok((row.get(0)?, row.get(1)?)))
+        });
         let (removed, stored): (i64, i64) = ends.map_err(std::io::Error::other)?;
         println!("  {share:.0}% of the empty store's rate; {stored} stored, {removed} removed so far");
     }
@@ -170,6 +202,11 @@ async fn growth() -> Result<()> {
 
 async fn replicas(count: usize) -> Result<()> {
     let (server, bench) = (postgres::Postgres::start(), Bench::new(1)?.opened()?);
-    let relays = (0..count).map(|_| bench.start(&format!("store.url = '{}'", server.url()))).collect::<Result<Vec<_>>>()?;
-    bench.measure(&format!("{count} on PostgreSQL: "), &Vec::from_iter(&relays), Load::default()).await.map(drop)
+    let relays = (0..count)
+        .map(|_| bench.start(&format!("store.url = '{}'", server.url())))
+        .collect::<Result<Vec<_>>>()?;
+    bench
+        .measure(&format!("{count} on PostgreSQL: "), &Vec::from_iter(&relays), Load::default())
+        .await
+        .map(drop)
 }

@@ -21,13 +21,21 @@ impl Relay {
     pub fn start(dir: &Path, config: &str) -> io::Result<Self> {
         let secret = BASE64_STANDARD.encode(crate::load::KEY);
         let listeners = "ingest.listen = '127.0.0.1:0'\nadmin.listen = '127.0.0.1:0'";
-        let config = format!("{listeners}\nsources.omnara = {{ kind = 'omnara', secrets = ['{secret}'] }}\n{config}");
+        let config =
+            format!("{listeners}\nsources.omnara = {{ kind = 'omnara', secrets = ['{secret}'] }}\n{config}");
         std::fs::write(dir.join("hookhold.toml"), config)?;
         let mut command = Command::new(env!("CARGO_BIN_EXE_hookhold"));
-        let mut child = command.args(["serve", "--log-format", "json"]).current_dir(dir).stderr(Stdio::piped()).spawn()?;
-        let (mut log, mut said) = (BufReader::new(child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?), String::new());
+        let mut child = command
+            .args(["serve", "--log-format", "json"])
+            .current_dir(dir)
+            .stderr(Stdio::piped())
+            .spawn()?;
+        let (mut log, mut said) =
+            (BufReader::new(child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?), String::new());
         while log.read_line(&mut said)? > 0 {
-            if let Some(address) = said.split_once("\"ingest\":\"").and_then(|(_, rest)| rest.split('"').next()?.parse().ok()) {
+            if let Some(address) =
+                said.split_once("\"ingest\":\"").and_then(|(_, rest)| rest.split('"').next()?.parse().ok())
+            {
                 return Ok(Self { address, child, _log: log });
             }
         }
@@ -42,7 +50,8 @@ impl Relay {
     /// `VmRSS` for now, `VmHWM` for the peak.
     pub fn memory_mib(&self, field: &str) -> io::Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
-        let kib = status.split(field).nth(1).and_then(|rest| rest.split_whitespace().nth(1)?.parse::<f64>().ok());
+        let kib =
+            status.split(field).nth(1).and_then(|rest| rest.split_whitespace().nth(1)?.parse::<f64>().ok());
         Ok(kib.ok_or(io::ErrorKind::InvalidData)? / 1024.0)
     }
 
@@ -51,7 +60,11 @@ impl Relay {
         let mut nanoseconds = 0;
         for thread in std::fs::read_dir(format!("/proc/{}/task", self.child.id()))? {
             let stat = std::fs::read_to_string(thread?.path().join("schedstat"))?;
-            nanoseconds += stat.split(' ').next().and_then(|it| it.parse::<u64>().ok()).ok_or(io::ErrorKind::InvalidData)?;
+            nanoseconds += stat
+                .split(' ')
+                .next()
+                .and_then(|it| it.parse::<u64>().ok())
+                .ok_or(io::ErrorKind::InvalidData)?;
         }
         Ok(Duration::from_nanos(nanoseconds))
     }

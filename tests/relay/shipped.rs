@@ -284,7 +284,7 @@ async fn the_example_app_takes_what_the_relay_signs_and_refuses_another_secret()
     }
 
     succeeds(Command::new("python3").args(["-c", "import standardwebhooks"]));
-    let ((_reserved, address), printed) = (http::reserve_port(), scratch(""));
+    let ((_reserved, address), printed) = (crate::support::port::reserve_port(), scratch(""));
     let mut app = Command::new("python3");
     app.arg(root().join("deploy/app/app.py")).arg(address.to_string()).env("OMNARA_WEBHOOK_SECRET", SECRET);
     let _app =

@@ -33,7 +33,9 @@ async fn an_https_target_is_trusted_by_the_systems_roots_or_a_ca_file_and_not_ot
     let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der()).into();
     app.tls = Some(
         Arc::new(
-            ServerConfig::builder_with_provider(ring()).with_safe_default_protocol_versions().unwrap()
+            ServerConfig::builder_with_provider(ring())
+                .with_safe_default_protocol_versions()
+                .unwrap()
                 .with_no_client_auth()
                 .with_single_cert(vec![made.cert.der().clone()], key)
                 .unwrap(),
@@ -60,7 +62,11 @@ async fn an_https_target_is_trusted_by_the_systems_roots_or_a_ca_file_and_not_ot
 async fn post_trusting(relay: &Relay, trusted: &CertifiedKey<KeyPair>) -> Option<u16> {
     let mut roots = RootCertStore::empty();
     roots.add(trusted.cert.der().clone()).unwrap();
-    let mut config = ClientConfig::builder_with_provider(ring()).with_safe_default_protocol_versions().unwrap().with_root_certificates(roots).with_no_client_auth();
+    let mut config = ClientConfig::builder_with_provider(ring())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth();
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     let stream = TcpStream::connect(relay.ingest).await.unwrap();
     let stream = TlsConnector::from(Arc::new(config)).connect(relay.ingest.ip().into(), stream).await.ok()?;

@@ -33,21 +33,39 @@ async fn a_database_in_the_first_format_opens_whole_and_delivers() {
     for (id, body, state, statuses) in &stored {
         let event = relay.look(&format!("events/{id}")).await;
         let attempts = event["deliveries"][0]["attempts"].as_array().into_iter().flatten();
-        assert_eq!((&event["state"], &Value::from_iter(attempts.map(|it| it["status"].clone()))), (&json!(state), statuses), "{id}");
+        assert_eq!(
+            (&event["state"], &Value::from_iter(attempts.map(|it| it["status"].clone()))),
+            (&json!(state), statuses),
+            "{id}"
+        );
         assert_eq!(relay.call("GET", &format!("/api/v1/events/{id}/body"), None).await.body, body);
         let repeat = if *id == "canceled" { Webhook::unique().id(id) } else { Webhook::new(body.clone()) };
         assert_eq!(relay.post(&repeat).await.json(), json!({ "id": event["id"], "duplicate": true }));
     }
     let (status, gaps) = (relay.look("status").await, relay.look("gaps").await);
-    assert_eq!(["pending", "delivered", "dead", "canceled"].map(|state| &status["targets"]["app"][state]), [3, 1, 1, 1]);
-    assert_eq!((&status["targets"]["app"]["state"], &gaps["data"][0]["from"], &gaps["data"][0]["to"]), (&json!("paused"), &json!(5), &json!(6)));
+    assert_eq!(
+        ["pending", "delivered", "dead", "canceled"].map(|state| &status["targets"]["app"][state]),
+        [3, 1, 1, 1]
+    );
+    assert_eq!(
+        (&status["targets"]["app"]["state"], &gaps["data"][0]["from"], &gaps["data"][0]["to"]),
+        (&json!("paused"), &json!(5), &json!(6))
+    );
 
     // Due now, whatever this machine's clock makes of the times in the file.
     relay.reload(&setup.clone().with("targets.app.concurrency = 1")).await;
     relay.act("replay", json!({ "state": "pending" })).await;
-    relay.accept_all(&[5, 6].map(|sequence| Webhook::new(at("model_output", sequence)).id(&format!("fills-{sequence}")))).await;
+    relay
+        .accept_all(
+            &[5, 6]
+                .map(|sequence| Webhook::new(at("model_output", sequence)).id(&format!("fills-{sequence}"))),
+        )
+        .await;
     relay.act("targets/app/resume", json!({})).await;
     relay.drain().await;
-    assert_eq!(Vec::from_iter(app.taken().iter().map(|got| got.id())), ["ready", "retrying", "fills-5", "fills-6", "blocked"]);
+    assert_eq!(
+        Vec::from_iter(app.taken().iter().map(|got| got.id())),
+        ["ready", "retrying", "fills-5", "fills-6", "blocked"]
+    );
     assert!(app.taken().iter().all(|got| got.verifies(SECRET)));
 }

@@ -1,4 +1,4 @@
-//! A plain HTTP client, and ports.
+//! A plain HTTP client.
 
 use std::net::SocketAddr;
 
@@ -7,7 +7,7 @@ use http::{HeaderMap, Request};
 use http_body_util::{BodyExt, Full};
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::net::TcpStream;
 
 #[derive(Debug)]
 pub struct Answer {
@@ -69,14 +69,4 @@ pub async fn send(address: SocketAddr, request: Request<Bytes>) -> Answer {
 
 pub async fn get(address: SocketAddr, path: &str) -> Answer {
     send(address, Request::get(path).body(Bytes::new()).unwrap()).await
-}
-
-/// A port that refuses connections, and that no other test is given while this lives. A listener that
-/// sets `SO_REUSEADDR` can still take it.
-pub fn reserve_port() -> (TcpSocket, SocketAddr) {
-    let socket = TcpSocket::new_v4().unwrap();
-    socket.set_reuseaddr(cfg!(target_os = "linux")).unwrap();
-    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
-    let address = socket.local_addr().unwrap();
-    (socket, address)
 }

@@ -2,6 +2,7 @@
 
 pub mod ao;
 pub mod http;
+pub mod port;
 pub mod postgres;
 mod process;
 mod receiver;

@@ -17,7 +17,7 @@ pub struct Postgres {
 
 impl Postgres {
     pub fn start() -> Self {
-        let server = Self { dir: tempfile::tempdir().unwrap(), port: super::http::reserve_port() };
+        let server = Self { dir: tempfile::tempdir().unwrap(), port: super::port::reserve_port() };
         if rustix::process::geteuid().is_root() {
             std::os::unix::fs::chown(server.dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
         }

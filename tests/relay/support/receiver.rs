@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{eventually, http::reserve_port};
+use super::{eventually, port::reserve_port};
 
 #[derive(Clone, Debug)]
 pub struct Received {

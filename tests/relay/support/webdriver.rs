@@ -9,7 +9,8 @@ use rustix::process::{Pid, Signal, geteuid, kill_process_group};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::http::{self as client, Connection, reserve_port};
+use super::http::{self as client, Connection};
+use super::port::reserve_port;
 use super::{eventually, until};
 
 const ELEMENT: &str = "element-6066-11e4-a52e-4f735466cecf";
