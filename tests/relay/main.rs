@@ -22,3 +22,6 @@ mod storage;
 mod templates;
 mod tls;
 mod upgrade;
+mod backfill;
+mod gaps;
+mod order;

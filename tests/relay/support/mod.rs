@@ -3,6 +3,7 @@
 pub mod ao;
 pub mod http;
 pub mod port;
+pub mod omnara;
 pub mod postgres;
 mod process;
 mod receiver;

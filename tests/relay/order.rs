@@ -1,0 +1,264 @@
+//! `order = "agent"`: each agent's timeline leaves one event at a time, by sequence.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hookhold::Clock;
+use serde_json::json;
+use tokio::sync::Semaphore;
+
+use crate::support::omnara::TIMELINE;
+use crate::support::*;
+
+on_both_stores!(
+    any_shuffle_with_duplicates_leaves_in_order_and_once,
+    an_agent_has_one_event_in_flight_while_others_go_beside_it,
+    a_hole_is_waited_for_then_passed_and_what_fills_it_is_marked_late,
+    an_event_that_the_target_filters_out_causes_no_wait,
+    a_failing_event_blocks_only_its_agent_until_it_is_canceled_or_dead,
+    order_survives_a_kill,
+);
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+/// No wait at a hole ends unless the test moves the clock.
+fn ordered(app: &Receiver, store: &Store) -> Setup {
+    Setup::to(app).on(store).with(
+        "[targets.app]\norder = 'agent'\norder_wait = '1h'\nretry = { first_delay = '10ms', max_delay = '50ms' }",
+    )
+}
+
+fn event(agent: &str, sequence: u64) -> Webhook {
+    Webhook::new(timeline_event(TIMELINE[(sequence as usize - 1) % 4], agent, sequence))
+}
+
+async fn post(relay: &Relay, agent: &str, sequences: &[u64]) {
+    for &sequence in sequences {
+        relay.accept(&event(agent, sequence)).await;
+    }
+}
+
+fn sequences(requests: &[Received], agent: &str) -> Vec<u64> {
+    let own = requests.iter().map(Received::json).filter(|body| body["data"]["agent_id"] == agent);
+    own.filter_map(|body| body["data"]["sequence"].as_u64()).collect()
+}
+
+fn late(app: &Receiver) -> Vec<Received> {
+    app.requests().into_iter().filter(|it| it.header("hookhold-late") == Some("true")).collect()
+}
+
+/// Sends a new agent's event through, so that whatever was free to go has had its chance.
+async fn flush(relay: &Relay, app: &Receiver) {
+    let marker = Webhook::unique();
+    relay.accept(&marker).await;
+    until("the marker has arrived", async || app.taken_ids().contains(&marker.id)).await;
+}
+
+async fn any_shuffle_with_duplicates_leaves_in_order_and_once(store: Store) {
+    let (app, mut luck) = (Receiver::start(), fastrand::Rng::with_seed(0));
+    app.reply(move |_| if luck.u8(..10) == 0 { 500 } else { 200 });
+    let (relay, mut lengths) = (ordered(&app, &store).start().await, Vec::new());
+    for seed in 0..24 {
+        let (mut random, mut webhooks) = (fastrand::Rng::with_seed(seed), Vec::new());
+        for agent in 0..random.u8(1..4) {
+            let (agent, length) = (format!("agt_seed{seed}_{agent}"), random.u64(1..16));
+            for sequence in 1..=length {
+                // A retry has the same id, and a second subscription's copy has its own.
+                webhooks.extend(vec![event(&agent, sequence); random.usize(1..3)]);
+                webhooks.extend(random.bool().then(|| event(&agent, sequence)));
+            }
+            lengths.push((agent, length));
+        }
+        random.shuffle(&mut webhooks);
+        for together in webhooks.chunks(random.usize(1..40)) {
+            relay.accept_all(together).await;
+        }
+    }
+    relay.drain().await;
+    let (requests, taken) = (app.requests(), app.taken());
+    for (agent, length) in lengths {
+        assert_eq!(sequences(&taken, &agent), Vec::from_iter(1..=length), "{agent}");
+        assert!(sequences(&requests, &agent).is_sorted(), "{agent}");
+    }
+    assert!(requests.len() > taken.len() && late(&app).is_empty());
+    relay.stop().await;
+}
+
+async fn an_agent_has_one_event_in_flight_while_others_go_beside_it(store: Store) {
+    let (app, gate) = (Receiver::start(), Arc::new(Semaphore::new(0)));
+    let relay = ordered(&app, &store).start().await;
+    relay.accept_many(16).await;
+    relay.drain().await;
+    let held = gate.clone();
+    app.reply(move |request| match request.json()["data"]["agent_id"].as_str() {
+        Some("agt_a" | "agt_b") => Reply::from(200).behind(&held),
+        _ => Reply::from(200),
+    });
+    post(&relay, "agt_a", &[1, 2, 3]).await;
+    post(&relay, "agt_b", &[1, 2, 3]).await;
+    app.wait_for_requests(18).await;
+    flush(&relay, &app).await;
+    assert_eq!(["agt_a", "agt_b"].map(|agent| sequences(&app.requests(), agent)), [[1], [1]]);
+    gate.add_permits(6);
+    relay.drain().await;
+    assert_eq!(["agt_a", "agt_b"].map(|agent| sequences(&app.requests(), agent)), [[1, 2, 3]; 2]);
+    relay.stop().await;
+}
+
+async fn a_hole_is_waited_for_then_passed_and_what_fills_it_is_marked_late(store: Store) {
+    let (app, clock) = (Receiver::start(), Clock::default());
+    let relay = ordered(&app, &store).start_on(&clock).await;
+    post(&relay, "agt_hole", &[1, 4, 3]).await;
+    post(&relay, "agt_headless", &[2]).await;
+    clock.advance(HOUR / 2);
+    post(&relay, "agt_hole", &[6]).await;
+    relay.wait_for("/targets/app/delivered", 1).await;
+    flush(&relay, &app).await;
+    assert_eq!(app.requests().len(), 2);
+
+    clock.advance(HOUR / 2);
+    relay.wait_for("/targets/app/pending", 1).await;
+    assert_eq!(sequences(&app.taken(), "agt_hole"), [1, 3, 4], "each hole has a wait of its own");
+    post(&relay, "agt_hole", &[2, 5]).await;
+    post(&relay, "agt_headless", &[3]).await;
+    relay.drain().await;
+    post(&relay, "agt_headless", &[1]).await;
+    relay.drain().await;
+    assert_eq!(sequences(&app.taken(), "agt_hole"), [1, 3, 4, 2, 5, 6]);
+    assert_eq!(sequences(&app.taken(), "agt_headless"), [2, 3, 1]);
+    assert_eq!(["agt_hole", "agt_headless"].map(|agent| sequences(&late(&app), agent)), [[2], [1]]);
+    relay.stop().await;
+}
+
+async fn an_event_that_the_target_filters_out_causes_no_wait(store: Store) {
+    let app = Receiver::start();
+    let filters = "targets.app = { events = ['model_output'], when = 'data.sequence != 6' }";
+    let relay = ordered(&app, &store).with(filters).start().await;
+    post(&relay, "agt_a", &[10, 2, 1, 3, 4, 5, 6, 7, 8, 9]).await;
+    relay.drain().await;
+    assert_eq!(sequences(&app.requests(), "agt_a"), [2, 10]);
+    relay.stop().await;
+}
+
+async fn a_failing_event_blocks_only_its_agent_until_it_is_canceled_or_dead(store: Store) {
+    let (app, poison) = (Receiver::start(), [event("agt_a", 1), event("agt_a", 3)]);
+    let answer_poison = |status: u16| {
+        let ids = poison.clone().map(|it| it.id);
+        app.reply(move |request| if ids.iter().any(|id| id == request.id()) { status } else { 200 });
+    };
+    answer_poison(500);
+    let relay = ordered(&app, &store).with("targets.app.retry.give_up_on = [410]").start().await;
+    let blocker = relay.accept(&poison[0]).await;
+    relay.accept(&poison[1]).await;
+    post(&relay, "agt_a", &[2, 4]).await;
+    post(&relay, "agt_b", &[1, 2]).await;
+    relay.wait_for("/targets/app/delivered", 2).await;
+    relay.wait_for("/targets/app/blockers/0/id", blocker.as_str()).await;
+    let status = relay.cli(&["status"]).await.stdout;
+    assert!(status.lines().any(|line| line.contains("agt_a") && line.contains(&blocker)), "{status}");
+    assert!(sequences(&app.requests(), "agt_a").iter().all(|&sequence| sequence == 1));
+
+    relay.act("cancel", json!({ "ids": [blocker] })).await;
+    relay.wait_for("/targets/app/blockers/0/sequence", 3).await;
+    answer_poison(410);
+    relay.drain().await;
+    assert_eq!(sequences(&app.taken(), "agt_a"), [2, 4]);
+
+    app.answer(200);
+    relay.act("replay", json!({ "state": "dead" })).await;
+    relay.drain().await;
+    assert_eq!(sequences(&late(&app), "agt_a"), [3]);
+    relay.stop().await;
+}
+
+async fn order_survives_a_kill(store: Store) {
+    let app = Receiver::start();
+    let setup = ordered(&app, &store);
+    let relay = setup.start().await;
+    post(&relay, "agt_a", &[5, 1, 4, 2]).await;
+    relay.wait_for("/targets/app/delivered", 2).await;
+    drop(relay);
+
+    let relay = setup.start().await;
+    flush(&relay, &app).await;
+    post(&relay, "agt_a", &[6, 3]).await;
+    relay.drain().await;
+    assert_eq!(sequences(&app.requests(), "agt_a"), [1, 2, 3, 4, 5, 6]);
+    relay.stop().await;
+}
+
+#[tokio::test]
+async fn an_event_that_is_always_unavailable_is_named_and_blocks_only_its_agent() {
+    let (app, poison) = (Receiver::start(), event("agt_a", 1));
+    let id = poison.id.clone();
+    app.reply(move |request| if request.id() == id { 503 } else { 200 });
+    let relay = ordered(&app, &Store::Sqlite).start().await;
+    relay.accept(&poison).await;
+    post(&relay, "agt_a", &[2]).await;
+    app.wait_for_requests(6).await;
+    post(&relay, "agt_b", &[3, 2, 1]).await;
+    relay.wait_for("/targets/app/delivered", 3).await;
+    relay.wait_for("/targets/app/blockers/0/agent", "agt_a").await;
+    assert!(!sequences(&app.requests(), "agt_a").contains(&2));
+}
+
+#[tokio::test]
+async fn a_blocker_is_named_however_many_agents_wait_at_holes() {
+    let app = Receiver::start();
+    app.answer(500);
+    let slow = "targets.app.retry = { first_delay = '5h', max_delay = '5h' }";
+    let relay = ordered(&app, &Store::Sqlite).with(slow).start().await;
+    relay.accept_all(&Vec::from_iter((0..300).map(|agent| event(&format!("agt_{agent}"), 2)))).await;
+    post(&relay, "agt_a", &[1]).await;
+    relay.wait_for("/targets/app/blockers/0/agent", "agt_a").await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn an_event_that_has_not_left_yet_gives_way_to_an_earlier_one() {
+    let (app, gate) = (Receiver::start(), Arc::new(Semaphore::new(0)));
+    let held = gate.clone();
+    app.reply(move |_| Reply::from(200).behind(&held));
+    let narrow = "targets.app = { concurrency = 1, order_wait = '0s' }";
+    let relay = ordered(&app, &Store::Sqlite).with(narrow).start().await;
+    relay.act("targets/app/pause", json!({})).await;
+    post(&relay, "agt_slow", &[1]).await;
+    post(&relay, "agt_a", &[2]).await;
+    relay.act("targets/app/resume", json!({})).await;
+    app.wait_for_requests(1).await;
+    post(&relay, "agt_a", &[1]).await;
+    gate.add_permits(3);
+    relay.drain().await;
+    assert_eq!(sequences(&app.requests(), "agt_a"), [1, 2]);
+}
+
+#[tokio::test]
+async fn a_tool_call_update_waits_for_no_hole() {
+    let app = Receiver::start();
+    let relay = ordered(&app, &Store::Sqlite).start().await;
+    post(&relay, "agt_caller", &[2]).await;
+    for state in ["awaiting_authorization", "ready"] {
+        relay.accept(&Webhook::new(tool_call_update("tcl_a", state))).await;
+    }
+    assert!(app.wait_for_taken(2).await.iter().all(|it| it.json()["event"] == "tool_call_update"));
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs a minute or two"]
+async fn memory_does_not_grow_with_100_000_agents() {
+    let app = Receiver::start();
+    let relay = ordered(&app, &Store::Sqlite).start().await;
+    let mut resident_kib = Vec::new();
+    for batch in 0..10 {
+        // One in ten is delivered, and the rest wait at a hole.
+        let webhook = |agent| event(&format!("agt_{batch}_{agent}"), if agent % 10 == 0 { 1 } else { 2 });
+        relay.accept_all(&Vec::from_iter((0..10_000).map(webhook))).await;
+        let status = std::fs::read_to_string(format!("/proc/{}/status", relay.pid().as_raw_nonzero())).unwrap();
+        let line = status.lines().find(|line| line.starts_with("RssAnon:")).unwrap();
+        resident_kib.push(line.split_whitespace().nth(1).unwrap().parse::<i64>().unwrap());
+    }
+    relay.wait_for("/targets/app/pending", 90_000).await;
+    println!("resident KiB after each 10,000 agents: {resident_kib:?}");
+    // SQLite's page cache fills during the first half.
+    assert!(resident_kib[9] - resident_kib[4] < 4096, "{resident_kib:?}");
+}

@@ -1,0 +1,237 @@
+//! A stand-in for Omnara: a project whose events are sent as webhooks, on Omnara's retry schedule, and can be
+//! read back through its API. Both run on a clock that the test moves.
+
+mod api;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hookhold::Clock;
+use parking_lot::{Mutex, MutexGuard};
+use serde_json::{Value, json};
+
+use super::{Receiver, Relay, Setup, Webhook};
+
+pub const TOKEN: &str = "the-token-of-a-project-viewer";
+pub const TIMELINE: [&str; 4] = ["agent_input", "model_output", "tool_result", "context_checkpoint"];
+const WINDOW: i64 = 600_000;
+
+/// An id of Omnara's form: a prefix, and 26 digits of base 32.
+pub fn id(prefix: &str, number: usize) -> String {
+    let digit = |place: u32| b"abcdefghijklmnopqrstuvwxyz234567"[(number as u128 >> (5 * place)) as usize % 32];
+    format!("{prefix}_{}", String::from_iter((0..26).rev().map(|place| char::from(digit(place)))))
+}
+
+pub fn rfc3339(at: i64) -> String {
+    jiff::Timestamp::from_millisecond(at).unwrap().to_string()
+}
+
+#[derive(Clone, Default)]
+pub struct Agent {
+    pub subagent: bool,
+    pub archived: bool,
+    pub profile: Option<String>,
+    /// The list leaves out its `activity`.
+    pub secretive: bool,
+    /// The status that reading its events is answered with.
+    pub fault: Option<u16>,
+}
+
+struct Timeline {
+    id: String,
+    agent: Agent,
+    created_at: i64,
+    events: Vec<Value>,
+}
+
+struct Outgoing {
+    webhook: Webhook,
+    made_at: i64,
+    due_at: i64,
+    failures: u32,
+}
+
+pub struct Project {
+    clock: Clock,
+    random: fastrand::Rng,
+    timelines: Vec<Timeline>,
+    calls: Vec<Value>,
+    outgoing: Vec<Outgoing>,
+    /// The types that the webhook is subscribed to.
+    pub subscribed: Vec<&'static str>,
+    /// Until this time, every request is answered 429.
+    pub throttled_until: i64,
+    /// Statuses for the next requests, last first.
+    pub faults: Vec<u16>,
+    /// When each request came, and its path and query.
+    pub requests: Vec<(i64, String)>,
+    /// Requests that Omnara's API does not define.
+    invalid: Vec<String>,
+}
+
+pub struct Omnara {
+    pub clock: Clock,
+    pub api: Receiver,
+    project: Arc<Mutex<Project>>,
+}
+
+impl Omnara {
+    pub fn start() -> Self {
+        let (clock, api) = (Clock::default(), Receiver::start());
+        let project = Arc::new(Mutex::new(Project {
+            clock: clock.clone(),
+            random: fastrand::Rng::with_seed(7),
+            timelines: Vec::new(),
+            calls: Vec::new(),
+            outgoing: Vec::new(),
+            subscribed: [&TIMELINE[..], &["tool_call_update"]].concat(),
+            throttled_until: 0,
+            faults: Vec::new(),
+            requests: Vec::new(),
+            invalid: Vec::new(),
+        }));
+        let served = project.clone();
+        api.reply(move |request| served.lock().answer(request));
+        Self { clock, api, project }
+    }
+
+    pub fn project(&self) -> MutexGuard<'_, Project> {
+        self.project.lock()
+    }
+
+    /// A relay that backfills from here, with every optional setting at its default.
+    pub fn setup(&self, app: &Receiver) -> Setup {
+        let (events, org, project) = (self.project().subscribed.clone(), id("org", 1), id("proj", 1));
+        Setup::to(app).with(&format!(
+            "[sources.omnara]\nevents = {events:?}\n[sources.omnara.backfill]\n\
+             api_url = 'http://{}/api/v1'\ntoken = '{TOKEN}'\norg = '{org}'\nproject = '{project}'",
+            self.api.address
+        ))
+    }
+
+    pub fn agent(&self, agent: Agent) -> String {
+        let mut project = self.project();
+        let (id, created_at) = (id("agt", project.timelines.len()), self.clock.now());
+        project.timelines.push(Timeline { id: id.clone(), agent, created_at, events: Vec::new() });
+        id
+    }
+
+    /// Adds to a timeline, the four kinds in turn. Returns the bodies of their webhooks.
+    pub fn act(&self, agent: &str, count: usize) -> Vec<Value> {
+        let mut project = self.project();
+        Vec::from_iter((0..count).map(|_| project.add_event(agent)))
+    }
+
+    /// Makes a tool call that is `ready`. Returns the body of its webhook.
+    pub fn call(&self, agent: &str, call_type: &str, input: Value) -> Value {
+        let mut project = self.project();
+        let call = id("tcl", project.calls.len());
+        project.calls.push(json!({
+            "id": call, "agent_id": agent, "turn_id": id("trn", 1), "provider_call_id": "call_1", "name": "look_up",
+            "input": input, "type": call_type, "state": "ready", "created_at": rfc3339(self.clock.now()),
+        }));
+        let mut data = update(&call, agent, "ready");
+        if call_type == "custom" {
+            data["name"] = "look_up".into();
+            if input.to_string().len() <= 64 << 10 {
+                data["input"] = input;
+            }
+        }
+        project.announce("tool_call_update", data)
+    }
+
+    pub fn complete(&self, ready: &Value) {
+        let (mut project, ready) = (self.project(), &ready["data"]);
+        let call = project.calls.iter_mut().find(|call| call["id"] == ready["tool_call_id"]).unwrap();
+        (call["state"], call["outcome"]) = ("completed".into(), "succeeded".into());
+        call["completed_at"] = rfc3339(self.clock.now()).into();
+        let data = update(ready["tool_call_id"].as_str().unwrap(), ready["agent_id"].as_str().unwrap(), "completed");
+        project.announce("tool_call_update", data);
+    }
+
+    /// Gives up on every webhook that is still to be sent.
+    pub fn lose_webhooks(&self) {
+        self.project().outgoing.clear();
+    }
+
+    /// Makes each attempt that is due. With no relay they all fail. Returns how many it gave up on.
+    pub async fn send(&self, relay: Option<&Relay>) -> usize {
+        let (now, mut given_up) = (self.clock.now(), 0);
+        let mut due = Vec::from_iter(self.project().outgoing.extract_if(.., |it| it.due_at <= now));
+        self.project().random.shuffle(&mut due);
+        for mut it in due {
+            if let Some(relay) = relay
+                && (200..300).contains(&relay.post(&it.webhook).await.status)
+            {
+                continue;
+            }
+            let (mut project, least) = (self.project(), (1000 << it.failures.min(5)).min(30_000));
+            (it.due_at, it.failures) = (now + project.random.i64(least..=2 * least), it.failures + 1);
+            if it.due_at - it.made_at <= WINDOW {
+                project.outgoing.push(it);
+            } else {
+                given_up += 1;
+            }
+        }
+        given_up
+    }
+
+    /// Moves the clock on, stopping for each attempt. Returns how many webhooks it gave up on.
+    pub async fn pass(&self, span: Duration, relay: Option<&Relay>) -> usize {
+        let (end, mut given_up) = (self.clock.now() + span.as_millis() as i64, 0);
+        while self.clock.now() < end {
+            given_up += self.send(relay).await;
+            let next = self.project().outgoing.iter().map(|it| it.due_at).fold(end, i64::min);
+            self.clock.advance(Duration::from_millis((next - self.clock.now()).max(0) as u64));
+        }
+        given_up
+    }
+}
+
+impl Drop for Omnara {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            assert_eq!(self.project().invalid, [""; 0], "Omnara would have refused these");
+        }
+    }
+}
+
+impl Project {
+    pub fn mend_agents(&mut self) {
+        self.timelines.iter_mut().for_each(|it| it.agent.fault = None);
+    }
+
+    fn add_event(&mut self, agent: &str) -> Value {
+        let (now, number) = (self.clock.now(), self.random.u32(..) as usize);
+        let events = &mut self.timelines.iter_mut().find(|it| it.id == agent).unwrap().events;
+        let (sequence, turn, kind) = (events.len() + 1, events.len() / 4 + 1, TIMELINE[events.len() % 4]);
+        let blocks = json!([{ "type": "text", "text": format!("step {sequence}: \"é\"\n") }]);
+        let mut event = match kind {
+            "agent_input" => json!({ "agent_input_id": id("ain", number), "input_kind": "content", "content_blocks": blocks }),
+            "model_output" => json!({ "model_call_context_id": id("mcc", number), "stop_reason": "end_turn", "content_blocks": blocks }),
+            "tool_result" => json!({ "tool_call_id": id("tcl", number), "outcome": "succeeded", "content_blocks": blocks }),
+            _ => json!({ "context_checkpoint_id": id("ccp", number), "summarized_through_event_sequence": sequence - 1, "summary": "so far" }),
+        };
+        let common = json!({
+            "id": id("evt", number), "org_id": id("org", 1), "project_id": id("proj", 1), "agent_id": agent,
+            "turn_id": id("trn", turn), "turn_sequence": turn, "is_opening_event": kind == "agent_input",
+            "sequence": sequence, "event_kind": kind, "created_at": rfc3339(now),
+        });
+        event.as_object_mut().unwrap().extend(common.as_object().unwrap().clone());
+        events.push(event.clone());
+        self.announce(kind, event)
+    }
+
+    fn announce(&mut self, event: &str, data: Value) -> Value {
+        let (body, now) = (json!({ "event": event, "data": data }), self.clock.now());
+        if self.subscribed.contains(&event) {
+            let webhook = Webhook::new(body.to_string());
+            self.outgoing.push(Outgoing { webhook, made_at: now, due_at: now, failures: 0 });
+        }
+        body
+    }
+}
+
+fn update(call: &str, agent: &str, state: &str) -> Value {
+    json!({ "tool_call_id": call, "agent_id": agent, "state": state, "org_id": id("org", 1), "project_id": id("proj", 1) })
+}
