@@ -1,5 +1,6 @@
 //! GETs from Omnara's API, within a share of its rate limit.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -25,9 +26,9 @@ const LONGEST_WAIT: Millis = 30_000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Only this one thing cannot be read.
+    /// The API works, but would not give this one thing.
     #[error("{0}")]
-    NotFound(String),
+    Refused(String),
     #[error("an answer from Omnara's API is over 96 MiB")]
     TooLarge,
     #[error("{0}")]
@@ -40,9 +41,23 @@ pub enum Error {
 #[derive(Deserialize)]
 pub struct Page {
     pub data: Vec<Box<RawValue>>,
-    pub next_cursor: Option<String>,
+    next_cursor: Option<String>,
     #[serde(default)]
     pub has_more: bool,
+}
+
+/// A place in a list that is paged by cursor.
+#[derive(Default)]
+pub struct Cursor {
+    next: Option<String>,
+    /// Cursors that went round in a circle would keep a sweep from ever ending.
+    given: HashSet<String>,
+}
+
+impl Cursor {
+    pub fn has_more(&self) -> bool {
+        self.next.is_some()
+    }
 }
 
 pub struct Api<'a> {
@@ -52,12 +67,21 @@ pub struct Api<'a> {
     earned_at: f64,
     /// The uptime before which Omnara has asked to be left alone.
     quiet_until: Millis,
+    /// Whether the last thing asked for was refused. If all are, trying each again would only add load.
+    refused: bool,
     pub requests: u64,
 }
 
 impl<'a> Api<'a> {
-    pub fn new(settings: &'a Settings, clock: &'a Clock) -> Self {
-        Self { settings, clock, earned_at: 0.0, quiet_until: 0, requests: 0 }
+    /// `quiet_until` is by the wall clock, as [`Self::quiet_until`] gave it to an earlier run.
+    pub fn new(settings: &'a Settings, clock: &'a Clock, quiet_until: Millis) -> Self {
+        let quiet_until =
+            clock.uptime() + quiet_until.saturating_sub(clock.now()).clamp(0, LONGEST_RETRY_AFTER);
+        Self { settings, clock, earned_at: 0.0, quiet_until, refused: false, requests: 0 }
+    }
+
+    pub fn quiet_until(&self) -> Millis {
+        self.clock.now() + (self.quiet_until - self.clock.uptime())
     }
 
     /// A page of a list that is paged by cursor, within the source's profile.
@@ -65,20 +89,28 @@ impl<'a> Api<'a> {
         &mut self,
         path: &str,
         filter: &[(&str, &str)],
-        cursor: Option<&str>,
+        cursor: &mut Cursor,
     ) -> Result<Page, Error> {
         let mut query = Vec::from(filter);
         query.push(("limit", "100"));
         query.extend(self.settings.profile.as_deref().map(|profile| ("agent_profile_id", profile)));
-        query.extend(cursor.map(|cursor| ("cursor", cursor)));
-        let page = self.get(path, &query).await?;
-        if cursor.is_some() && page.next_cursor.as_deref() == cursor {
+        query.extend(cursor.next.as_deref().map(|cursor| ("cursor", cursor)));
+        self.refused = false;
+        let mut page = self.get(path, &query).await?;
+        cursor.next = page.next_cursor.take();
+        if cursor.next.as_ref().is_some_and(|next| !cursor.given.insert(next.clone())) {
             return Err(Error::Failed("Omnara's API gave the same page twice".into()));
         }
         Ok(page)
     }
 
     pub async fn get(&mut self, path: &str, query: &[(&str, &str)]) -> Result<Page, Error> {
+        let page = self.get_within(if self.refused { 1 } else { TRIES }, path, query).await;
+        self.refused = matches!(page, Err(Error::Refused(_)));
+        page
+    }
+
+    async fn get_within(&mut self, tries: i64, path: &str, query: &[(&str, &str)]) -> Result<Page, Error> {
         let Settings { client, org, project, .. } = self.settings;
         let query = serde_urlencoded::to_string(query).unwrap_or_default();
         let uri = client.endpoint.under(&format!("/orgs/{org}/projects/{project}/{path}?{query}"));
@@ -95,7 +127,7 @@ impl<'a> Api<'a> {
                 Err(Error::TooLarge) => return Err(Error::TooLarge),
                 Err(failure) => failure,
             };
-            if tried == TRIES {
+            if tried == tries {
                 return Err(failure);
             }
             self.quiet_until = self.quiet_until.max(self.clock.uptime() + 500 * tried);
@@ -107,7 +139,7 @@ impl<'a> Api<'a> {
         if self.quiet_until - now > LONGEST_WAIT {
             let wait = crate::clock::spoken((self.quiet_until - now) / 1000);
             return Err(Error::Failed(format!(
-                "Omnara's API is rate limited (429), and asks for a pause of {wait}"
+                "Omnara's API is rate limited (429) or busy, and asks for a pause of {wait}"
             )));
         }
         self.earned_at = self.earned_at.max(now as f64) + each;
@@ -140,12 +172,14 @@ impl<'a> Api<'a> {
         let code = json::fields(&body, ["code"]).and_then(|[code]| json::string(code)).unwrap_or_default();
         let said = format!("Omnara's API answered {} {}", status.as_u16(), text::line(&code, 60));
         match status.as_u16() {
-            401 | 403 => Error::Failed(format!("{}: check the backfill token", said.trim_end())),
-            404 => Error::NotFound(format!(
+            401 => Error::Failed(format!("{}: check the backfill token", said.trim_end())),
+            403 => Error::Refused(format!("{}: check the backfill token", said.trim_end())),
+            404 => Error::Refused(format!(
                 "{}: check api_url, org and project, and that the token may read them",
                 said.trim_end()
             )),
-            _ => Error::Failed(said.trim_end().into()),
+            429 => Error::Failed(said.trim_end().into()),
+            _ => Error::Refused(said.trim_end().into()),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::value::{RawValue, to_raw_value};
 
-use super::api::Error;
+use super::api::{Cursor, Error};
 use super::sweep::{Sweep, time};
 use crate::clock::Millis;
 use crate::event::{TOOL_CALL_UPDATE, json};
@@ -19,12 +19,10 @@ pub async fn recover(sweep: &mut Sweep<'_, '_>) -> Result<(), Error> {
     if !sweep.settings.source.subscribes_to(TOOL_CALL_UPDATE) {
         return Ok(());
     }
-    let mut cursor = None;
+    let mut cursor = Cursor::default();
     loop {
-        let page = sweep
-            .api
-            .list("tool-calls", &[("state", "ready"), ("type", "custom")], cursor.as_deref())
-            .await?;
+        let page =
+            sweep.api.list("tool-calls", &[("state", "ready"), ("type", "custom")], &mut cursor).await?;
         let calls = Vec::from_iter(page.data.iter().filter_map(|call| {
             let [id, created_at] = json::fields(call.get(), ["id", "created_at"])?;
             Some((json::string(id)?.into_owned(), time(created_at), call))
@@ -46,8 +44,7 @@ pub async fn recover(sweep: &mut Sweep<'_, '_>) -> Result<(), Error> {
             sweep.admit(bodies).await?;
             sweep.store.remember_calls(source.clone(), ids).await?;
         }
-        cursor = page.next_cursor;
-        if cursor.is_none() {
+        if !cursor.has_more() {
             return Ok(sweep
                 .store
                 .forget_calls(sweep.lease.clone(), source, sweep.started_at - REMEMBERED_FOR)
@@ -64,6 +61,8 @@ fn update(sweep: &Sweep, call: &RawValue) -> Option<String> {
     let (org, project) =
         (to_raw_value(&sweep.settings.org).ok()?, to_raw_value(&sweep.settings.project).ok()?);
     let mut data = BTreeMap::from([("tool_call_id", id?), ("org_id", &org), ("project_id", &project)]);
+    let profile = sweep.settings.profile.as_ref().and_then(|profile| to_raw_value(profile).ok());
+    data.extend(profile.as_deref().map(|profile| ("agent_profile_id", profile)));
     let copied = COPIED.into_iter().zip(copied).filter_map(|(name, value)| Some((name, value?)));
     data.extend(copied.filter(|(_, value)| value.get().len() <= LARGEST_INPUT));
     Some(format!(r#"{{"event":"{TOOL_CALL_UPDATE}","data":{}}}"#, serde_json::to_string(&data).ok()?))

@@ -48,6 +48,8 @@ pub struct Report {
     pub error: Option<String>,
     /// How many times a sweep had been asked for when this one began.
     asked: i64,
+    /// Omnara's `Retry-After`, kept here so that a restart or a reload obeys it too.
+    quiet_until: Millis,
 }
 
 /// Names a source's lease and its bell, and starts the names of its notes.
@@ -103,8 +105,9 @@ async fn sweep_while_leased(settings: &Settings, store: &Store, clock: &Clock, s
 async fn keep_sweeping(settings: &Settings, store: &Store, clock: &Clock, lease: Lease) {
     let source = &*settings.source.name;
     let bell: Arc<str> = subject(source).into();
+    let quiet_until = last_report(store, source).await.ok().flatten().map_or(0, |report| report.quiet_until);
     let (mut rings, mut api, mut last_error) =
-        (store.notices(bell.clone()), api::Api::new(settings, clock), None);
+        (store.notices(bell.clone()), api::Api::new(settings, clock, quiet_until), None);
     loop {
         let asked = store.rings(bell.clone()).await.unwrap_or(0);
         let report = Report { asked, ..sweep::sweep(settings, &mut api, store, clock, &lease).await };

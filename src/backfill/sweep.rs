@@ -36,7 +36,14 @@ pub async fn sweep(
     let mut sweep = Sweep { settings, api, store, lease, started_at, since: 0, settled, recovered: 0 };
     let error = sweep.run().await.err().map(|error| error.to_string());
     let recovered = sweep.recovered;
-    Report { finished_at: clock.now(), requests: api.requests - requests_before, recovered, error, asked: 0 }
+    Report {
+        finished_at: clock.now(),
+        requests: api.requests - requests_before,
+        recovered,
+        error,
+        asked: 0,
+        quiet_until: api.quiet_until(),
+    }
 }
 
 impl Sweep<'_, '_> {

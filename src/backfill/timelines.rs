@@ -3,10 +3,10 @@
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::value::RawValue;
 
-use super::api::Error;
+use super::api::{Cursor, Error};
 use super::sweep::{Sweep, time};
 use crate::clock::{Millis, parse_rfc3339};
-use crate::event::{TIMELINE_TYPES, json};
+use crate::event::{TIMELINE_TYPES, json, text};
 use crate::store::{Position, Swept};
 
 const LARGEST_PAGE: usize = 500;
@@ -41,10 +41,10 @@ pub async fn recover(sweep: &mut Sweep<'_, '_>) -> Result<(), Error> {
     }
     // What was passed over under other settings may be wanted under these.
     let scope = Some(format!("{} {wanted:?}", sweep.since));
-    let (mut cursor, mut outcome) = (None, Ok(()));
+    let (mut cursor, mut outcome, mut failed) = (Cursor::default(), Ok(()), false);
     loop {
         let everyone = [("include_subagents", "true"), ("include_archived", "true")];
-        let page = sweep.api.list("agents", &everyone, cursor.as_deref()).await?;
+        let page = sweep.api.list("agents", &everyone, &mut cursor).await?;
         let mut agents = Vec::from_iter(page.data.iter().filter_map(|item| Agent::read(item)));
         agents.retain(|agent| agent.active_at().is_none_or(|at| at >= sweep.since));
         let positions = sweep
@@ -57,15 +57,20 @@ pub async fn recover(sweep: &mut Sweep<'_, '_>) -> Result<(), Error> {
             }
             if agent.activity.is_none() || agent.activity != position.swept.activity {
                 // One agent that cannot be read must not keep the rest from their turn, sweep after sweep.
-                match catch_up(sweep, agent, &position).await {
-                    Err(error @ (Error::NotFound(_) | Error::TooLarge)) => outcome = outcome.and(Err(error)),
-                    Err(Error::Failed(cause)) if outcome.is_ok() => outcome = Err(Error::Failed(cause)),
-                    result => result?,
+                // Two failures in a row that are not about the agent mean that the API itself is away.
+                let result = catch_up(sweep, agent, &position).await;
+                let again = std::mem::replace(&mut failed, matches!(result, Err(Error::Failed(_)))) && failed;
+                match result {
+                    Ok(()) => {}
+                    Err(error) if again || matches!(error, Error::Store(_)) => return Err(error),
+                    Err(error) => {
+                        let cause = format!("agent {}: {error}", text::line(&agent.id, 60));
+                        outcome = outcome.and(Err(Error::Refused(cause)));
+                    }
                 }
             }
         }
-        cursor = page.next_cursor;
-        if cursor.is_none() {
+        if !cursor.has_more() {
             return outcome;
         }
     }

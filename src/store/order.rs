@@ -21,6 +21,14 @@ pub fn join<'a>(txn: &mut Txn, turns: impl Iterator<Item = (i64, &'a str)>) -> R
     Ok(turns.into_iter().map(|(agent, _)| agent).collect())
 }
 
+struct Turn {
+    agent: i64,
+    target: Arc<str>,
+    head: Option<i64>,
+    /// `None` once the head is no longer pending.
+    head_due_at: Option<Millis>,
+}
+
 struct Lowest {
     event: i64,
     due_at: Option<Millis>,
@@ -31,16 +39,18 @@ struct Lowest {
 }
 
 pub fn advance(txn: &mut Txn, agents: impl IntoIterator<Item = i64>) -> Result<()> {
-    let turns: Vec<(_, (i64, Arc<str>, Option<i64>))> = txn.sql.all_each(
-        "SELECT agent, target, head FROM turns WHERE agent = ?1",
+    let turns = txn.sql.all_each(
+        "SELECT agent, target, head,
+                (SELECT due_at FROM deliveries d WHERE d.event = head AND d.target = turns.target AND d.agent IS NOT NULL)
+         FROM turns WHERE agent = ?1",
         BTreeSet::from_iter(agents).into_iter().map(|agent| params![agent]),
-        |row| Ok((row.take()?, row.take()?, row.take()?)),
+        |row| Ok(Turn { agent: row.take()?, target: row.take()?, head: row.take()?, head_due_at: row.take()? }),
     )?;
     let lowest = txn.sql.one_each(
         "SELECT event, due_at, failures, order_wait,
                 (SELECT opened_at FROM gaps WHERE gaps.agent = ?1 AND low < sequence ORDER BY low DESC LIMIT 1)
          FROM deliveries WHERE agent = ?1 AND target = ?2 ORDER BY sequence, event LIMIT 1",
-        turns.iter().map(|(_, (agent, target, _))| params![*agent, target]),
+        turns.iter().map(|(_, turn)| params![turn.agent, &turn.target]),
         |row| {
             Ok(Lowest {
                 event: row.take()?,
@@ -52,10 +62,14 @@ pub fn advance(txn: &mut Txn, agents: impl IntoIterator<Item = i64>) -> Result<(
         },
     )?;
     let (mut displaced, mut opened, mut heads) = (Vec::new(), Vec::new(), Vec::new());
-    for ((_, (agent, target, head)), lowest) in turns.iter().zip(lowest) {
+    for ((_, Turn { agent, target, head, head_due_at }), lowest) in turns.iter().zip(lowest) {
         let Some(lowest) = lowest else { continue };
         if *head != Some(lowest.event) {
-            displaced.extend(head.map(|head| params![head, target]));
+            if let Some((head, due_at)) = head.zip(*head_due_at) {
+                displaced.push(params![head, target]);
+                // The lane may have read it ahead, and not sent it yet.
+                txn.outbox.to(target).reconsider |= due_at <= txn.now;
+            }
             heads.push(params![*agent, target, lowest.event]);
         }
         let waits_until = lowest.hole_opened_at.map(|at| at.saturating_add(lowest.order_wait));

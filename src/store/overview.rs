@@ -9,7 +9,8 @@ use crate::clock::Millis;
 use crate::event::State;
 
 const BLOCKERS_SHOWN: usize = 10;
-/// How many of the retries that are due soonest are looked through for blockers.
+/// How many of the deliveries due soonest, and latest, are looked through for blockers. Waits at holes can
+/// crowd either end.
 const BLOCKERS_SOUGHT_IN: usize = 200;
 
 #[derive(Debug, Default)]
@@ -102,6 +103,10 @@ fn blockers(sql: &mut Sql, target: &str) -> Result<Vec<(EventRecord, DeliveryRec
     let events = sql.all(
         "SELECT event FROM (SELECT event, agent, failures FROM deliveries WHERE target = ?1 AND due_at > 0
                             ORDER BY due_at LIMIT ?2) soonest
+         WHERE agent IS NOT NULL AND failures > 0
+         UNION
+         SELECT event FROM (SELECT event, agent, failures FROM deliveries WHERE target = ?1 AND due_at > 0
+                            ORDER BY due_at DESC LIMIT ?2) latest
          WHERE agent IS NOT NULL AND failures > 0 ORDER BY event LIMIT ?3",
         &params![target, BLOCKERS_SOUGHT_IN, BLOCKERS_SHOWN],
         |row| row.take(),

@@ -48,7 +48,10 @@ async fn assert_arrived(relay: &Relay, app: &Receiver, expected: &[Value]) {
 
 fn timelines_read(omnara: &Omnara) -> Vec<String> {
     let requests = std::mem::take(&mut omnara.project().requests);
-    requests.iter().filter_map(|(_, uri)| Some(uri.split_once("/agents/")?.1.split_once('/')?.0.into())).collect()
+    requests
+        .iter()
+        .filter_map(|(_, uri)| Some(uri.split_once("/agents/")?.1.split_once('/')?.0.into()))
+        .collect()
 }
 
 async fn after_an_hour_stopped_every_event_and_pending_call_arrives_once(store: Store) {
@@ -85,7 +88,9 @@ async fn after_an_hour_stopped_every_event_and_pending_call_arrives_once(store: 
         let sequences = Vec::from_iter(own.filter_map(|it| it.json()["data"]["sequence"].as_u64()));
         assert!(sequences.is_sorted(), "{sequences:?}");
     }
-    assert!(app.requests().iter().filter(|it| it.header("hookhold-backfilled").is_some()).count() >= given_up);
+    assert!(
+        app.requests().iter().filter(|it| it.header("hookhold-backfilled").is_some()).count() >= given_up
+    );
     assert_eq!(relay.look("gaps").await["data"], json!([]));
     relay.stop().await;
 }

@@ -91,7 +91,8 @@ async fn a_gap_shows_in_the_commands_and_the_metrics_until_it_is_filled() {
 
 #[tokio::test]
 async fn a_hole_is_no_gap_unless_all_four_kinds_are_subscribed() {
-    for setup in [Setup::bare(), Setup::bare().with(&format!("sources.omnara.events = {:?}", &TIMELINE[..3]))] {
+    for setup in [Setup::bare(), Setup::bare().with(&format!("sources.omnara.events = {:?}", &TIMELINE[..3]))]
+    {
         let relay = setup.start().await;
         relay.accept_all(&[event("agt_a", 2), event("agt_a", 4)]).await;
         assert_eq!(ranges(&relay).await, []);

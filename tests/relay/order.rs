@@ -253,7 +253,8 @@ async fn memory_does_not_grow_with_100_000_agents() {
         // One in ten is delivered, and the rest wait at a hole.
         let webhook = |agent| event(&format!("agt_{batch}_{agent}"), if agent % 10 == 0 { 1 } else { 2 });
         relay.accept_all(&Vec::from_iter((0..10_000).map(webhook))).await;
-        let status = std::fs::read_to_string(format!("/proc/{}/status", relay.pid().as_raw_nonzero())).unwrap();
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", relay.pid().as_raw_nonzero())).unwrap();
         let line = status.lines().find(|line| line.starts_with("RssAnon:")).unwrap();
         resident_kib.push(line.split_whitespace().nth(1).unwrap().parse::<i64>().unwrap());
     }

@@ -18,7 +18,8 @@ const WINDOW: i64 = 600_000;
 
 /// An id of Omnara's form: a prefix, and 26 digits of base 32.
 pub fn id(prefix: &str, number: usize) -> String {
-    let digit = |place: u32| b"abcdefghijklmnopqrstuvwxyz234567"[(number as u128 >> (5 * place)) as usize % 32];
+    let digit =
+        |place: u32| b"abcdefghijklmnopqrstuvwxyz234567"[(number as u128 >> (5 * place)) as usize % 32];
     format!("{prefix}_{}", String::from_iter((0..26).rev().map(|place| char::from(digit(place)))))
 }
 
@@ -145,7 +146,8 @@ impl Omnara {
         let call = project.calls.iter_mut().find(|call| call["id"] == ready["tool_call_id"]).unwrap();
         (call["state"], call["outcome"]) = ("completed".into(), "succeeded".into());
         call["completed_at"] = rfc3339(self.clock.now()).into();
-        let data = update(ready["tool_call_id"].as_str().unwrap(), ready["agent_id"].as_str().unwrap(), "completed");
+        let data =
+            update(ready["tool_call_id"].as_str().unwrap(), ready["agent_id"].as_str().unwrap(), "completed");
         project.announce("tool_call_update", data);
     }
 
@@ -207,10 +209,18 @@ impl Project {
         let (sequence, turn, kind) = (events.len() + 1, events.len() / 4 + 1, TIMELINE[events.len() % 4]);
         let blocks = json!([{ "type": "text", "text": format!("step {sequence}: \"é\"\n") }]);
         let mut event = match kind {
-            "agent_input" => json!({ "agent_input_id": id("ain", number), "input_kind": "content", "content_blocks": blocks }),
-            "model_output" => json!({ "model_call_context_id": id("mcc", number), "stop_reason": "end_turn", "content_blocks": blocks }),
-            "tool_result" => json!({ "tool_call_id": id("tcl", number), "outcome": "succeeded", "content_blocks": blocks }),
-            _ => json!({ "context_checkpoint_id": id("ccp", number), "summarized_through_event_sequence": sequence - 1, "summary": "so far" }),
+            "agent_input" => {
+                json!({ "agent_input_id": id("ain", number), "input_kind": "content", "content_blocks": blocks })
+            }
+            "model_output" => {
+                json!({ "model_call_context_id": id("mcc", number), "stop_reason": "end_turn", "content_blocks": blocks })
+            }
+            "tool_result" => {
+                json!({ "tool_call_id": id("tcl", number), "outcome": "succeeded", "content_blocks": blocks })
+            }
+            _ => {
+                json!({ "context_checkpoint_id": id("ccp", number), "summarized_through_event_sequence": sequence - 1, "summary": "so far" })
+            }
         };
         let common = json!({
             "id": id("evt", number), "org_id": id("org", 1), "project_id": id("proj", 1), "agent_id": agent,

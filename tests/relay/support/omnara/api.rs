@@ -16,7 +16,10 @@ struct Query(HashMap<String, String>);
 
 impl Query {
     fn number(&mut self, name: &str, range: RangeInclusive<usize>) -> Answer<Option<usize>> {
-        self.0.remove(name).map(|text| text.parse().ok().filter(|it| range.contains(it)).ok_or(400)).transpose()
+        self.0
+            .remove(name)
+            .map(|text| text.parse().ok().filter(|it| range.contains(it)).ok_or(400))
+            .transpose()
     }
 
     fn choice(&mut self, name: &str, allowed: &[&str]) -> Answer<Option<String>> {
@@ -119,7 +122,8 @@ impl Project {
     }
 
     fn tool_calls(&self, query: &mut Query) -> Answer {
-        let states = ["awaiting_authorization", "awaiting_permission", "ready", "running", "waiting", "completed"];
+        let states =
+            ["awaiting_authorization", "awaiting_permission", "ready", "running", "waiting", "completed"];
         let (state, profile) = (query.choice("state", &states)?, query.profile()?);
         let call_type = query.choice("type", &["built_in", "custom", "mcp"])?;
         let in_profile = |call: &Value| {
