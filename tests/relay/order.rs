@@ -244,7 +244,7 @@ async fn a_tool_call_update_waits_for_no_hole() {
 
 #[cfg(target_os = "linux")]
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "needs a minute or two"]
+#[ignore = "needs several minutes"]
 async fn memory_does_not_grow_with_100_000_agents() {
     let app = Receiver::start();
     let relay = ordered(&app, &Store::Sqlite).start().await;

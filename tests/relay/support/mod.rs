@@ -2,8 +2,8 @@
 
 pub mod ao;
 pub mod http;
-pub mod port;
 pub mod omnara;
+pub mod port;
 pub mod postgres;
 mod process;
 mod receiver;
