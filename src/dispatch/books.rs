@@ -14,6 +14,8 @@ use crate::store::{LaneState, Lease, Ledger, Store};
 const UNRECORDED: usize = 160;
 /// While the store fails, delivering matters more than how much a crash would repeat.
 const UNRECORDED_WHILE_FAILING: usize = 10_000;
+const GATHERED: usize = 64;
+const GATHER_FOR: Millis = 10;
 const LARGEST_LEDGER: usize = 1000;
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
@@ -25,6 +27,7 @@ pub struct Books {
     lease: Lease,
     waiting: Vec<Settlement>,
     writing: Option<(Arc<Ledger>, Write)>,
+    written_at: Millis,
     failing: bool,
     /// Something may be backing off that a success would release. After a restart, that is not known.
     delayed: bool,
@@ -42,6 +45,7 @@ impl Books {
             lease,
             waiting,
             writing: None,
+            written_at: 0,
             failing: false,
             delayed: true,
             recovered_at: None,
@@ -87,17 +91,31 @@ impl Books {
         self.state.stalled_since.unwrap_or(now) - self.state.stalled_ms
     }
 
-    pub fn start_write(&mut self) {
+    pub fn start_write_now(&mut self) {
+        self.start_write(self.written_at + GATHER_FOR);
+    }
+
+    /// Returns the uptime at which to call it again, if it chose to gather more first.
+    pub fn start_write(&mut self, uptime: Millis) -> Option<Millis> {
         let changed = self.state != self.saved;
-        if self.writing.is_some() || (self.waiting.is_empty() && self.recovered_at.is_none() && !changed) {
-            return;
+        let pressing = changed || self.recovered_at.is_some();
+        if self.writing.is_some() || (self.waiting.is_empty() && !pressing) {
+            return None;
         }
+        // An agent's next event waits for its last one's record. Other records can share a write.
+        let pressing =
+            pressing || self.waiting.len() >= GATHERED || self.waiting.iter().any(|it| it.turn.is_some());
+        if !pressing && uptime < self.written_at + GATHER_FOR {
+            return Some(self.written_at + GATHER_FOR);
+        }
+        self.written_at = uptime;
         let settlements = Vec::from_iter(self.waiting.drain(..self.waiting.len().min(LARGEST_LEDGER)));
         // A release must come after every failure that it covers.
         let recovered_at = self.recovered_at.take_if(|_| self.waiting.is_empty());
         let state = changed.then(|| self.state.clone());
         self.saved.clone_from(&self.state);
         self.write(Arc::new(Ledger { settlements, recovered_at, state }), None);
+        None
     }
 
     fn write(&mut self, ledger: Arc<Ledger>, after: Option<Duration>) {

@@ -137,7 +137,7 @@ impl Lane {
         self.journal.finishing(self.flights.len());
         let land = async |lane: &mut Self| {
             loop {
-                lane.books.start_write();
+                lane.books.start_write_now();
                 if lane.flights.is_empty() && lane.books.is_balanced() {
                     return;
                 }
@@ -169,13 +169,17 @@ impl Lane {
         if self.informed {
             self.books.keep_time(self.breaker.is_holding(), now);
         }
-        self.books.start_write();
+        let write_at = self.books.start_write(uptime);
         if !self.lease.holds() {
             self.reconsider();
             return Some(uptime + STORE_RETRY);
         }
-        let waits =
-            [self.launch(uptime), self.start_claim(uptime), self.next_due.map(|due| uptime + (due - now))];
+        let waits = [
+            write_at,
+            self.launch(uptime),
+            self.start_claim(uptime),
+            self.next_due.map(|due| uptime + (due - now)),
+        ];
         waits.into_iter().flatten().min()
     }
 

@@ -16,6 +16,11 @@ pub fn fields<'a, const N: usize>(json: &'a str, names: [&str; N]) -> Option<[Op
     parser.end().ok().map(|()| found)
 }
 
+/// Checking is many times quicker than mending, which is seldom needed.
+pub fn text(bytes: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
+}
+
 pub fn string(value: Option<&RawValue>) -> Option<Cow<'_, str>> {
     let json = value?.get();
     json.starts_with('"').then(|| serde_json::from_str(json).ok().map(|Text(text)| text))?
@@ -65,7 +70,7 @@ impl<'de> Visitor<'de> for TextVisitor {
     }
 
     fn visit_borrowed_bytes<E>(self, bytes: &'de [u8]) -> Result<Self::Value, E> {
-        Ok(Text(String::from_utf8_lossy(bytes)))
+        Ok(Text(text(bytes)))
     }
 
     fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Self::Value, E> {

@@ -25,7 +25,7 @@ const LONGEST_ID: usize = 256;
 const HIGHEST_SEQUENCE: i64 = (1 << 53) - 1;
 
 fn read(request: &Request) -> Result<Reading, Refusal> {
-    let mut facts = describe(&String::from_utf8_lossy(request.body), request.verified).ok_or_else(|| {
+    let mut facts = describe(&json::text(request.body), request.verified).ok_or_else(|| {
         Refusal::open(
             Code::InvalidPayload,
             "the body must be a JSON object with a string \"event\" and an object \"data\"",

@@ -15,7 +15,7 @@ pub static KIND: Kind = Kind {
 };
 
 fn read(request: &Request) -> Result<Reading, Refusal> {
-    let body = String::from_utf8_lossy(request.body);
+    let body = json::text(request.body);
     let mut facts = match json::fields(&body, ["type", "event_id", "challenge", "event"]) {
         None => Facts::named(None, form_type(request.body).as_deref()),
         Some([outer, id, challenge, event]) => {

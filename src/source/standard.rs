@@ -15,7 +15,7 @@ pub static KIND: Kind = Kind {
 };
 
 fn read(request: &Request) -> Result<Reading, Refusal> {
-    let body = String::from_utf8_lossy(request.body);
+    let body = json::text(request.body);
     // The specification says `type`; senders built on Svix also use the others.
     let types = json::fields(&body, ["type", "event_type", "eventType", "event"]).unwrap_or_default();
     let event_type = types.into_iter().find_map(json::string).map(Into::into);

@@ -15,7 +15,7 @@ pub static KIND: Kind = Kind {
 };
 
 fn read(request: &Request) -> Result<Reading, Refusal> {
-    let body = String::from_utf8_lossy(request.body);
+    let body = json::text(request.body);
     let [id, event_type] = json::fields(&body, ["id", "type"]).unwrap_or_default().map(json::string);
     Ok(Facts::named(id.as_deref(), event_type.as_deref()).into())
 }

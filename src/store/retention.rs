@@ -13,6 +13,10 @@ use crate::event::State;
 
 const BATCH: usize = 256;
 const BATCH_BYTES: usize = 8 << 20;
+/// While events arrive, removal leaves the writer to them for this long after a batch, unless so many came
+/// since the last one that it would fall behind.
+const BETWEEN_BATCHES: Duration = Duration::from_millis(20);
+const KEEPING_AHEAD: i64 = 200;
 /// An agent's position is kept at least this long after its last event.
 const POSITIONS_KEPT: Duration = Duration::from_secs(30 * 86_400);
 const POSITIONS_EVERY: Millis = 3_600_000;
@@ -77,9 +81,9 @@ impl Store {
     }
 
     async fn remove_events(&self, lease: &Lease, cutoff: Millis) -> Result<usize> {
-        let (mut after, mut removed) = (0, 0);
+        let (mut after, mut removed, mut newest_before) = (0, 0, i64::MAX);
         loop {
-            let batch = self.read(move |sql| aged(sql, after, cutoff)).await?;
+            let (batch, newest) = self.read(move |sql| Ok((aged(sql, after, cutoff)?, newest(sql)?))).await?;
             // Events are stored in the order of their age, give or take a clock's step.
             let Some(last) = batch.last().filter(|_| batch.iter().any(|event| event.old)) else {
                 return Ok(removed);
@@ -89,6 +93,10 @@ impl Store {
             if batch.iter().any(|event| event.removable) {
                 let work = move |txn: &mut Txn| lease.check(txn).and_then(|()| remove(txn, from, cutoff));
                 removed += self.0.writer.write(work).await?;
+                let arrived = newest - std::mem::replace(&mut newest_before, newest);
+                if (1..KEEPING_AHEAD).contains(&arrived) && self.health().usage.full.is_none() {
+                    tokio::time::sleep(BETWEEN_BATCHES).await;
+                }
             }
         }
     }
@@ -121,6 +129,10 @@ impl Store {
             }
         }
     }
+}
+
+fn newest(sql: &mut Sql) -> Result<i64> {
+    Ok(sql.value("SELECT id FROM events ORDER BY id DESC LIMIT 1", &[])?.unwrap_or(0))
 }
 
 fn aged(sql: &mut Sql, after: i64, cutoff: Millis) -> Result<Vec<Aged>> {
