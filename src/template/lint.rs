@@ -38,9 +38,11 @@ pub fn check(environment: &Environment, template: &Template) -> Result<(), Strin
                 "values have no methods, so no `.{name}()`: use a filter or a test, as in `text | lower` or \
                  `text is startingwith('a')`"
             ),
-            Instruction::SetAttr(name) if nests_itself(program, at) => format!(
-                "`.{name}` is put inside itself, which in a loop nests without end: to append, write \
-                 `ns.{name} = ns.{name} + [item]`"
+            // It is the one way to make a cycle, or to nest as deep as a sender's list is long. Fuel bounds
+            // neither, and both would overflow the stack.
+            Instruction::SetAttr(name) => format!(
+                "a namespace cannot be changed, so `.{name}` cannot be set: use `loop`, or filters such as `map`, \
+                 `sum` and `join`"
             ),
             Instruction::Include(_) | Instruction::LoadBlocks | Instruction::CallBlock(_) => {
                 "there are no other templates: remove `include`, `import`, `extends` and `block`".to_owned()
@@ -55,20 +57,6 @@ pub fn check(environment: &Environment, template: &Template) -> Result<(), Strin
 
 fn steps<'a, 's>(program: &'a Instructions<'s>) -> impl Iterator<Item = (u32, &'a Instruction<'s>)> {
     (0..).map_while(|at| Some((at, program.get(at)?)))
-}
-
-/// Whether the assignment that ends here is like `ns.all = [ns.all, item]`. Fuel does not bound depth, and a
-/// value nested as deep as a sender's list is long would overflow the stack.
-fn nests_itself(program: &Instructions, end: u32) -> bool {
-    use Instruction::*;
-    let mut back = (0..=end).rev().filter_map(|at| program.get(at));
-    let (Some(SetAttr(name)), Some(Lookup(_)), Some(BuildList(_) | BuildMap(_) | BuildTuple(_))) =
-        (back.next(), back.next(), back.next())
-    else {
-        return false;
-    };
-    back.take_while(|step| !matches!(step, EmitRaw(_) | Emit | StoreLocal(_) | SetAttr(_)))
-        .any(|step| matches!(step, GetAttr(read) if read == name))
 }
 
 fn unknown(what: &str, name: &str) -> String {

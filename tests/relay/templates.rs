@@ -100,9 +100,9 @@ async fn a_value_that_a_branch_puts_inside_quotes_is_never_sent() {
 
 #[tokio::test]
 async fn loops_and_variables_build_structure() {
-    let template = r#"{% set n = namespace(all=[]) %}{% set first = {"id": data.all[0]} %}
-        [{% for id in data.all %}{% set n.all = n.all + [id] %}{{ loop.cycle(id, 0) }},{% endfor %}
-        {{ n.all }}, {{ first }}, {{ data.all | join("/") }}]"#;
+    let template = r#"{% set first = {"id": data.all[0]} %}
+        [{% for id in data.all %}{{ loop.cycle(id, 0) }},{% endfor %}
+        {{ data.all | map("lower") }}, {{ first }}, {{ data.all | join("/") }}]"#;
     let made = render(template, &event(json!({ "all": ["a", "b"] }))).await;
     assert_eq!(made, Ok(json!(["a", 0, ["a", "b"], { "id": "a" }, "a/b"])));
 }
@@ -130,10 +130,10 @@ async fn a_large_body_can_be_filtered_and_printed_whole() {
 #[tokio::test]
 async fn work_and_memory_are_bounded() {
     let doubling = |step: &str| {
-        let start = "{% set n = namespace(v='ab') %}{% for _ in range(60) %}{% set n.v = ";
-        format!("{start}{step} %}}{{% endfor %}}{{{{ n.v }}}}")
+        let steps = format!("{{% set v = {step} %}}").repeat(60);
+        format!("{{% set v = 'ab' %}}{steps}{{{{ v }}}}")
     };
-    for template in [ENDLESS, &doubling("n.v ~ n.v"), &doubling("[n.v, n.v] | list"), "{{ 'x' * data.n }}"] {
+    for template in [ENDLESS, &doubling("v ~ v"), &doubling("[v, v] | list"), "{{ 'x' * data.n }}"] {
         let why = render(template, &event(json!({ "n": 90_000_000 }))).await.unwrap_err();
         assert!(why.contains("limit of work and memory"), "{template}: {why}");
     }
@@ -177,7 +177,7 @@ async fn check_finds_mistakes_even_in_a_branch_that_no_event_has_reached() {
         ("body", "{{ data.a ", "syntax error"),
         ("body", "{% if data.a %}\n{{ data.a | uper }}{% endif %}", "`uper`"),
         ("body", "{% macro m() %}{{ 1 | uper }}{% endmacro %}1", "`uper`"),
-        ("body", "{% set n = namespace() %}{% set n.all = [n.all, 1] %}1", "inside itself"),
+        ("body", "{% set n = namespace() %}{% set n.all = n %}{{ n }}", "cannot be changed"),
         ("body", "{% include 'other' %}", "no other templates"),
         ("body", r#"{"text": "Hello \" {{ name }}"}"#, "inside quotes"),
     ] {
