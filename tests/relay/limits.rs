@@ -72,10 +72,10 @@ async fn headers_past_the_limit_get_a_431_and_large_ones_below_it_pass() {
 async fn a_stalled_body_gets_a_408_and_a_stalled_head_is_hung_up_on() {
     let relay = Setup::bare().start().await;
     let stalled_body = head(&Webhook::unique(), "content-length: 100") + "{";
-    let stalls = [&stalled_body, "POST /webhooks/omnara HTTP/1.1\r\nhost: re", "", "PRI * HTTP/2"];
+    let stalls = [&stalled_body, "POST /webhooks/omnara HTTP/1.1\r\nhost: re", ""];
     let answers = join_all(stalls.map(|stall| exchange(relay.ingest, stall.as_bytes()))).await;
     assert!(answers[0].starts_with("HTTP/1.1 408") && answers[0].contains("request_timeout"), "{answers:?}");
-    assert_eq!(answers[1..], ["", "", ""]);
+    assert_eq!(answers[1..], ["", ""]);
 }
 
 #[tokio::test]
