@@ -64,6 +64,18 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
     }
 }
 
+/// The one variable in a path, refused in the API's own words.
+struct Named(String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Named {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let named = Path::from_request_parts(parts, state).await;
+        named.map(|Path(name)| Self(name)).map_err(|rejection| Error::invalid(rejection.body_text()))
+    }
+}
+
 /// A JSON object, refused in the API's own words.
 struct Given<T>(T);
 
@@ -98,14 +110,14 @@ async fn events(admin: Shared, Params(query): Params<EventQuery>) -> Result<Json
 /// One event, with its deliveries and attempts.
 #[utoipa::path(get, path = "/api/v1/events/{id}", params(("id" = String, Path, description = "An event id or a webhook id")),
     responses((status = 200, body = Event), (status = "default", body = ErrorBody)))]
-async fn event(admin: Shared, Path(id): Path<String>) -> Result<Json<Event>> {
+async fn event(admin: Shared, Named(id): Named) -> Result<Json<Event>> {
     admin.event(&id).await.map(Json)
 }
 
 /// The bytes that were received, as an attachment.
 #[utoipa::path(get, path = "/api/v1/events/{id}/body", params(("id" = String, Path, description = "An event id or a webhook id")),
     responses((status = 200, content_type = "application/octet-stream"), (status = "default", body = ErrorBody)))]
-async fn body(admin: Shared, Path(id): Path<String>) -> Result<Response> {
+async fn body(admin: Shared, Named(id): Named) -> Result<Response> {
     let stored = admin.whole_event(&id).await?;
     let extension =
         if stored.event.content_type().is_some_and(|kind| kind.contains("json")) { "json" } else { "bin" };
@@ -135,14 +147,14 @@ async fn gaps(admin: Shared, Params(query): Params<PageQuery>) -> Result<Json<Pa
 /// Holds a target's events until it is resumed, across restarts.
 #[utoipa::path(post, path = "/api/v1/targets/{name}/pause", params(("name" = String, Path)),
     responses((status = 200, body = Paused), (status = "default", body = ErrorBody)))]
-async fn pause(admin: Shared, Path(name): Path<String>) -> Result<Json<Paused>> {
+async fn pause(admin: Shared, Named(name): Named) -> Result<Json<Paused>> {
     admin.set_paused(&name, true).await.map(Json)
 }
 
 /// Lets a paused target's events flow.
 #[utoipa::path(post, path = "/api/v1/targets/{name}/resume", params(("name" = String, Path)),
     responses((status = 200, body = Paused), (status = "default", body = ErrorBody)))]
-async fn resume(admin: Shared, Path(name): Path<String>) -> Result<Json<Paused>> {
+async fn resume(admin: Shared, Named(name): Named) -> Result<Json<Paused>> {
     admin.set_paused(&name, false).await.map(Json)
 }
 

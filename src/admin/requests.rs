@@ -106,7 +106,8 @@ impl Selection {
                 "there are over 10,000 ids: send them in several requests, or use filters",
             ));
         }
-        Ok(Filter { ids: self.ids.clone(), ..self.filter(now)? })
+        let ids = self.ids.as_ref().map(|ids| ids.iter().map(|id| id.trim().into()).collect());
+        Ok(Filter { ids, ..self.filter(now)? })
     }
 }
 

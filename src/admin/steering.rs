@@ -54,6 +54,9 @@ impl Admin {
     async fn steer(&self, verb: &'static str, action: Action, selection: &Selection) -> Result<Matched> {
         let (filter, dry_run) = (selection.checked_filter(self.clock.now())?, selection.dry_run);
         let within = cursor(&selection.cursor)?.map_or(1..=i64::MAX, |[first, last]| first..=last);
+        if selection.limit == Some(0) {
+            return Err(Error::invalid("limit must be at least 1"));
+        }
         let (store, limit) = (self.store.clone(), selection.limit.unwrap_or(usize::MAX));
         // On a task of its own, so that a client that hangs up does not leave it half done.
         let done = tokio::spawn(async move { store.steer(filter, action, within, limit, dry_run).await });

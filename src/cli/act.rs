@@ -1,10 +1,9 @@
 //! `pause`, `resume`, `replay`, `cancel`, `drain`, `backup` and `backfill`.
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use bytes::Bytes;
 use http::Method;
 
 use super::args::{self, Bulk, Filters};
@@ -50,10 +49,8 @@ struct Job {
 
 impl Job {
     async fn count(route: &'static str, bulk: Bulk, new_id: bool, to: Option<String>) -> Result<Self> {
+        let narrowed = bulk.filters.any() || to.is_some();
         let Filters { source, event_type, agent, target, state, since, until } = bulk.filters;
-        let narrowed = [&source, &event_type, &agent, &target, &state, &since, &until, &to]
-            .iter()
-            .any(|it| it.is_some());
         if !narrowed && bulk.ids.is_empty() && !bulk.all && !bulk.dry_run {
             return Err(usage(format!(
                 "say what to {route}: give ids, or a filter such as --state dead, or --all"
@@ -125,6 +122,10 @@ pub async fn cancel(args::Cancel { yes, bulk }: args::Cancel) -> Result<()> {
             counted(job.found.matched, "event")
         )?;
         let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
+        if !std::io::stdin().is_terminal() {
+            // No echo has ended the question's line.
+            writeln!(std::io::stderr())?;
+        }
         ensure!(
             ["y", "yes"].contains(&&*answer.trim().to_lowercase()),
             "nothing was canceled. Answer y, or pass --yes"
@@ -156,7 +157,7 @@ pub async fn backup(args::Backup { file, remote }: args::Backup) -> Result<()> {
     ensure!(!file.exists(), "{} exists already: name a new file, or remove that one", file.display());
     // Under another name until it is whole, so that half a backup is never taken for one.
     let mut draft = tempfile::NamedTempFile::new_in(file.with_file_name(".")).with_context(cannot_write)?;
-    let mut answer = api.call(Method::POST, "backup", Bytes::new()).await?;
+    let mut answer = api.download(Method::POST, "backup").await?;
     let length =
         answer.head.headers.get(http::header::CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse().ok());
     let bar = progress("Copying", length.unwrap_or(0), "{bytes}/{total_bytes}");
@@ -170,6 +171,7 @@ pub async fn backup(args::Backup { file, remote }: args::Backup) -> Result<()> {
         .as_file()
         .sync_all()
         .and_then(|()| Ok(draft.persist_noclobber(&file)?))
+        .and_then(|_| std::fs::File::open(file.with_file_name("."))?.sync_all())
         .with_context(cannot_write)?;
     if api.json {
         return Ok(print_json(

@@ -200,6 +200,13 @@ pub struct Filters {
     pub until: Option<String>,
 }
 
+impl Filters {
+    pub fn any(&self) -> bool {
+        let Self { source, event_type, agent, target, state, since, until } = self;
+        [source, event_type, agent, target, state, since, until].iter().any(|it| it.is_some())
+    }
+}
+
 /// Fixed here, so that it means the same in each request of a long job.
 fn moment(text: &str) -> Result<String, &'static str> {
     crate::admin::requests::moment(text, Clock::default().now()).map(rfc3339)
@@ -286,7 +293,7 @@ pub struct Replay {
     /// Send under a new webhook-id, past a receiver that dedupes on it
     #[arg(long)]
     pub new_id: bool,
-    /// Give the events to this target, if it never had them
+    /// Give the events to this target if it never had them, whatever its own filters say
     #[arg(long, value_name = "TARGET")]
     pub to: Option<String>,
     #[command(flatten)]

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::header::{AUTHORIZATION, CONTENT_DISPOSITION, CONTENT_TYPE};
 use http::{Method, Request, StatusCode};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
@@ -69,7 +69,7 @@ impl Api {
         Ok((!self.json).then_some(got.value))
     }
 
-    pub async fn call(&self, method: Method, path: &str, body: Bytes) -> Result<Answer> {
+    async fn call(&self, method: Method, path: &str, body: Bytes) -> Result<Answer> {
         let (relay, patience) = (&self.client.endpoint, if method == Method::GET { TO_LOOK } else { TO_ACT });
         let mut request = Request::builder()
             .method(method)
@@ -107,13 +107,20 @@ impl Api {
         let mut body = Vec::new();
         answer.read(&mut body, usize::MAX, TO_LOOK).await?;
         let json = String::from_utf8_lossy(&body).into_owned();
-        let value = serde_json::from_str(&json).ok().with_context(|| {
-            format!(
-                "{} answered {}, but not as hookhold's admin API does: check --admin",
-                self.client.endpoint, answer.head.status
-            )
-        })?;
+        let value = serde_json::from_str(&json).ok().with_context(|| self.stranger(&answer))?;
         Ok(Got { value, json })
+    }
+
+    /// Only an attachment will do: a proxy's login page must not be saved as a backup.
+    pub async fn download(&self, method: Method, path: &str) -> Result<Answer> {
+        let answer = self.call(method, path, Bytes::new()).await?;
+        ensure!(answer.head.headers.contains_key(CONTENT_DISPOSITION), self.stranger(&answer));
+        Ok(answer)
+    }
+
+    fn stranger(&self, answer: &Answer) -> String {
+        let (relay, status) = (&self.client.endpoint, answer.head.status);
+        format!("{relay} answered {status}, but not as hookhold's admin API does: check --admin")
     }
 }
 

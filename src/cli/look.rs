@@ -4,7 +4,6 @@ use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use bytes::Bytes;
 use http::Method;
 
 use super::args::{Events, Filters, List, Show, Tail};
@@ -41,25 +40,24 @@ fn print_page<T, const N: usize>(
 
 pub async fn events(Events { list, filters }: Events) -> Result<()> {
     let api = list.remote.client()?;
+    let none = match filters.any() || list.cursor.is_some() {
+        true => "No stored event matches.",
+        false => "No event is stored. `hookhold send` posts a sample.",
+    };
     let page = api
         .get("events", &EventQuery { limit: Some(list.limit), cursor: list.cursor, ..query(filters) })
         .await?;
     let header = ["ID", "RECEIVED", "SOURCE", "TYPE", "AGENT", "DELIVERIES"];
-    print_page(
-        api.unless_json(page)?,
-        "No stored event matches. `hookhold send` posts a sample.",
-        header,
-        |it: &Event| {
-            [
-                it.id.clone(),
-                ago(&it.received_at),
-                it.source.clone(),
-                text::line(&it.event_type, 40),
-                agent(it),
-                deliveries(it),
-            ]
-        },
-    )
+    print_page(api.unless_json(page)?, none, header, |it: &Event| {
+        [
+            it.id.clone(),
+            ago(&it.received_at),
+            it.source.clone(),
+            text::line(&it.event_type, 40),
+            agent(it),
+            deliveries(it),
+        ]
+    })
 }
 
 fn agent(event: &Event) -> String {
@@ -140,8 +138,7 @@ fn print_delivery(it: &Delivery) -> Result<()> {
 
 /// Exact into a file or a pipe, and tamed onto a terminal.
 async fn print_body(api: &Api, path: &str) -> Result<()> {
-    let (mut answer, mut body) =
-        (api.call(Method::GET, &format!("{path}/body"), Bytes::new()).await?, Vec::new());
+    let (mut answer, mut body) = (api.download(Method::GET, &format!("{path}/body")).await?, Vec::new());
     answer.read(&mut body, usize::MAX, Duration::from_secs(600)).await?;
     if std::io::stdout().is_terminal() {
         return Ok(say!("{}", tame_lines(&String::from_utf8_lossy(&body)))?);
@@ -151,6 +148,12 @@ async fn print_body(api: &Api, path: &str) -> Result<()> {
 
 pub async fn tail(Tail { remote, filters }: Tail) -> Result<()> {
     let (api, mut query) = (remote.client()?, query(filters));
+    if let Some(state) = query.state.as_ref().filter(|&state| state != "unrouted") {
+        writeln!(
+            std::io::stderr(),
+            "Each event is looked at once, as it comes. For those that are {state} later: hookhold events --state {state}"
+        )?;
+    }
     let (mut limit, mut pages) = if query.since.is_some() { (1000, TAIL_PAGES) } else { (TAIL_START, 1) };
     loop {
         // Taken first, so that a filter that matches nothing does not search the whole store each time.

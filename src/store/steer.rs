@@ -158,11 +158,12 @@ fn cancel(txn: &mut Txn, steps: &[&Step]) -> Result<()> {
 fn requeue(txn: &mut Txn, steps: &[&Step]) -> Result<()> {
     let (pending, ended): (Vec<&Step>, Vec<_>) =
         steps.iter().partition(|step| step.from == Some(State::Pending));
-    // A pending one keeps its round, so that an attempt now in flight still counts.
+    // A pending one keeps its round, so that an attempt now in flight still counts. `+ 0` keeps the planner
+    // from walking the index of all that is due.
     txn.sql.execute_each(
         "UPDATE deliveries SET due_at = -urgent, not_before = 0, failures = 0, failing_since = NULL, released = 0,
                                delayed_at = NULL
-         WHERE event = ?1 AND target = ?2 AND due_at IS NOT NULL",
+         WHERE event = ?1 AND target = ?2 AND due_at + 0 IS NOT NULL",
         pending.iter().map(|it| params![it.event.number, &it.destination.target]),
     )?;
     let entries = Vec::from_iter(ended.iter().map(|step| step.entry()));
