@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::args::Migrate;
-use super::output::{COUNTED, progress, say};
+use super::output::{COUNTED, progress, say, tame};
 use super::usage;
 use crate::Clock;
 use crate::event::text::counted;
@@ -34,14 +34,18 @@ pub async fn run(Migrate { from, to, ca_file }: Migrate) -> Result<()> {
     );
     let moved = from.transfer(&to, |so_far| bar.set_position(so_far.events as u64)).await;
     bar.finish_and_clear();
+    let targets = to.overview().await.map(|there| there.targets).unwrap_or_default();
     tokio::join!(from.close(), to.close());
     let moved = moved.context("the move is not finished; it is safe to run it again")?;
 
     say!(
-        "Moved {} into {place}; {} were there already.",
+        "Moved {} into {place}, and left out {} that it had already.",
         counted(moved.events - moved.known, "event"),
         moved.known
     )?;
+    for (name, _) in targets.iter().filter(|(_, counts)| counts.lane.paused) {
+        say!("{name} is paused there, until `hookhold resume {name}`.", name = tame(name))?;
+    }
     Ok(say!(
         "The directory still holds them all. Do not start a relay on it again, or what is pending will be sent twice."
     )?)

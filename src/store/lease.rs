@@ -17,6 +17,7 @@ const TERM_SECONDS: i64 = 10;
 const TRUSTED_FOR: Duration = Duration::from_secs(8);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
 const ASK_EVERY: Duration = Duration::from_millis(500);
+const GIVE_UP_WITHIN: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug)]
 pub struct Lease(Option<Arc<Term>>);
@@ -56,34 +57,39 @@ impl Store {
         if let Backend::Sqlite(_) = self.0.backend {
             return work(Lease(None)).await;
         }
-        while let Some(term) = stop.run_until_cancelled(self.wait_for(name)).await {
-            tracing::info!(work = name, "this replica takes over");
-            tokio::select! {
-                () = work(Lease(Some(term.clone()))) => {
-                    let give_up = move |txn: &mut Txn| {
-                        let statement = "DELETE FROM leases WHERE name = ?1 AND holder = ?2";
-                        txn.sql.execute(statement, &params![&term.name, &term.holder])
-                    };
-                    // If this fails, the lease runs out by itself.
-                    let _ = self.0.writer.write(give_up).await;
-                    return;
+        loop {
+            let (holder, trusted_until) = (random_id("replica"), Mutex::new(Instant::now()));
+            let term = Arc::new(Term { name: name.into(), holder, trusted_until });
+            if stop.run_until_cancelled(self.wait_for(&term)).await.is_some() {
+                tracing::info!(work = name, "this replica takes over");
+                tokio::select! {
+                    () = work(Lease(Some(term.clone()))) => {}
+                    () = self.keep(&term) => {
+                        tracing::warn!(work = name, "this replica lost its lease");
+                        continue;
+                    }
                 }
-                () = self.keep(&term) => tracing::warn!(work = name, "this replica lost its lease"),
             }
+            // Even if it was only waiting: its last request for the lease may have been granted unseen.
+            let give_up = move |txn: &mut Txn| {
+                let statement = "DELETE FROM leases WHERE name = ?1 AND holder = ?2";
+                txn.sql.execute(statement, &params![&term.name, &term.holder])
+            };
+            // If this fails, the lease runs out by itself.
+            let _ = tokio::time::timeout(GIVE_UP_WITHIN, self.0.writer.write(give_up)).await;
+            return;
         }
     }
 
-    async fn wait_for(&self, name: &str) -> Arc<Term> {
-        let holder = random_id("replica");
-        let term = Arc::new(Term { name: name.into(), holder, trusted_until: Mutex::new(Instant::now()) });
+    async fn wait_for(&self, term: &Arc<Term>) {
         loop {
             let asker = term.clone();
             let taken = self.read(move |sql| {
                 let statement = "SELECT 1 FROM leases WHERE name = ?1 AND holder <> ?2 AND expires_at > clock_timestamp()";
                 sql.value::<i64>(statement, &params![&asker.name, &asker.holder])
             });
-            if matches!(taken.await, Ok(None)) && matches!(self.extend(&term, TAKE).await, Ok(true)) {
-                return term;
+            if matches!(taken.await, Ok(None)) && matches!(self.extend(term, TAKE).await, Ok(true)) {
+                return;
             }
             tokio::time::sleep(ASK_EVERY).await;
         }

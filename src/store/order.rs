@@ -81,7 +81,7 @@ pub fn advance(txn: &mut Txn, agents: impl IntoIterator<Item = i64>) -> Result<(
         }
     }
     txn.sql.execute_each(
-        "UPDATE deliveries SET due_at = NULL, delayed_at = NULL WHERE event = ?1 AND target = ?2 AND agent IS NOT NULL",
+        "UPDATE deliveries SET due_at = NULL, delayed_at = NULL WHERE event = ?1 AND target = ?2 AND agent + 0 IS NOT NULL",
         displaced,
     )?;
     txn.sql.execute_each(

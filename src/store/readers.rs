@@ -11,15 +11,22 @@ use super::{Backend, Error, Result, Store, blocking};
 /// How many reads for people run at once. Lanes read beside these, and never queue behind them.
 const BROWSERS: usize = 4;
 const KEPT_IDLE: usize = 4;
+/// A server has few connections to give and each is slow to open, so there reads share this many, all kept.
+const POOLED: usize = 8;
 
 pub struct Readers {
     idle: Mutex<Vec<Box<dyn Session>>>,
     browsers: Arc<Semaphore>,
+    pool: Arc<Semaphore>,
 }
 
 impl Default for Readers {
     fn default() -> Self {
-        Self { idle: Mutex::default(), browsers: Arc::new(Semaphore::new(BROWSERS)) }
+        Self {
+            idle: Mutex::default(),
+            browsers: Arc::new(Semaphore::new(BROWSERS)),
+            pool: Arc::new(Semaphore::new(POOLED)),
+        }
     }
 }
 
@@ -49,7 +56,8 @@ impl Readers {
         let result = read(&mut Sql(&mut *session))?;
         session.end_read()?;
         let mut idle = self.idle.lock();
-        if idle.len() < KEPT_IDLE && !self.browsers.is_closed() {
+        let kept = if let Backend::Postgres(_) = backend { POOLED } else { KEPT_IDLE };
+        if idle.len() < kept && !self.browsers.is_closed() {
             idle.push(session);
         }
         Ok(result)
@@ -62,7 +70,15 @@ impl Store {
         read: impl FnOnce(&mut Sql) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let store = self.clone();
-        blocking(move || store.0.readers.read(&store.0.backend, read)).await
+        let turn = match self.0.backend {
+            Backend::Postgres(_) => self.0.readers.pool.clone().acquire_owned().await.ok(),
+            Backend::Sqlite(_) => None,
+        };
+        blocking(move || {
+            let _turn = turn;
+            store.0.readers.read(&store.0.backend, read)
+        })
+        .await
     }
 
     pub(super) async fn browse<T: Send + 'static>(

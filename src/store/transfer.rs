@@ -9,7 +9,7 @@ use super::positions::{self, Swept};
 use super::sql::{Row, Sql, params};
 use super::timeline::{self, Agents};
 use super::writer::Txn;
-use super::{DeliveryRecord, EventRecord, Result, Store, accept, claim, lanes, order, record, steer};
+use super::{DeliveryRecord, EventRecord, Result, Store, accept, claim, lanes, order, record, steer, tally};
 use crate::clock::Millis;
 use crate::event::{Arrival, Destination, Keys, State};
 
@@ -80,9 +80,17 @@ impl Store {
                 calls.iter().map(|(source, id)| params![source, id, now]),
             )?;
             // A retired sidecar's pause must not stop a target that replicas serve already.
+            let served = txn.sql.one_each(
+                "SELECT 1 FROM tallies WHERE counter = 'pending' AND name = ?1",
+                lanes.keys().map(|target| params![target]),
+                |_| Ok(()),
+            )?;
             txn.sql.execute_each(
                 "INSERT INTO lanes (target, paused) VALUES (?1, ?2) ON CONFLICT DO NOTHING",
-                lanes.iter().map(|(target, lane)| params![target, lane.paused]),
+                lanes
+                    .iter()
+                    .zip(served)
+                    .map(|((target, lane), served)| params![target, lane.paused && served.is_none()]),
             )
         };
         to.0.writer.write(merge).await.map(drop)
@@ -141,6 +149,13 @@ fn unpack(txn: &mut Txn, parcels: &[Parcel]) -> Result<usize> {
             params![at.number, &record.id, record.received_at, *superseded_at, record.duplicates]
         }),
     )?;
+    for (Parcel { arrival, record, .. }, at) in &landed {
+        txn.tallies.add(
+            tally::DUPLICATES,
+            &arrival.event.source,
+            if at.duplicate { 0 } else { record.duplicates },
+        );
+    }
     txn.sql.execute_each(
         accept::INSERT_KEY,
         landed.iter().flat_map(|(Parcel { record, keys, .. }, at)| {
@@ -186,6 +201,7 @@ fn restore_deliveries(txn: &mut Txn, all: &[(&EventRecord, &DeliveryRecord, Dest
     )?;
     for (event, delivery, _) in all {
         txn.tallies.shift(&delivery.target, Some(State::Pending), delivery.state, event.size);
+        txn.tallies.add(tally::ARRIVED, &delivery.target, (delivery.state == State::Delivered).into());
         txn.outbox.to(&delivery.target).wake = true;
     }
     let routed =

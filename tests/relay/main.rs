@@ -28,3 +28,6 @@ mod storage;
 mod templates;
 mod tls;
 mod upgrade;
+mod migrate;
+mod postgres;
+mod replicas;

@@ -27,8 +27,15 @@ pub fn for_arrays(statement: &str, types: &[&str]) -> Option<String> {
         }
         verb @ ("UPDATE" | "DELETE") => {
             let (head, condition) = statement.split_once("WHERE ")?;
-            let joiner = if verb == "UPDATE" { "FROM" } else { "USING" };
-            Some(format!("{head} {joiner} {given} WHERE {condition} RETURNING given.nth"))
+            let (joiner, table) = if verb == "UPDATE" { ("FROM", 1) } else { ("USING", 2) };
+            let table = head.split_whitespace().nth(table)?;
+            // Rows are found one by one and then changed by address. Offered a plain join, the planner may
+            // walk a whole index for each batch, if the table was small when it last looked.
+            let found =
+                format!("LATERAL (SELECT ctid AS place FROM {table} WHERE {condition} OFFSET 0) found");
+            Some(format!(
+                "{head} {joiner} {given}, {found} WHERE {table}.ctid = found.place RETURNING given.nth"
+            ))
         }
         _ => None,
     }

@@ -100,7 +100,7 @@ impl Engine for PostgresEngine {
     fn upkeep(&mut self, _: bool) -> bool {
         if !self.broken && self.measured_at.is_none_or(|at| at.elapsed() > MEASURE_EVERY) {
             let statement = "SELECT CAST(sum(pg_total_relation_size(oid)) AS BIGINT) FROM pg_class
-                             WHERE relkind = 'r' AND relnamespace = CAST(current_schema() AS regnamespace)";
+                             WHERE relkind = 'r' AND relnamespace = CAST(quote_ident(current_schema()) AS regnamespace)";
             if let Ok(Some(bytes)) = Sql(&mut self.session).value::<usize>(statement, &[]) {
                 (self.bytes, self.measured_at) = (bytes as u64, Some(Instant::now()));
             }

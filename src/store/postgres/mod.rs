@@ -7,10 +7,10 @@ mod batch;
 mod engine;
 mod listen;
 mod session;
+mod settings;
+mod trust;
 
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio_postgres::Config;
@@ -21,49 +21,12 @@ use super::engine::Engine;
 use super::notice::Board;
 use super::sql::{Sql, params};
 use super::{Error, Result};
-use crate::net::tls;
 use engine::PostgresEngine;
 use session::PostgresSession;
+pub use settings::PostgresSettings;
 
 const MIGRATIONS: &[&str] = &[include_str!("../../../schema/postgres/0001_outbox.sql")];
 const OLDEST_SERVER: i64 = 15_00_00;
-
-/// `Config` hides its password when printed.
-#[derive(Clone, Debug, PartialEq)]
-pub struct PostgresSettings {
-    config: Box<Config>,
-    ca_file: Option<PathBuf>,
-}
-
-impl PostgresSettings {
-    /// The error completes "the URL …", and never quotes it.
-    pub fn new(url: &str, ca_file: Option<PathBuf>) -> std::result::Result<Self, &'static str> {
-        // Whenever TLS is used the server's certificate and name are checked, which is what these ask for.
-        let url = url
-            .replace("sslmode=verify-full", "sslmode=require")
-            .replace("sslmode=verify-ca", "sslmode=require");
-        let mut config: Config = url.parse().ok().filter(|_| url.starts_with("postgres")).ok_or(
-            "is not a PostgreSQL URL that hookhold can read: write postgres://user:password@host/database, with \
-             special characters percent-encoded, and name any root certificate in ca_file",
-        )?;
-        if config.get_application_name().is_none() {
-            config.application_name("hookhold");
-        }
-        config.connect_timeout(Duration::from_secs(2)).tcp_user_timeout(Duration::from_secs(10));
-        config.keepalives_idle(Duration::from_secs(15));
-        Ok(Self { config: Box::new(config), ca_file })
-    }
-
-    /// Where it is, with no credentials.
-    pub fn place(&self) -> String {
-        let host = self.config.get_hosts().first().map_or_else(String::new, |host| match host {
-            tokio_postgres::config::Host::Tcp(name) => name.clone(),
-            tokio_postgres::config::Host::Unix(dir) => dir.display().to_string(),
-        });
-        let port = self.config.get_ports().first().unwrap_or(&5432);
-        format!("PostgreSQL at {host}:{port}/{}", self.config.get_dbname().unwrap_or_default())
-    }
-}
 
 #[derive(Clone)]
 struct Server {
@@ -79,12 +42,15 @@ pub struct Database {
 
 /// Blocks, on a thread that belongs to the runtime.
 pub fn open(settings: &PostgresSettings, board: Board) -> Result<(Database, PostgresEngine)> {
-    let tls = MakeRustlsConnect::new(tls::client(settings.ca_file.as_deref()).map_err(Error::Failed)?);
+    let tls = settings.trust.connector().map_err(Error::Failed)?;
     let server = Server { config: Arc::new((*settings.config).clone()), tls, runtime: Handle::current() };
     let opened =
         PostgresEngine::new(server.clone()).and_then(|mut engine| migrate(&mut engine).map(|()| engine));
     let engine =
         opened.map_err(|cause| Error::Failed(format!("cannot open {}: {cause}", settings.place())))?;
+    if settings.trusts_the_network() {
+        tracing::warn!("PostgreSQL's identity is not checked: add sslmode=verify-full to the store's url");
+    }
     let stop = CancellationToken::new();
     server.runtime.spawn(stop.clone().run_until_cancelled_owned(listen::listen(server.clone(), board)));
     Ok((Database { server, _listening: stop.drop_guard() }, engine))
@@ -104,16 +70,29 @@ fn migrate(engine: &mut PostgresEngine) -> Result<()> {
     if sql.value("SELECT CAST(current_setting('server_version_num') AS BIGINT)", &[])? < Some(OLDEST_SERVER) {
         return Err(Error::Failed("hookhold needs PostgreSQL 15 or later".into()));
     }
-    sql.execute("CREATE TABLE IF NOT EXISTS hookhold_migrations (version BIGINT PRIMARY KEY)", &[])?;
+    let encoding: String = sql.value("SELECT current_setting('server_encoding')", &[])?.unwrap_or_default();
+    if !["UTF8", "SQL_ASCII"].contains(&&*encoding) {
+        return Err(Error::Failed(format!(
+            "its encoding is {encoding}, which cannot hold every event: create the database with ENCODING 'UTF8'"
+        )));
+    }
+    let not_ours = |cause| {
+        Error::Failed(format!(
+            "{cause}. Give hookhold a database or a schema of its own, where it may create tables"
+        ))
+    };
+    // Asked first, since even IF NOT EXISTS needs the right to create, which a role may have lost since.
+    let statement =
+        "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'hookhold_migrations'";
+    if sql.value::<i64>(statement, &[])?.is_none() {
+        sql.execute("CREATE TABLE hookhold_migrations (version BIGINT PRIMARY KEY)", &[])
+            .map_err(not_ours)?;
+    }
     let version: i64 = sql.value("SELECT max(version) FROM hookhold_migrations", &[])?.unwrap_or(0);
     let known = usize::try_from(version).ok().filter(|&version| version <= MIGRATIONS.len());
     let applied = known.ok_or_else(|| Error::newer(version, MIGRATIONS.len()))?;
     for (at, migration) in MIGRATIONS.iter().enumerate().skip(applied) {
-        engine.script(migration).map_err(|cause| {
-            Error::Failed(format!(
-                "{cause}. Give hookhold a database or a schema of its own, where it may create tables"
-            ))
-        })?;
+        engine.script(migration).map_err(not_ours)?;
         engine
             .session()
             .execute("INSERT INTO hookhold_migrations (version) VALUES (?1)", &params![at + 1])?;

@@ -188,7 +188,14 @@ impl From<tokio_postgres::Error> for Error {
     fn from(error: tokio_postgres::Error) -> Self {
         // The server's detail can quote a row, and so a body.
         let Some(answer) = error.as_db_error() else {
-            return Self::Unavailable(format!("PostgreSQL cannot be reached: {}", text::causes(&error)));
+            let causes = text::causes(&error);
+            let remedy = match causes.contains("invalid peer certificate") {
+                true => {
+                    ". Name the server's root certificate in ca_file, and use a host name that its certificate has"
+                }
+                false => "",
+            };
+            return Self::Unavailable(format!("PostgreSQL cannot be reached: {causes}{remedy}"));
         };
         let message = format!("PostgreSQL says: {}", text::line(answer.message(), 300));
         // Connection, transaction state, resources, a lock not had in time, and an operator's doing.

@@ -1,7 +1,9 @@
 //! A real PostgreSQL server in a temporary directory.
 
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
@@ -15,12 +17,16 @@ pub struct Postgres {
     port: (TcpSocket, std::net::SocketAddr),
 }
 
+fn give_to_server(path: &Path) {
+    if rustix::process::geteuid().is_root() {
+        std::os::unix::fs::chown(path, Some(NOBODY), Some(NOBODY)).unwrap();
+    }
+}
+
 impl Postgres {
     pub fn start() -> Self {
         let server = Self { dir: tempfile::tempdir().unwrap(), port: super::port::reserve_port() };
-        if rustix::process::geteuid().is_root() {
-            std::os::unix::fs::chown(server.dir.path(), Some(NOBODY), Some(NOBODY)).unwrap();
-        }
+        give_to_server(server.dir.path());
         server.run(
             "initdb",
             &["--no-sync", "--no-locale", "--encoding=UTF8", "--auth=trust", "--username=relay"],
@@ -40,9 +46,27 @@ impl Postgres {
         self.run("pg_ctl", &[action, "--wait", "--mode=immediate", "--log=server.log", "-o", &options]);
     }
 
-    fn run(&self, program: &str, args: &[&str]) {
+    /// Restarts it with TLS.
+    pub fn serve_tls(&self, certificate: &str, key: &str) {
+        for (name, pem) in [("server.crt", certificate), ("server.key", key)] {
+            let file = self.dir.path().join("data").join(name);
+            std::fs::write(&file, pem).unwrap();
+            std::fs::set_permissions(&file, Permissions::from_mode(0o600)).unwrap();
+            give_to_server(&file);
+        }
+        self.sql("ALTER SYSTEM SET ssl = on");
+        self.control("restart");
+    }
+
+    /// What the statements print, with columns joined by `|`.
+    pub fn sql(&self, statements: &str) -> String {
+        self.run("psql", &["-XAtq", "-v", "ON_ERROR_STOP=1", "-c", statements, &self.url()])
+    }
+
+    fn run(&self, program: &str, args: &[&str]) -> String {
         let output = self.command(program).args(args).output().unwrap();
         assert!(output.status.success(), "{program} {args:?}: {output:?}");
+        String::from_utf8_lossy(&output.stdout).trim().to_owned()
     }
 
     fn command(&self, program: &str) -> Command {

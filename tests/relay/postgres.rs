@@ -1,0 +1,182 @@
+//! What is particular to PostgreSQL as a store: TLS, the schema, locks and plans.
+
+use std::sync::LazyLock;
+
+use rcgen::{BasicConstraints, CertificateParams, IsCa, Issuer, KeyPair};
+use serde_json::json;
+
+use crate::support::http::get;
+use crate::support::postgres::Postgres;
+use crate::support::{Receiver, Setup, Store, Webhook, timeline_event, tool_call_update, until};
+
+/// Its target is down.
+fn on(url: String) -> Setup {
+    static DOWN: LazyLock<Receiver> = LazyLock::new(Receiver::stopped);
+    Setup::to(&DOWN).on(&Store::Postgres(url))
+}
+
+async fn refusal(setup: &Setup) -> String {
+    let ran = setup.run(&["serve"]).await;
+    assert_eq!(ran.code, 1, "{ran:?}");
+    ran.stderr
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn sslmode_checks_as_much_of_the_certificate_as_it_does_for_libpq() {
+    let (server, dir) = (Postgres::start(), tempfile::tempdir().unwrap());
+    let with = |host: &str, query: &str| on(format!("{}?{query}", server.url().replace("127.0.0.1", host)));
+    let encrypted = async |setup: Setup| {
+        let relay = setup.start().await;
+        let ssl = server.sql(
+            "SELECT ssl FROM pg_stat_ssl JOIN pg_stat_activity USING (pid)
+             WHERE application_name = 'hookhold' ORDER BY backend_start DESC LIMIT 1",
+        );
+        relay.stop().await;
+        ssl == "t"
+    };
+    assert!(refusal(&with("localhost", "sslmode=require")).await.contains("does not support TLS"));
+
+    let authority = |name: &str| {
+        let mut params = CertificateParams::new(["localhost".to_owned()]).unwrap();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(rcgen::DnType::CommonName, name);
+        let (key, file) = (KeyPair::generate().unwrap(), dir.path().join(name).display().to_string());
+        std::fs::write(&file, params.self_signed(&key).unwrap().pem()).unwrap();
+        (file, params, key)
+    };
+    let ((root, params, root_key), (other, ..)) = (authority("root"), authority("other"));
+    let (self_signed, key) =
+        ((std::fs::read_to_string(&root).unwrap(), root_key.serialize_pem()), KeyPair::generate().unwrap());
+    let issued = CertificateParams::new(["localhost".to_owned()]).unwrap();
+    let issued = issued.signed_by(&key, &Issuer::new(params, root_key)).unwrap();
+
+    for (certificate, key) in [self_signed, (issued.pem(), key.serialize_pem())] {
+        server.serve_tls(&certificate, &key);
+        let ca_file = format!("store.ca_file = '{root}'");
+        assert!(!encrypted(with("localhost", "sslmode=disable")).await);
+        for accepted in [
+            with("127.0.0.1", ""),
+            with("127.0.0.1", "sslmode=require"),
+            with("127.0.0.1", &format!("sslmode=verify-ca&sslrootcert={root}")),
+            with("localhost", "").with(&ca_file),
+        ] {
+            assert!(encrypted(accepted).await);
+        }
+        for refused in [
+            with("localhost", "sslmode=verify-full"),
+            with("localhost", &format!("sslmode=require&sslrootcert={other}")),
+            with("127.0.0.1", "").with(&ca_file),
+        ] {
+            let said = refusal(&refused).await;
+            assert!(said.contains("root certificate in ca_file"), "{said}");
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_database_that_will_not_do_is_refused_with_the_remedy_and_without_the_password() {
+    let server = Postgres::start();
+    on(server.url()).start().await.stop().await;
+    server.sql("INSERT INTO hookhold_migrations VALUES (999); CREATE ROLE guest LOGIN");
+    server.sql("CREATE SCHEMA taken; CREATE TABLE taken.events (id INT)");
+    server.sql("CREATE DATABASE latin ENCODING 'LATIN1' TEMPLATE template0");
+    server.sql("CREATE DATABASE empty");
+    let url = server.url().replace("relay@", "relay:hidden@");
+    let base = url.trim_end_matches("postgres");
+    for (url, remedy) in [
+        (url.clone(), "newer version of hookhold"),
+        (format!("{url}?options=-csearch_path%3Dtaken"), "schema of its own"),
+        (format!("{url}?options=-csearch_path%3Dabsent"), "schema of its own"),
+        (format!("{base}empty").replace("relay:", "guest:"), "schema of its own"),
+        (format!("{base}latin"), "ENCODING 'UTF8'"),
+        (format!("{base}absent"), "does not exist"),
+    ] {
+        let said = refusal(&on(url)).await;
+        assert!(said.contains(remedy) && !said.contains("hidden"), "{said}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn relays_in_schemas_of_their_own_share_nothing() {
+    let (server, webhook) = (Postgres::start(), Webhook::unique());
+    server.sql(r#"CREATE SCHEMA one; CREATE SCHEMA "Two""#);
+    for schema in ["one", "%22Two%22"] {
+        let relay = on(format!("{}?options=-csearch_path%3D{schema}", server.url())).start().await;
+        relay.accept(&webhook).await;
+        until("it knows its size", async || relay.look("status").await["store"]["bytes"] != 0).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_database_that_hangs_gets_senders_a_503_and_not_a_wait() {
+    let server = Postgres::start();
+    let relay = on(server.url()).start().await;
+    let (client, connection) = tokio_postgres::connect(&server.url(), tokio_postgres::NoTls).await.unwrap();
+    tokio::spawn(connection);
+    client.batch_execute("BEGIN; LOCK TABLE events").await.unwrap();
+    let webhook = Webhook::unique();
+    assert_eq!(relay.post(&webhook).await.refusal(), (503, "unavailable".into()));
+    client.batch_execute("ROLLBACK").await.unwrap();
+    until("it is ready", async || get(relay.ingest, "/readyz").await.status == 200).await;
+    assert_eq!(relay.post(&webhook).await.status, 200);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_writer_that_is_stuck_with_the_lock_is_put_out() {
+    let server = Postgres::start();
+    let relay = on(server.url()).start().await;
+    let (client, connection) = tokio_postgres::connect(&server.url(), tokio_postgres::NoTls).await.unwrap();
+    tokio::spawn(connection);
+    client
+        .batch_execute("BEGIN; SELECT pg_advisory_xact_lock(hashtextextended('hookhold public', 0))")
+        .await
+        .unwrap();
+    until("it stores again", async || relay.post(&Webhook::unique()).await.status == 200).await;
+    assert!(client.batch_execute("COMMIT").await.is_err());
+}
+
+/// The planner last looked while the tables were small, as it has when a burst meets a quiet relay.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs PostgreSQL"]
+async fn the_rows_read_for_an_event_do_not_grow_with_the_store() {
+    const BURST: u64 = 1500;
+    let (server, app, ordered) = (Postgres::start(), Receiver::start(), Receiver::start());
+    server.sql("ALTER SYSTEM SET autovacuum = off");
+    server.control("restart");
+    let setup = Setup::to(&app).on(&Store::Postgres(server.url()));
+    let relay = setup
+        .with(&format!("targets.ordered = {{ url = '{}', order = 'agent' }}", ordered.url()))
+        .start()
+        .await;
+    let event = |n: u64| match n % 3 {
+        0 => Webhook::new(tool_call_update(&format!("call_{n}"), "ready")),
+        _ => Webhook::new(timeline_event("model_output", &format!("agent{}", n / 3), n % 3)),
+    };
+    relay.accept_all(&Vec::from_iter((0..6).map(event))).await;
+    relay.drain().await;
+    server.sql("VACUUM ANALYZE");
+
+    relay.act("targets/app/pause", json!({})).await;
+    let burst = Vec::from_iter((6..BURST).map(event));
+    relay.accept_all(&burst).await;
+    relay.accept_all(&burst[..300]).await;
+    for action in ["replay", "cancel", "replay"] {
+        relay.act(action, json!({ "target": "app" })).await;
+    }
+    relay.act("targets/app/resume", json!({})).await;
+    relay.drain().await;
+    relay.stop().await;
+    let connected = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'hookhold'";
+    until("its counts are in", async || server.sql(connected) == "0").await;
+    let greedy = server.sql(&format!(
+        "SELECT indexrelname, idx_scan, idx_tup_fetch FROM pg_stat_user_indexes WHERE idx_tup_fetch > {0}
+         UNION ALL SELECT relname, seq_scan, seq_tup_read FROM pg_stat_user_tables WHERE seq_tup_read > {0}",
+        BURST * 40
+    ));
+    assert_eq!(greedy, "");
+}
