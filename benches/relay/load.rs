@@ -25,13 +25,23 @@ pub struct Load {
     /// Events a second. Without it, as fast as acks return.
     pub rate: Option<u32>,
     pub agents: usize,
+    /// Above 1, each agent's timeline starts with a hole.
+    pub first_sequence: usize,
     pub body_bytes: usize,
     pub random_ids: bool,
 }
 
 impl Default for Load {
     fn default() -> Self {
-        Self { events: 5_000_000, seconds: 10, rate: None, agents: 1000, body_bytes: 700, random_ids: false }
+        Self {
+            events: 5_000_000,
+            seconds: 10,
+            rate: None,
+            agents: 1000,
+            first_sequence: 1,
+            body_bytes: 700,
+            random_ids: false,
+        }
     }
 }
 
@@ -147,8 +157,10 @@ fn request(key: &Hmac<sha2::Sha256>, number: usize, load: &Load, padding: &str) 
     let (seconds, noise) = (now.as_secs(), fastrand::u128(..));
     // As a UUIDv7 does, the id starts with the time.
     let id = format!("{:036x}", if load.random_ids { noise } else { now.as_millis() << 80 | noise >> 48 });
-    let (agent, sequence) =
-        (fastrand::Rng::with_seed((number % load.agents) as u64).u128(..) >> 24, number / load.agents + 1);
+    let (agent, sequence) = (
+        fastrand::Rng::with_seed((number % load.agents) as u64).u128(..) >> 24,
+        number / load.agents + load.first_sequence,
+    );
     let body = format!(
         concat!(
             r#"{{"event":"model_output","data":{{"id":"evt_{0:026x}","org_id":"org_{1:026}","project_id":"proj_{1:026}","#,

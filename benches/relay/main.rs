@@ -57,7 +57,12 @@ async fn run(case: &str) -> Result<()> {
         "random-ids" => steady(Load { random_ids: true, ..usual }, 1, "").await,
         "ordered" => steady(usual, 1, ordered).await,
         "many-agents" => {
-            steady(Load { agents: 100_000, events: 200_000, seconds: 120, ..usual }, 1, ordered).await
+            steady(
+                Load { agents: 100_000, first_sequence: 2, events: 200_000, seconds: 120, ..usual },
+                1,
+                ordered,
+            )
+            .await
         }
         "three-targets" => steady(usual, 3, "").await,
         "idle" => idle().await,

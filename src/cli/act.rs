@@ -36,7 +36,10 @@ pub async fn resume(args::Resume { target, remote, .. }: args::Resume) -> Result
             .is_some(),
         None => api.unless_json(api.post::<Status>("ingest/resume", &()).await?)?.is_some(),
     };
-    Ok(done.then(|| say!("Resumed {}.", target.as_deref().unwrap_or("intake"))).unwrap_or(Ok(()))?)
+    if done {
+        say!("Resumed {}.", target.as_deref().unwrap_or("intake"))?;
+    }
+    Ok(())
 }
 
 /// A bulk action, counted and ready to run.
@@ -145,7 +148,10 @@ pub async fn drain(args::Drain { timeout, stop_ingest, remote }: args::Drain) ->
             bar.finish_and_clear();
             let shown = api.unless_json(got)?.is_some();
             ensure!(pending == 0, "the time is up, with {pending} still pending. `hookhold status` says why");
-            return Ok(shown.then(|| say!("Nothing is pending.")).unwrap_or(Ok(()))?);
+            if shown {
+                say!("Nothing is pending.")?;
+            }
+            return Ok(());
         }
         bar.set_length(bar.length().unwrap_or(0).max(pending));
         bar.set_position(bar.length().unwrap_or(0) - pending);

@@ -241,25 +241,3 @@ async fn a_tool_call_update_waits_for_no_hole() {
     }
     assert!(app.wait_for_taken(2).await.iter().all(|it| it.json()["event"] == "tool_call_update"));
 }
-
-#[cfg(target_os = "linux")]
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "needs several minutes"]
-async fn memory_does_not_grow_with_100_000_agents() {
-    let app = Receiver::start();
-    let relay = ordered(&app, &Store::Sqlite).start().await;
-    let mut resident_kib = Vec::new();
-    for batch in 0..10 {
-        // One in ten is delivered, and the rest wait at a hole.
-        let webhook = |agent| event(&format!("agt_{batch}_{agent}"), if agent % 10 == 0 { 1 } else { 2 });
-        relay.accept_all(&Vec::from_iter((0..10_000).map(webhook))).await;
-        let status =
-            std::fs::read_to_string(format!("/proc/{}/status", relay.pid().as_raw_nonzero())).unwrap();
-        let line = status.lines().find(|line| line.starts_with("RssAnon:")).unwrap();
-        resident_kib.push(line.split_whitespace().nth(1).unwrap().parse::<i64>().unwrap());
-    }
-    relay.wait_for("/targets/app/pending", 90_000).await;
-    println!("resident KiB after each 10,000 agents: {resident_kib:?}");
-    // SQLite's page cache fills during the first half.
-    assert!(resident_kib[9] - resident_kib[4] < 4096, "{resident_kib:?}");
-}
