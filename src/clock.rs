@@ -77,3 +77,12 @@ pub(crate) fn spoken(seconds: i64) -> String {
         rest => format!("{}{} {rest}{}", seconds / large.0, large.1, small.1),
     }
 }
+
+/// An RFC 3339 time as `3m 20s ago` or `in 5s`.
+pub(crate) fn relative(time: &str, now: Millis) -> String {
+    match (now - parse_rfc3339(time).unwrap_or(now)) / 1000 {
+        0 => "just now".into(),
+        past @ 1.. => format!("{} ago", spoken(past)),
+        future => format!("in {}", spoken(-future)),
+    }
+}

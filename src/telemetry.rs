@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 use std::sync::LazyLock;
 
-use metrics::{describe_counter, describe_gauge, describe_histogram};
+use metrics::{describe_counter, describe_histogram};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -54,19 +54,4 @@ fn describe() {
     describe_histogram!("hookhold_commit_duration_seconds", "One commit, with its sync.");
     describe_histogram!("hookhold_attempt_duration_seconds", "One request to a target.");
     describe_histogram!("hookhold_delivery_latency_seconds", "From an event's receipt to its delivery.");
-    describe_gauge!("hookhold_deliveries_pending", "Deliveries not yet made.");
-    describe_gauge!("hookhold_deliveries_dead", "Deliveries given up on, and kept for replay.");
-    describe_gauge!("hookhold_oldest_pending_seconds", "Age of the oldest event with a pending delivery.");
-    describe_gauge!("hookhold_target_held_bytes", "Bodies of pending and dead deliveries.");
-    describe_gauge!("hookhold_lane_state", "1 for the state that the target's lane is in.");
-    describe_gauge!("hookhold_events_unrouted", "Stored events that no target takes.");
-    describe_gauge!("hookhold_gaps", "Ranges missing from agents' timelines.");
-    describe_gauge!("hookhold_gap_events", "Events missing from agents' timelines.");
-    describe_gauge!("hookhold_backfill_failing", "1 if the last sweep of Omnara's API failed.");
-    describe_gauge!("hookhold_store_bytes", "Size of the database.");
-    describe_gauge!("hookhold_store_wal_bytes", "Size of SQLite's write-ahead log.");
-    describe_gauge!("hookhold_store_max_bytes", "The max_size setting, or 0 for none.");
-    describe_gauge!("hookhold_store_disk_free_bytes", "Free space on the data directory's disk.");
-    describe_gauge!("hookhold_store_nearly_full", "1 if the store is near max_size or the end of its disk.");
-    describe_gauge!("hookhold_ready", "1 if events can be stored.");
 }

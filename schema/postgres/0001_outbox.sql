@@ -23,6 +23,7 @@ CREATE TABLE events (
 
 CREATE UNIQUE INDEX events_by_webhook_id ON events (webhook_id, source, verified);
 CREATE INDEX events_by_agent ON events (era, agent, sequence) WHERE agent IS NOT NULL;
+CREATE INDEX events_unrouted ON events (id) WHERE unrouted = 1;
 CREATE INDEX events_by_moved_id ON events (moved_id) WHERE moved_id IS NOT NULL;
 
 CREATE TABLE bodies (
@@ -88,6 +89,7 @@ CREATE TABLE lanes (
     target        TEXT PRIMARY KEY,
     paused        BIGINT  NOT NULL DEFAULT 0,
     holding       BIGINT  NOT NULL DEFAULT 0,
+    quiet_until   BIGINT,
     last_error    TEXT,
     last_error_at BIGINT,
     stalled_ms    BIGINT  NOT NULL DEFAULT 0,
@@ -120,6 +122,7 @@ CREATE TABLE gaps (
 );
 
 CREATE INDEX gaps_by_age ON gaps (source, opened_at, agent, low) WHERE low > 1;
+
 CREATE TABLE turns (
     agent  BIGINT  NOT NULL,
     target TEXT    NOT NULL,

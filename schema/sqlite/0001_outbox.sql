@@ -29,6 +29,7 @@ CREATE UNIQUE INDEX events_by_webhook_id ON events (webhook_id, source, verified
 -- Led by the agent, this index would dirty one page for each event in a commit. Led by the era, all new
 -- entries fall in the same few pages, and a look-up tries each era in which the agent was active.
 CREATE INDEX events_by_agent ON events (era, agent, sequence) WHERE agent IS NOT NULL;
+CREATE INDEX events_unrouted ON events (id) WHERE unrouted = 1;
 CREATE INDEX events_by_moved_id ON events (moved_id) WHERE moved_id IS NOT NULL;
 
 CREATE TABLE bodies (
@@ -99,6 +100,8 @@ CREATE TABLE lanes (
     target        TEXT PRIMARY KEY,
     paused        INTEGER NOT NULL DEFAULT 0,
     holding       INTEGER NOT NULL DEFAULT 0,
+    -- While it holds: the end of the target's Retry-After.
+    quiet_until   INTEGER,
     last_error    TEXT,
     last_error_at INTEGER,
     -- Time spent paused or holding, which no delivery is charged for: in all, and since when if still so.

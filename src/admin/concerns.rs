@@ -1,7 +1,9 @@
 //! What an operator should know first, in plain words. `status` and the dashboard both lead with it.
 
+use std::fmt;
+
 use super::views::{LaneState, Rejection, SourceStatus, Status, TargetStatus};
-use crate::clock::{Millis, parse_rfc3339, spoken};
+use crate::clock::{Millis, parse_rfc3339, relative, spoken};
 use crate::event::text::counted;
 
 /// A refusal older than this is history.
@@ -11,12 +13,39 @@ const SLOW_SECONDS: f64 = 60.0;
 
 pub struct Concern {
     pub what: String,
-    /// The arguments of the `hookhold` command that mends it, or tells more.
-    pub command: Option<String>,
+    pub remedy: Option<Remedy>,
 }
 
-fn concern(what: String, command: impl Into<Option<String>>) -> Concern {
-    Concern { what, command: command.into() }
+/// What mends it, or tells more. It is shown as the arguments of a `hookhold` command.
+pub enum Remedy {
+    Rejections,
+    Gaps,
+    Backfill,
+    Show(String),
+    Resume(String),
+    ReplayDead(String),
+    /// A state, and a target.
+    List(&'static str, String),
+    ListUnrouted(String),
+}
+
+impl fmt::Display for Remedy {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Rejections => write!(f, "rejections"),
+            Self::Gaps => write!(f, "gaps"),
+            Self::Backfill => write!(f, "backfill"),
+            Self::Show(id) => write!(f, "show {id}"),
+            Self::Resume(target) => write!(f, "resume {target}"),
+            Self::ReplayDead(target) => write!(f, "replay --state dead --target {target}"),
+            Self::List(state, target) => write!(f, "events --state {state} --target {target}"),
+            Self::ListUnrouted(source) => write!(f, "events --state unrouted --source {source}"),
+        }
+    }
+}
+
+fn concern(what: String, remedy: impl Into<Option<Remedy>>) -> Concern {
+    Concern { what, remedy: remedy.into() }
 }
 
 impl Status {
@@ -29,13 +58,12 @@ impl Status {
             all.push(concern("The store is nearly full. When it is, every source is refused".into(), None));
         }
         let recent = |it: &&Rejection| parse_rfc3339(&it.at).is_some_and(|at| now - at < LATELY);
-        if let Some(it) = rejections
-            .iter()
-            .take_while(recent)
-            .find(|it| it.source.is_some() && it.status != 405 && it.status < 500)
-        {
+        // A scanner's 404 has no webhook id, and a sender's with a mistyped URL has.
+        let by_a_sender = |it: &&Rejection| it.source.is_some() || it.webhook_id.is_some();
+        let mut lately = rejections.iter().take_while(recent).filter(by_a_sender);
+        if let Some(it) = lately.find(|it| it.status != 405 && it.status < 500) {
             let what = format!("Requests to {} are being refused: {}", it.path, it.hint);
-            all.push(concern(what, "rejections".to_owned()));
+            all.push(concern(what, Remedy::Rejections));
         }
         all.extend(self.targets.iter().flat_map(|(name, target)| target.concerns(name, now)));
         all.extend(self.sources.iter().flat_map(|(name, source)| source.concerns(name)));
@@ -49,19 +77,28 @@ impl TargetStatus {
             (counted(self.pending, "event"), self.last_error.as_deref().unwrap_or("no error was recorded"));
         let failed_at = self.last_error_at.as_deref().and_then(parse_rfc3339);
         let failing = failed_at.is_some_and(|at| (now - at) as f64 / 1000.0 <= self.oldest_pending_seconds);
-        let list = |state| format!("events --state {state} --target {name}");
+        let list = |state| Remedy::List(state, name.into());
         let mut all = Vec::from_iter(match self.state {
-            LaneState::Paused if self.configured => {
-                Some(concern(format!("{name} is paused, with {waiting} waiting"), format!("resume {name}")))
-            }
+            LaneState::Paused if self.configured => Some(concern(
+                format!("{name} is paused, with {waiting} waiting"),
+                Remedy::Resume(name.into()),
+            )),
             _ if self.pending == 0 => None,
             _ if !self.configured => Some(concern(
                 format!("{name} has left the config with {waiting} waiting: put it back, or cancel them"),
                 list("pending"),
             )),
-            LaneState::Holding => {
-                Some(concern(format!("{name} is down, with {waiting} held until it is back: {error}"), None))
-            }
+            LaneState::Holding => Some(match self.quiet_until.as_deref().map(|until| relative(until, now)) {
+                Some(when) => concern(
+                    format!(
+                        "{name} has {waiting} held, and by its Retry-After is next tried {when}: {error}"
+                    ),
+                    Remedy::Resume(name.into()),
+                ),
+                None => {
+                    concern(format!("{name} is down, with {waiting} held until it is back: {error}"), None)
+                }
+            }),
             _ if failing => Some(concern(
                 format!("{name} has {waiting} waiting, and is failing some: {error}"),
                 list("pending"),
@@ -83,12 +120,16 @@ impl TargetStatus {
                 it.id,
                 it.sequence.unwrap_or(0)
             );
-            all.push(concern(what, format!("show {}", it.id)));
+            all.push(concern(what, Remedy::Show(it.id.clone())));
         }
         if self.dead > 0 {
-            let command =
-                if self.configured { format!("replay --state dead --target {name}") } else { list("dead") };
-            all.push(concern(format!("{name} gave up on {}", counted(self.dead, "event")), command));
+            let remedy = if self.configured { Remedy::ReplayDead(name.into()) } else { list("dead") };
+            let why = self
+                .last_error
+                .as_ref()
+                .map(|error| format!(". Its last error: {error}"))
+                .unwrap_or_default();
+            all.push(concern(format!("{name} gave up on {}{why}", counted(self.dead, "event")), remedy));
         }
         all
     }
@@ -97,15 +138,17 @@ impl TargetStatus {
 impl SourceStatus {
     fn concerns(&self, name: &str) -> Vec<Concern> {
         let failure = self.backfill.as_ref().and_then(|sweep| sweep.error.as_ref());
-        let failure = failure
-            .map(|error| concern(format!("Backfill of {name} is failing: {error}"), "backfill".to_owned()));
+        let failure =
+            failure.map(|error| concern(format!("Backfill of {name} is failing: {error}"), Remedy::Backfill));
         let missing = self.missing.filter(|&missing| missing > 0);
         let missing = missing.map(|missing| {
-            concern(
-                format!("Timelines of {name} are missing {}", counted(missing, "event")),
-                "gaps".to_owned(),
-            )
+            concern(format!("Timelines of {name} are missing {}", counted(missing, "event")), Remedy::Gaps)
         });
-        failure.into_iter().chain(missing).collect()
+        // Some unrouted events are what a filter is for. Nothing else is probably a mistake.
+        let unrouted =
+            (self.unrouted > 0 && self.unrouted == self.stored && self.kind.is_some()).then(|| {
+                concern(format!("No target has taken any event of {name}"), Remedy::ListUnrouted(name.into()))
+            });
+        [failure, missing, unrouted].into_iter().flatten().collect()
     }
 }

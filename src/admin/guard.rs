@@ -83,7 +83,9 @@ pub async fn token(State(admin): State<Arc<Admin>>, request: Request, next: Next
     }
     let navigating = text_of(&request, header::ACCEPT).is_some_and(|kinds| kinds.contains("text/html"));
     if navigating && !request.uri().path().starts_with("/api/") {
-        return Redirect::to("/login").into_response();
+        let page = request.uri().path_and_query().filter(|_| request.method().is_safe());
+        let next = serde_urlencoded::to_string([("next", page.map_or("/", |page| page.as_str()))]);
+        return Redirect::to(&format!("/login?{}", next.unwrap_or_default())).into_response();
     }
     let why =
         "the admin token is missing or wrong: send `Authorization: Bearer`, or set HOOKHOLD_ADMIN_TOKEN";

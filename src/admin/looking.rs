@@ -107,7 +107,7 @@ pub(super) fn event(it: EventRecord) -> Event {
         state: state.map_or("unrouted", State::name).into(),
         agent: it.agent,
         sequence: it.sequence,
-        bytes: it.size,
+        bytes: it.size as u64,
         verified: it.verified,
         backfilled: it.backfilled,
         duplicates: it.duplicates,

@@ -97,7 +97,7 @@ async fn probe(State(admin): State<Arc<Admin>>, uri: http::Uri) -> Response {
     admin
         .ingest
         .probe(uri.path())
-        .map_or_else(|| http::StatusCode::NOT_FOUND.into_response(), IntoResponse::into_response)
+        .map_or_else(|| http::StatusCode::NOT_FOUND.into_response(), |answer| answer.map(Into::into))
 }
 
 #[derive(Clone)]

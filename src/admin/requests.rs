@@ -8,6 +8,7 @@ use crate::clock::{Millis, millis, parse_rfc3339};
 use crate::event::State;
 use crate::store::{Filter, StateFilter};
 
+pub const STATES: [&str; 5] = ["pending", "delivered", "dead", "canceled", "unrouted"];
 const MOST_IDS: usize = 10_000;
 
 /// Both kinds of request take the same filters, and serde cannot flatten a struct that refuses unknown fields.
@@ -67,7 +68,8 @@ with_filters! {
     /// With no filter and no `ids`, every event matches.
     #[derive(ToSchema)]
     pub struct Selection {
-        /// Event ids or webhook ids, 10,000 at most.
+        /// Event ids or webhook ids, 10,000 at most. With no `state` or `target`, an event that some target has
+        /// not had is replayed only to those.
         pub ids: Option<Vec<String>>,
         /// Count, and change nothing.
         #[serde(default)]
@@ -79,7 +81,7 @@ with_filters! {
         pub to: Option<String>,
         /// Stop after this many events.
         pub limit: Option<usize>,
-        /// An earlier answer's `next_cursor`.
+        /// An earlier answer's `next_cursor` or `span`.
         pub cursor: Option<String>,
     }
 }

@@ -62,6 +62,7 @@ impl Admin {
             bytes: usage.bytes,
             wal_bytes: usage.wal_bytes,
             max_bytes: usage.max_bytes,
+            usable_bytes: usage.usable_bytes,
             disk_free_bytes: usage.disk_free_bytes,
             nearly_full: usage.nearly_full || usage.full.is_some(),
             full: usage.full.is_some(),
@@ -96,6 +97,7 @@ fn target(label: Option<&TargetLabel>, counts: TargetCounts, now: Millis) -> Tar
         held_bytes: counts.held_bytes,
         last_error: counts.lane.last_error,
         last_error_at: counts.lane.last_error_at.map(rfc3339),
+        quiet_until: counts.lane.quiet_until.filter(|&until| until > now).map(rfc3339),
         blockers: blockers.collect(),
     }
 }

@@ -64,8 +64,9 @@ impl Admin {
         if !dry_run && done.events > 0 {
             tracing::info!(events = done.events, "{verb} by the operator");
         }
-        let next_cursor = done.rest.map(|rest| format!("{}.{}", rest.start(), rest.end()));
-        Ok(Matched { matched: done.events, deliveries: done.deliveries, next_cursor })
+        let [span, next_cursor] =
+            [done.span, done.rest].map(|range| range.map(|it| format!("{}.{}", it.start(), it.end())));
+        Ok(Matched { matched: done.events, deliveries: done.deliveries, span, next_cursor })
     }
 
     pub(super) async fn drain(&self, request: &Drain) -> Result<Drained> {

@@ -76,6 +76,8 @@ pub struct TargetStatus {
     pub held_bytes: i64,
     pub last_error: Option<String>,
     pub last_error_at: Option<String>,
+    /// Set while it is holding, and the target's `Retry-After` keeps it from being tried.
+    pub quiet_until: Option<String>,
     /// For an ordered target: up to ten failing events that hold up their agents.
     pub blockers: Vec<Blocker>,
 }
@@ -131,6 +133,8 @@ pub struct StoreStatus {
     pub bytes: u64,
     pub wal_bytes: u64,
     pub max_bytes: Option<u64>,
+    /// How large `bytes` can get: `max_bytes`, less the room for the WAL and the reserve.
+    pub usable_bytes: Option<u64>,
     pub disk_free_bytes: Option<u64>,
     pub nearly_full: bool,
     pub full: bool,
@@ -149,7 +153,7 @@ pub struct Event {
     pub state: String,
     pub agent: Option<String>,
     pub sequence: Option<i64>,
-    pub bytes: usize,
+    pub bytes: u64,
     pub verified: bool,
     pub backfilled: bool,
     /// How many repeats of it were acknowledged and dropped.
@@ -215,11 +219,13 @@ pub struct Gap {
     pub lost: bool,
 }
 
-#[derive(Debug, Deserialize, Serialize, ToSchema)]
+#[derive(Debug, Default, Deserialize, Serialize, ToSchema)]
 pub struct Matched {
     /// The events acted on, or that would be.
     pub matched: usize,
     pub deliveries: usize,
+    /// Pass a dry run's as `cursor`, to act on no event older or newer than those that it counted.
+    pub span: Option<String>,
     /// Set when `limit` ended the work early. Pass it as `cursor` to go on.
     pub next_cursor: Option<String>,
 }

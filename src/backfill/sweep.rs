@@ -9,7 +9,7 @@ use super::{Report, Settings, calls, subject, timelines};
 use crate::clock::{Clock, Millis, millis, parse_rfc3339};
 use crate::event::json;
 use crate::source::{Reading, Request};
-use crate::store::{self, Lease, Store};
+use crate::store::{Lease, Store};
 
 pub struct Sweep<'a, 's> {
     pub settings: &'a Settings,
@@ -48,19 +48,11 @@ pub async fn sweep(
 
 impl Sweep<'_, '_> {
     async fn run(&mut self) -> Result<(), Error> {
-        let first_run = self.first_run().await?;
+        let first_run = self.store.first_ran(&subject(&self.settings.source.name), self.started_at).await?;
         self.since = self.settings.since.unwrap_or(first_run);
         // Calls first: agents are waiting on them. Neither list's failure keeps the other from being read.
         let calls = calls::recover(self).await;
         timelines::recover(self).await.and(calls)
-    }
-
-    async fn first_run(&self) -> store::Result<Millis> {
-        let name = format!("{} first ran", subject(&self.settings.source.name));
-        if let Some(at) = self.store.note(name.clone()).await?.and_then(|at| at.parse().ok()) {
-            return Ok(at);
-        }
-        self.store.set_note(name, self.started_at.to_string()).await.map(|()| self.started_at)
     }
 
     /// Takes bodies in just as if the webhook had brought them.

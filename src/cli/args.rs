@@ -190,7 +190,7 @@ pub struct Filters {
     #[arg(long)]
     pub target: Option<String>,
     /// Deliveries in this state
-    #[arg(long, value_parser = ["pending", "delivered", "dead", "canceled", "unrouted"])]
+    #[arg(long, value_parser = crate::admin::requests::STATES)]
     pub state: Option<String>,
     /// Received since: a span such as 2h, or an RFC 3339 time
     #[arg(long, value_name = "TIME", value_parser = moment)]
@@ -273,7 +273,7 @@ pub struct Resume {
 
 #[derive(clap::Args)]
 pub struct Bulk {
-    /// Event ids or webhook-ids
+    /// Event ids or webhook-ids. Replay passes over the targets that have the event, unless all do
     #[arg(value_name = "ID")]
     pub ids: Vec<String>,
     /// Act on every stored event

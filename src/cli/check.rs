@@ -9,9 +9,9 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue};
 
 use super::args::Check;
+use super::greeting::Greeting;
 use super::output::{say, tame, tame_lines};
 use super::send::read_body;
-use super::serve::Greeting;
 use super::usage;
 use crate::event::{Delivery, Event, Stored, event_id};
 use crate::source::{Reading, Request};

@@ -200,7 +200,7 @@ pub async fn rejections(List { limit, cursor, remote }: List) -> Result<()> {
     let page = api.unless_json(api.get("rejections", &PageQuery { limit: Some(limit), cursor }).await?)?;
     print_page(
         page,
-        "No request has been refused since the relay started.",
+        "No request has been refused since this relay started.",
         ["WHEN", "PATH", "FROM", "CODE", "LIKELY CAUSE"],
         |it: &Rejection| [ago(&it.at), it.path.clone(), it.from.clone(), it.code.clone(), it.hint.clone()],
     )

@@ -2,9 +2,12 @@
 
 mod act;
 mod args;
+mod backup;
+mod bulk;
 mod check;
 mod client;
 mod demo;
+mod greeting;
 mod init;
 mod look;
 mod migrate;
@@ -72,10 +75,10 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Gaps(args) => look::gaps(args).await,
         Command::Pause(args) => act::pause(args).await,
         Command::Resume(args) => act::resume(args).await,
-        Command::Replay(args) => act::replay(args).await,
-        Command::Cancel(args) => act::cancel(args).await,
+        Command::Replay(args) => bulk::replay(args).await,
+        Command::Cancel(args) => bulk::cancel(args).await,
         Command::Drain(args) => act::drain(args).await,
-        Command::Backup(args) => act::backup(args).await,
+        Command::Backup(args) => backup::run(args).await,
         Command::Backfill(remote) => act::backfill(&remote.client()?).await,
         Command::Migrate(args) => migrate::run(args).await,
         Command::Completions { shell } => {

@@ -3,7 +3,7 @@
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::clock::{Clock, parse_rfc3339, spoken};
+use crate::clock::{Clock, relative};
 use crate::event::text;
 
 /// As `println!`, but a closed pipe is an error and not a panic.
@@ -33,8 +33,7 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 }
 
 pub fn ago(time: &str) -> String {
-    let seconds = parse_rfc3339(time).map_or(0, |then| (Clock::default().now() - then) / 1000);
-    if seconds < 0 { format!("in {}", spoken(-seconds)) } else { format!("{} ago", spoken(seconds)) }
+    relative(time, Clock::default().now())
 }
 
 pub fn bytes(count: impl TryInto<u64>) -> String {

@@ -1,6 +1,5 @@
-//! `serve`: the relay as a process, with its signals and its first words.
+//! `serve`: the relay as a process, with its signals.
 
-use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
@@ -9,8 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::Logged;
 use super::args::{DEFAULT_CONFIG, LogFormat, Serve};
-use crate::source::OMNARA;
-use crate::store::Location;
+use super::greeting::Greeting;
 use crate::{Clock, Config, Error, Relay, telemetry};
 
 pub async fn run(args: Serve) -> Result<()> {
@@ -20,12 +18,12 @@ pub async fn run(args: Serve) -> Result<()> {
     limit.current = limit.maximum;
     let _ = setrlimit(Resource::Nofile, limit);
 
-    let mut signals = Signals::listen()?;
+    let (mut signals, mut interrupts) = (Signals::listen()?, signal(SignalKind::interrupt())?);
     let served = async {
-        let config = load(&args)?;
+        let config = load(&args, true)?;
         let greeting = Greeting::of(&config);
         let relay = Relay::start(config, Clock::default()).await?;
-        greeting.print(&relay, json);
+        greeting.print(&relay, &args, json);
         let stop = async {
             signals.until_stop(|| reload(&relay, &args)).await;
             // A second signal ends the delay.
@@ -34,7 +32,11 @@ pub async fn run(args: Serve) -> Result<()> {
                 () = signals.until_stop(|| {}) => {}
             }
         };
-        relay.run_then_stop(stop).await
+        let interrupted_twice = async { (interrupts.recv().await, interrupts.recv().await) };
+        tokio::select! {
+            stopped = relay.run_then_stop(stop) => stopped,
+            _ = interrupted_twice => Err(Error::failed("interrupted twice: what was in flight goes again at the next start")),
+        }
     };
     served.await.map_err(|error| {
         if json {
@@ -45,9 +47,9 @@ pub async fn run(args: Serve) -> Result<()> {
     })
 }
 
-fn load(args: &Serve) -> Result<Config, Error> {
+fn load(args: &Serve, starting: bool) -> Result<Config, Error> {
     let config = match (&args.forward, &args.config) {
-        (Some(url), _) => Config::forwarding(url, &args.overrides),
+        (Some(url), _) => Config::forwarding(url, &args.overrides, starting),
         (None, None) if !Path::new(DEFAULT_CONFIG).exists() => Err(Error::misconfigured(
             "there is no hookhold.toml here. Give --forward URL to run without one, or write one with `hookhold init`",
         )),
@@ -60,7 +62,7 @@ fn load(args: &Serve) -> Result<Config, Error> {
 }
 
 fn reload(relay: &Relay, args: &Serve) {
-    match load(args) {
+    match load(args, false) {
         Ok(config) => {
             relay.reload(config);
             tracing::info!("reloaded the config");
@@ -94,70 +96,5 @@ impl Signals {
                 _ = self.hangup.recv() => reload(),
             }
         }
-    }
-}
-
-/// Where things are, and what to do next.
-pub struct Greeting {
-    scheme: &'static str,
-    /// Each source's name and kind, its path, and where its secrets are.
-    sources: Vec<(String, String, String)>,
-    targets: Vec<String>,
-    data: String,
-    /// The path and the secret of the first Omnara source.
-    omnara: Option<(String, String)>,
-}
-
-impl Greeting {
-    pub fn of(config: &Config) -> Self {
-        let sources = config.ingest.sources.iter().zip(&config.secret_places);
-        let secret =
-            |place: &String| if place.is_empty() { "no secret".into() } else { format!("secret in {place}") };
-        let omnara =
-            sources.clone().find(|(source, place)| source.kind.name == OMNARA.name && !place.is_empty());
-        Self {
-            scheme: if config.fixed.tls { "https" } else { "http" },
-            omnara: omnara.map(|(source, place)| (source.path.clone(), place.clone())),
-            sources: sources
-                .map(|(source, place)| (source.name.to_string(), source.path.clone(), secret(place)))
-                .collect(),
-            targets: config.admin.targets.iter().map(|it| format!("{} at {}", it.name, it.origin)).collect(),
-            data: match &config.fixed.store {
-                Location::Sqlite(settings) => std::path::absolute(settings.file())
-                    .unwrap_or_else(|_| settings.file())
-                    .display()
-                    .to_string(),
-                Location::Postgres(settings) => settings.place(),
-            },
-        }
-    }
-
-    pub fn lines(&self, ingest: std::net::SocketAddr, admin: std::net::SocketAddr) -> String {
-        let sources = self.sources.iter().map(|(name, path, secret)| {
-            format!("  source     {name} at {}://{ingest}{path}, {secret}", self.scheme)
-        });
-        let targets = self.targets.iter().map(|target| format!("  target     {target}"));
-        let rest = [format!("  data       {}", self.data), format!("  dashboard  http://{admin}/")];
-        Vec::from_iter(sources.chain(targets).chain(rest)).join("\n")
-    }
-
-    fn print(&self, relay: &Relay, json: bool) {
-        let (version, ingest, admin) =
-            (env!("CARGO_PKG_VERSION"), relay.ingest_address(), relay.admin_address());
-        if json {
-            return tracing::info!(version, %ingest, %admin, data = self.data, "listening");
-        }
-        let next = self.omnara.as_ref().map(|(path, secret)| {
-            format!(
-                "In Omnara, add a webhook whose URL is https://<a public name for this listener>{path},\n\
-                 and whose signing secret is the value in {secret}.\nTo try it now: hookhold send\n"
-            )
-        });
-        let greeting = format!(
-            "hookhold {version} is listening\n{}\n{}",
-            self.lines(ingest, admin),
-            next.unwrap_or_default()
-        );
-        let _ = std::io::stderr().write_all(greeting.as_bytes());
     }
 }

@@ -18,7 +18,7 @@ pub async fn run(api: &Api) -> Result<()> {
     }
     for concern in concerns {
         say!("! {}", tame(&concern.what))?;
-        concern.command.map(|command| say!("  Try: hookhold {}", tame(&command))).transpose()?;
+        concern.remedy.map(|remedy| say!("  Try: hookhold {}", tame(&remedy.to_string()))).transpose()?;
     }
 
     let targets = status.targets.iter().map(|(name, it)| {
@@ -66,7 +66,9 @@ pub async fn run(api: &Api) -> Result<()> {
     )?;
 
     let store = &status.store;
-    let limit = store.max_bytes.map(|limit| format!(" of {}", bytes(limit))).unwrap_or_default();
+    let limit =
+        store.usable_bytes.map(|limit| format!(" of the {} that max_size leaves for events", bytes(limit)));
+    let limit = limit.unwrap_or_default();
     let free =
         store.disk_free_bytes.map(|free| format!(", {} free on its disk", bytes(free))).unwrap_or_default();
     Ok(say!("\nStore: {}, {}{limit}{free}", tame(&store.kind), bytes(store.bytes + store.wal_bytes))?)

@@ -30,9 +30,11 @@ pub struct Overrides {
 
 impl Config {
     /// One Omnara source, `omnara`, and one target, `app`.
-    pub(crate) fn forwarding(url: &str, overrides: &Overrides) -> Result<Self, Error> {
+    /// Only a relay that is `starting` makes a secret: a new one at a reload would refuse the sender.
+    pub(crate) fn forwarding(url: &str, overrides: &Overrides, starting: bool) -> Result<Self, Error> {
         let from_environment = |name| std::env::var_os(name).map(|_| format!("env:{name}"));
-        let secret = from_environment(SECRET_VARIABLE).map_or_else(|| generated_secret(overrides), Ok)?;
+        let secret =
+            from_environment(SECRET_VARIABLE).map_or_else(|| generated_secret(overrides, starting), Ok)?;
         let source = file::Source {
             kind: OMNARA.name.to_owned().into(),
             secrets: vec![secret.into()],
@@ -49,7 +51,7 @@ impl Config {
     }
 }
 
-fn generated_secret(overrides: &Overrides) -> Result<String, Error> {
+fn generated_secret(overrides: &Overrides, starting: bool) -> Result<String, Error> {
     let address = overrides.listen.map_or(listeners::DEFAULT_INGEST, |listen| listen.0);
     if !address.ip().is_loopback() {
         return Err(Error::misconfigured(format!(
@@ -59,7 +61,8 @@ fn generated_secret(overrides: &Overrides) -> Result<String, Error> {
     }
     let dir = overrides.data_dir.as_deref().unwrap_or(Path::new(DEFAULT_DIR));
     let file = dir.join(SECRET_FILE);
-    crate::store::create_private_dir(dir).and_then(|()| generate_secret_file(&file)).map_err(|error| {
+    let generate = || crate::store::create_private_dir(dir).and_then(|()| generate_secret_file(&file));
+    starting.then(generate).transpose().map_err(|error| {
         Error::failed(format!(
             "cannot write {}: {error}. Choose a --data-dir that this user can write",
             file.display()

@@ -27,7 +27,13 @@ pub fn read_text(path: &Path) -> Result<String, String> {
 
 /// A value as it is written, or from `env:NAME` or `file:PATH`. The error completes "the value …".
 pub fn resolve(written: &str, base: &Path) -> Result<String, String> {
+    let is_a_secret = |text: &str| text.trim().starts_with("whsec_") || text.ends_with('=');
     let value = match written.trim().split_once(':') {
+        Some((way @ ("env" | "file"), name)) if is_a_secret(name) => {
+            return Err(format!(
+                "has the secret itself after {way}:, where a name belongs: remove \"{way}:\""
+            ));
+        }
         Some(("env", name)) => std::env::var(name.trim()).map_err(|_| {
             format!(
                 "is to come from the environment variable {}, which is not set: export it",

@@ -111,7 +111,8 @@ fn target(
         value.set_sensitive(true);
         headers.insert(parsed, value);
         // The credential after a scheme such as `Bearer` can be echoed by itself.
-        confidences.extend(text.split_once(' ').map(|(_, credential)| credential.to_owned()).or(Some(text)));
+        let credential = text.split_once(' ').map(|(_, credential)| credential.to_owned());
+        confidences.extend([text].into_iter().chain(credential));
     }
     Ok(Target {
         kind: kind(reader, name, table, sources)?,
@@ -140,11 +141,10 @@ fn kind(reader: &Reader, name: &At<String>, table: &file::Target, sources: &[Sou
             .map_err(|_| reader.fault(name, "an ao target needs exactly one secret, its AO Webhook's: add secrets = [\"env:AO_WEBHOOK_SECRET\"]"))?;
         return Ok(Kind::Ao { key });
     }
-    let standard = sources.iter().filter(|source| source.kind.standard_secrets);
-    let signing = own.map_or_else(
-        || Signing::AsSource(standard.map(|it| (it.name.clone(), keys(&it.secrets))).collect()),
-        Signing::Own,
-    );
+    let as_source =
+        |it: &Source| (it.name.clone(), keys(if it.kind.standard_secrets { &it.secrets } else { &[] }));
+    let signing =
+        own.map_or_else(|| Signing::AsSource(sources.iter().map(as_source).collect()), Signing::Own);
     let template = |body: &At<String>| {
         Template::new(body)
             .map_err(|cause| reader.fault(body, format!("`body` of target \"{}\": {cause}", **name)))

@@ -56,6 +56,8 @@ fn a_fault_is_told_with_its_file_line_and_remedy_and_without_the_secret() {
         ("secrets = [\"env:HOOKHOLD_NO_SUCH\"]".into(), 6, "HOOKHOLD_NO_SUCH, which is not set"),
         (format!("secrets = \"{SECRET}\""), 6, "square brackets"),
         (format!("secrets = [\"v1,{SECRET}\"]"), 6, "remove that"),
+        (format!("secrets = [\"env:whsec_{SECRET}\"]"), 6, "remove \"env:\""),
+        (format!("secrets = [\"file:{SECRET}==\"]"), 6, "remove \"file:\""),
         (format!("secrets = [{SECRET}]"), 6, "quoted"),
         (format!("headers = {{ webhook-id = \"{SECRET}\" }}"), 6, "sets webhook-id itself"),
         (format!("headers = {{ x-key = \"{SECRET}\\nx: y\" }}"), 6, "one line"),

@@ -67,7 +67,7 @@ impl Books {
     }
 
     pub fn enter(&mut self, settlement: Settlement) {
-        self.delayed |= matches!(settlement.next, Next::Retry { .. }) && !settlement.released;
+        self.delayed |= matches!(settlement.next, Next::Retry { .. }) && settlement.releasable;
         self.waiting.push(settlement);
     }
 

@@ -2,9 +2,12 @@
 
 use super::retry::LONGEST_RETRY_AFTER;
 use crate::clock::Millis;
-use crate::event::Outcome;
+use crate::event::{Outcome, Release};
 
 const FAILURES_TO_HOLD: u32 = 5;
+/// A delivery that fails on its release counts for this many times less: a few such are poison, but a long
+/// run of them means that the target never did recover.
+const RELEASED_COUNT_LESS: u32 = 4;
 const CONNECT_EVERY: Millis = 500;
 const PROBE_EVERY: Millis = 1000;
 const PROBE_BRISKLY_FOR: Millis = 120_000;
@@ -38,6 +41,7 @@ pub enum Permit {
 #[derive(Debug)]
 pub struct Breaker {
     phase: Phase,
+    /// Weighted by [`RELEASED_COUNT_LESS`].
     unavailable_in_a_row: u32,
     failures_in_a_row: u32,
     /// The latest `Retry-After` of this run of failures.
@@ -56,10 +60,33 @@ impl Default for Breaker {
 }
 
 impl Breaker {
+    /// Goes on from where another process left off.
+    pub fn inherited(holding: bool, quiet_until: Option<Millis>, now: Millis) -> Self {
+        let phase = match quiet_until.filter(|&until| until > now) {
+            _ if !holding => return Self::default(),
+            Some(_) => Phase::Unavailable { since: now, next_probe: now },
+            None => Phase::Unreachable { next_try: now },
+        };
+        Self {
+            phase,
+            quiet_until: quiet_until.unwrap_or(0).min(now + LONGEST_RETRY_AFTER),
+            ..Self::default()
+        }
+    }
+
+    /// Until when a `Retry-After` keeps it from probing.
+    pub fn quiet_until(&self, now: Millis) -> Option<Millis> {
+        Some(self.quiet_until).filter(|&until| self.is_holding() && until > now)
+    }
+
+    pub fn disregard_retry_after(&mut self) {
+        self.quiet_until = 0;
+    }
+
     pub fn permit(&self) -> Permit {
         match self.phase {
             Phase::Flowing { window } => Permit::Window(window),
-            Phase::Unreachable { next_try } => Permit::ConnectAt(next_try.max(self.quiet_until)),
+            Phase::Unreachable { next_try } => Permit::ConnectAt(next_try),
             Phase::Unavailable { next_probe, .. } => Permit::ProbeAt(next_probe.max(self.quiet_until)),
         }
     }
@@ -86,9 +113,9 @@ impl Breaker {
         }
     }
 
-    /// `known_bad` says that the delivery has failed before while others got through, so that its failing
-    /// again says nothing about the target.
-    pub fn observe(&mut self, outcome: Outcome, known_bad: bool, now: Millis) {
+    /// A delivery that has failed while others got through says little about the target by failing again.
+    pub fn observe(&mut self, outcome: Outcome, release: Release, now: Millis) {
+        let known_bad = release != Release::Unused;
         let hold = Phase::Unavailable { since: now, next_probe: now + PROBE_EVERY };
         let failures = u32::from(!known_bad);
         if let Outcome::Unavailable { retry_after: Some(wait) } = outcome
@@ -112,7 +139,11 @@ impl Breaker {
                 }
             }
             (Outcome::Unreachable, Phase::Unreachable { .. }) => self.phase,
-            (Outcome::Unreachable, _) => Phase::Unreachable { next_try: now + CONNECT_EVERY },
+            (Outcome::Unreachable, _) => {
+                // Whatever asked to be left alone is gone.
+                self.quiet_until = 0;
+                Phase::Unreachable { next_try: now + CONNECT_EVERY }
+            }
             (Outcome::Unavailable { .. } | Outcome::Denied, Phase::Unavailable { .. }) => self.phase,
             (Outcome::Unavailable { .. }, Phase::Unreachable { .. }) if known_bad => {
                 Phase::Flowing { window: 2 }
@@ -120,8 +151,16 @@ impl Breaker {
             (Outcome::Unavailable { .. }, Phase::Unreachable { .. }) | (Outcome::Denied, _) => hold,
             (Outcome::Unavailable { .. }, Phase::Flowing { .. }) => {
                 self.failures_in_a_row = self.failures_in_a_row.saturating_add(failures);
-                self.unavailable_in_a_row += failures;
-                if self.unavailable_in_a_row >= FAILURES_TO_HOLD { hold } else { self.phase }
+                self.unavailable_in_a_row += match release {
+                    Release::Unused => RELEASED_COUNT_LESS,
+                    Release::Granted => 1,
+                    Release::Spent => 0,
+                };
+                if self.unavailable_in_a_row >= FAILURES_TO_HOLD * RELEASED_COUNT_LESS {
+                    hold
+                } else {
+                    self.phase
+                }
             }
         };
     }
@@ -135,7 +174,7 @@ mod tests {
 
     fn after(outcomes: &[Outcome]) -> Breaker {
         let mut breaker = Breaker::default();
-        outcomes.iter().for_each(|&outcome| breaker.observe(outcome, false, 0));
+        outcomes.iter().for_each(|&outcome| breaker.observe(outcome, Release::Unused, 0));
         breaker
     }
 
@@ -150,7 +189,7 @@ mod tests {
     #[test]
     fn a_known_bad_delivery_cannot_hold_the_lane() {
         let mut breaker = Breaker::default();
-        (0..100).for_each(|now| breaker.observe(BUSY, true, now));
+        (0..100).for_each(|now| breaker.observe(BUSY, Release::Spent, now));
         assert_eq!(breaker.permit(), Permit::Window(usize::MAX));
     }
 
@@ -162,7 +201,7 @@ mod tests {
             assert!(at - now >= pause && at - now <= if now <= 120_000 { 2000 } else { 30_000 }, "at {now}");
             (pause, now) = (at - now, at);
             breaker.probed(now);
-            breaker.observe(BUSY, false, now);
+            breaker.observe(BUSY, Release::Unused, now);
         }
         assert_eq!(pause, 30_000);
     }
@@ -174,12 +213,22 @@ mod tests {
     }
 
     #[test]
+    fn an_unreachable_target_is_tried_twice_a_second_whatever_it_once_asked() {
+        let mut breaker = after(&[Outcome::Unavailable { retry_after: Some(45_000) }, Outcome::Unreachable]);
+        for now in (500..600_000).step_by(500) {
+            assert_eq!(breaker.permit(), Permit::ConnectAt(now));
+            breaker.probed(now);
+            breaker.observe(Outcome::Unreachable, Release::Unused, now);
+        }
+    }
+
+    #[test]
     fn after_any_run_of_failures_the_window_doubles_with_each_round() {
         for failure in [BUSY, Outcome::Unreachable, Outcome::Rejected, Outcome::Denied] {
             let mut breaker = after(&[failure, failure, failure, failure, failure, Outcome::Delivered]);
             for window in [2, 4, 8, 16] {
                 assert_eq!(breaker.permit(), Permit::Window(window), "{failure:?}");
-                (0..window).for_each(|_| breaker.observe(Outcome::Delivered, false, 0));
+                (0..window).for_each(|_| breaker.observe(Outcome::Delivered, Release::Unused, 0));
             }
         }
     }

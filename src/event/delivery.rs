@@ -44,6 +44,16 @@ pub struct Destination {
     pub failure: Option<String>,
 }
 
+/// The target's recovery cuts a delivery's backoff short once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Release {
+    Unused,
+    /// It has not been tried since.
+    Granted,
+    /// It has failed again, so the fault may well be its own.
+    Spent,
+}
+
 /// A pending delivery in a lane's hands.
 #[derive(Clone, Debug)]
 pub struct Delivery {
@@ -55,8 +65,7 @@ pub struct Delivery {
     pub failures: i64,
     /// Its first failure of this round, on the lane's clock, which stops while paused or holding.
     pub failing_since: Option<Millis>,
-    /// A recovery has cut its backoff short once already.
-    pub released: bool,
+    pub release: Release,
     /// Sent in place of the event's `webhook-id`, after a replay with a new id.
     pub new_id: Option<String>,
     /// The store's number for the agent whose turn it holds, when the target is ordered.
@@ -73,7 +82,7 @@ impl Delivery {
             attempts: 0,
             failures: 0,
             failing_since: None,
-            released: false,
+            release: Release::Unused,
             new_id: None,
             turn: None,
             late: false,
@@ -160,11 +169,14 @@ pub enum Next {
 #[derive(Clone, Debug)]
 pub struct Settlement {
     pub event: i64,
+    /// The event's, unless it could not be read.
+    pub received_at: Option<Millis>,
     pub round: i64,
     pub bytes: usize,
     /// The agent's number and the event's sequence, when the target is ordered.
     pub turn: Option<(i64, i64)>,
-    pub released: bool,
+    /// The target's recovery may cut short the backoff that follows.
+    pub releasable: bool,
     pub attempt_number: i64,
     pub attempt: Attempt,
     pub next: Next,
@@ -172,13 +184,15 @@ pub struct Settlement {
 }
 
 impl Settlement {
-    pub fn new(delivery: &Delivery, attempt: Attempt, next: Next, settled_at: Millis) -> Self {
+    /// A probe is sent for the lane's sake, and does not use up the delivery's release.
+    pub fn new(delivery: &Delivery, attempt: Attempt, next: Next, probe: bool, settled_at: Millis) -> Self {
         Self {
             event: delivery.stored.number,
+            received_at: Some(delivery.stored.received_at),
             round: delivery.round,
             bytes: delivery.bytes(),
             turn: delivery.turn.zip(delivery.stored.event.sequence),
-            released: delivery.released,
+            releasable: probe || delivery.release == Release::Unused,
             attempt_number: delivery.attempts + 1,
             attempt,
             next,

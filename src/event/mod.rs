@@ -11,7 +11,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::clock::Millis;
-pub use delivery::{Attempt, Delivery, Destination, Next, Outcome, Settlement, State};
+pub use delivery::{Attempt, Delivery, Destination, Next, Outcome, Release, Settlement, State};
 pub use name::{derived_webhook_id, event_id, event_number, random_id, usable_webhook_id};
 
 /// The Omnara event types that carry an agent's `sequence`.

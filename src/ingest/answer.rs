@@ -3,17 +3,15 @@
 use bytes::Bytes;
 use http::header::{ALLOW, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Response, StatusCode};
-use http_body_util::Full;
 use serde_json::json;
 
 use crate::source::{Code, Dialect, Refusal};
 use crate::store::Accepted;
 
-pub type Body = Full<Bytes>;
-pub type Answer = Response<Body>;
+pub type Answer = Response<Bytes>;
 
 fn json(status: StatusCode, body: String) -> Answer {
-    let mut answer = Response::new(Full::from(body));
+    let mut answer = Response::new(Bytes::from(body));
     *answer.status_mut() = status;
     answer.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     answer

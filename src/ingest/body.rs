@@ -17,6 +17,8 @@ const LONGEST_READ: Duration = Duration::from_secs(60);
 const LONGEST_DISCARD: Duration = Duration::from_secs(10);
 /// A declared length is only a claim, so no more than this is set aside on its word.
 const RESERVED_AHEAD: u64 = 16 << 10;
+/// A long body gathers in pieces of one size, so that the next can reuse what an abandoned one leaves.
+const PIECE: usize = 256 << 10;
 
 fn too_large(limit: usize) -> Refusal {
     let detail = format!("the body is over the limit of {}", ByteSize::b(limit as u64));
@@ -31,7 +33,8 @@ pub fn check_declared_length(body: &Incoming, limit: usize) -> Result<(), Refusa
 }
 
 pub async fn read(body: &mut Incoming, limit: usize, ticket: &mut Ticket) -> Result<Bytes, Refusal> {
-    let mut whole = Vec::with_capacity(body.size_hint().lower().min(RESERVED_AHEAD) as usize);
+    let mut piece = Vec::with_capacity(body.size_hint().lower().min(RESERVED_AHEAD) as usize);
+    let (mut pieces, mut length) = (Vec::new(), 0);
     let (deadline, displaced) = (Instant::now() + LONGEST_READ, ticket.displaced());
     let all = async {
         while !body.is_end_stream() {
@@ -44,17 +47,25 @@ pub async fn read(body: &mut Incoming, limit: usize, ticket: &mut Ticket) -> Res
                 Refusal::new(Code::RequestTimeout, "the sender broke off before the body's end")
             })?;
             let Some(data) = frame.data_ref() else { continue };
-            if whole.len() + data.len() > limit {
+            length += data.len();
+            if length > limit {
                 return Err(too_large(limit));
             }
             ticket.grow(data.len()).await?;
-            whole.extend_from_slice(data);
+            if piece.len() + data.len() > PIECE {
+                pieces.push(std::mem::replace(&mut piece, Vec::with_capacity(PIECE)));
+            }
+            piece.extend_from_slice(data);
         }
         Ok(())
     };
     displaced.run_until_cancelled(all).await.unwrap_or_else(|| Err(super::budget::exhausted()))?;
     ticket.finish_reading();
-    Ok(whole.into())
+    if !pieces.is_empty() {
+        pieces.push(piece);
+        piece = pieces.concat();
+    }
+    Ok(piece.into())
 }
 
 /// Reads on while the refusal goes out. Closing on unread bytes would reset the connection, and a sender

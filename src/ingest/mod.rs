@@ -13,7 +13,8 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::request::Parts;
-use http::{Method, Request};
+use http::{Method, Request, Response};
+use http_body_util::Full;
 use hyper::body::Incoming;
 
 use crate::clock::Clock;
@@ -216,12 +217,8 @@ impl Ingest {
         }
         Ok(reading)
     }
-}
 
-impl Handler for Arc<Ingest> {
-    type Body = answer::Body;
-
-    async fn handle(self, request: Request<Incoming>, peer: Arc<Peer>) -> Answer {
+    async fn answer(self: &Arc<Self>, request: Request<Incoming>, peer: &Peer) -> Answer {
         let ((head, mut body), settings) = (request.into_parts(), self.settings());
         let (head, probing) = (Arc::new(head), |method| method == Method::GET || method == Method::HEAD);
         if let Some(answer) = self.probe(head.uri.path()).filter(|_| probing(head.method.clone())) {
@@ -230,7 +227,7 @@ impl Handler for Arc<Ingest> {
         let path = head.uri.path().trim_end_matches('/');
         let at = settings.sources.iter().position(|source| source.path.trim_end_matches('/') == path);
         let received = match at {
-            Some(at) => self.receive((&settings, at), &head, &mut body, &peer).await,
+            Some(at) => self.receive((&settings, at), &head, &mut body, peer).await,
             None => Err(Refusal::new(
                 Code::NotFound,
                 "no source is served at this path: check the URL that the sender has",
@@ -242,5 +239,13 @@ impl Handler for Arc<Ingest> {
             body::discard(body, &head, &refusal, &self.budget, settings.max_body);
             answer::refused(source.map_or(Dialect::Hookhold, |source| source.kind.dialect), &refusal)
         })
+    }
+}
+
+impl Handler for Arc<Ingest> {
+    type Body = Full<Bytes>;
+
+    async fn handle(self, request: Request<Incoming>, peer: Arc<Peer>) -> Response<Self::Body> {
+        self.answer(request, &peer).await.map(|body| Full::new(peer.await_reading(body)))
     }
 }

@@ -4,16 +4,24 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+
+/// Over HTTP/2 a peer can leave many answers unread, and each holds memory. A stranger is evicted once it
+/// has left more than the first of these, and all strangers together more than the second.
+const MOST_UNSENT: [usize; 2] = [4, 2048];
 
 /// The other end of one connection.
 pub struct Peer {
     pub address: SocketAddr,
     pub(super) evicted: CancellationToken,
     standing: Mutex<Standing>,
+    /// Its answers that are not sent yet, and those of the whole crowd.
+    unsent: [Arc<AtomicUsize>; 2],
 }
 
 /// Ordered from the first to be evicted to the last.
@@ -32,6 +40,18 @@ impl Peer {
         self.standing.lock().proven = true;
     }
 
+    /// The same body, counted against a stranger until it has been sent.
+    pub fn await_reading(&self, body: Bytes) -> Bytes {
+        if self.standing().proven {
+            return body;
+        }
+        let [own, all] = self.unsent.each_ref().map(|count| count.fetch_add(1, Ordering::Relaxed));
+        if own >= MOST_UNSENT[0] && all >= MOST_UNSENT[1] {
+            self.evicted.cancel();
+        }
+        Bytes::from_owner(Unsent { body, counts: self.unsent.clone() })
+    }
+
     pub(super) fn standing(&self) -> Standing {
         *self.standing.lock()
     }
@@ -45,6 +65,23 @@ impl Peer {
             ..*standing
         };
         InProgress(self.clone())
+    }
+}
+
+struct Unsent {
+    body: Bytes,
+    counts: [Arc<AtomicUsize>; 2],
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.body
+    }
+}
+
+impl Drop for Unsent {
+    fn drop(&mut self) {
+        self.counts.iter().for_each(|count| _ = count.fetch_sub(1, Ordering::Relaxed));
     }
 }
 
@@ -62,6 +99,7 @@ impl Drop for InProgress {
 pub(super) struct Crowd {
     peers: Arc<Mutex<HashMap<u64, Arc<Peer>>>>,
     admitted: u64,
+    unsent: Arc<AtomicUsize>,
 }
 
 /// Leaves the crowd when dropped.
@@ -82,8 +120,8 @@ impl Crowd {
             }
         }
         let standing = Standing { proven: false, since: Instant::now(), in_progress: 0, has_spoken: false };
-        let peer =
-            Arc::new(Peer { address, evicted: CancellationToken::new(), standing: Mutex::new(standing) });
+        let (standing, unsent) = (Mutex::new(standing), [Arc::default(), self.unsent.clone()]);
+        let peer = Arc::new(Peer { address, evicted: CancellationToken::new(), standing, unsent });
         self.admitted += 1;
         peers.insert(self.admitted, peer.clone());
         Seat { peer, number: self.admitted, peers: self.peers.clone() }

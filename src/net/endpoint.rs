@@ -9,7 +9,7 @@ use percent_encoding::percent_decode_str;
 use url::{Position, Url};
 
 /// Shown as its origin alone: a path or a query can be a secret too, as a Slack webhook's is.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Endpoint {
     pub(super) origin: Uri,
     pub(super) host: HeaderValue,
@@ -61,9 +61,13 @@ impl Endpoint {
     /// The parts that an answer might echo, and that must then be hidden.
     pub fn confidences(&self) -> Vec<String> {
         let basic = self.authorization.iter().filter_map(|value| value.to_str().ok()?.strip_prefix("Basic "));
-        let password = self.url.password().map(|password| percent_decode_str(password).decode_utf8_lossy());
+        // With no password, the user's name is the key.
+        let password = self.url.password().unwrap_or(self.url.username());
+        let password = [percent_decode_str(password).decode_utf8_lossy()];
         let queried = self.url.query_pairs().map(|(_, value)| value).chain(password);
-        let long_segments = self.url.path().split('/').filter(|segment| segment.len() >= 20);
+        let long_segments = self.url.path().split('/').filter(|segment| {
+            segment.len() >= if segment.contains(|c: char| c.is_ascii_digit()) { 8 } else { 20 }
+        });
         basic
             .chain(long_segments)
             .chain(self.url.query())

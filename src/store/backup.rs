@@ -11,6 +11,9 @@ use super::{Backend, Error, Result, SqliteSettings, Store, blocking, postgres, s
 /// Copies that a killed relay left behind are known by this.
 pub const SCRATCH_PREFIX: &str = ".backup-";
 
+/// For the events that come while the copy is on the disk.
+const LEFT_FREE: u64 = 16 << 20;
+
 const TABLES: [&str; 12] = [
     "events",
     "bodies",
@@ -29,7 +32,13 @@ const TABLES: [&str; 12] = [
 impl Store {
     /// The copy and its length. The file has no name, and so is gone once closed.
     pub async fn backup(&self) -> Result<(File, u64)> {
-        let store = self.clone();
+        let (store, usage) = (self.clone(), self.health().usage);
+        if usage.disk_free_bytes.is_some_and(|free| free < usage.bytes + usage.wal_bytes + LEFT_FREE) {
+            return Err(Error::Failed(
+                "the copy is made in the data directory, whose disk has too little room for it: free some"
+                    .into(),
+            ));
+        }
         blocking(move || {
             let failed = |error| Error::Failed(format!("cannot write the copy: {error}"));
             let parent = match &store.0.backend {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::sql::{Row, Sql, params};
 use super::{Error, Result, Store};
 use crate::clock::Millis;
-use crate::event::{Attempt, Delivery, Event, Next, Settlement, Stored, event_id};
+use crate::event::{Attempt, Delivery, Event, Next, Release, Settlement, Stored, event_id};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Wanted {
@@ -138,7 +138,7 @@ impl Search<'_, '_> {
 
     fn load(&mut self, candidates: &[Candidate]) -> Result<Vec<Delivery>> {
         let statement = format!(
-            "SELECT {STORED_COLUMNS}, round, attempts, failures, failing_since, released, new_id, d.agent,
+            "SELECT {STORED_COLUMNS}, round, attempts, failures, failing_since, released, due_at, new_id, d.agent,
                     (SELECT passed FROM turns WHERE turns.agent = d.agent AND turns.target = d.target)
              FROM deliveries d JOIN events e ON e.id = d.event JOIN bodies b ON b.event = d.event
              WHERE d.event = ?1 AND d.target = ?2"
@@ -151,7 +151,11 @@ impl Search<'_, '_> {
                 attempts: row.take()?,
                 failures: row.take()?,
                 failing_since: row.take()?,
-                released: row.take()?,
+                release: match (row.take()?, row.take()?) {
+                    (false, _) => Release::Unused,
+                    (true, Some(..=0_i64)) => Release::Granted,
+                    (true, _) => Release::Spent,
+                },
                 new_id: row.take()?,
                 turn: row.take()?,
                 late: row.take::<Option<i64>>()? > stored.event.sequence,
@@ -171,11 +175,12 @@ impl Search<'_, '_> {
                     |row| {
                         Ok(Settlement {
                             event,
+                            received_at: None,
                             bytes: size,
                             round: row.take()?,
                             attempt_number: row.take::<i64>()? + 1,
                             turn: row.take::<Option<i64>>()?.zip(row.take()?),
-                            released: false,
+                            releasable: false,
                             attempt: Attempt { at: self.now, error: Some(cause.to_string()), ..Attempt::default() },
                             next: Next::Dead,
                             settled_at: self.now,

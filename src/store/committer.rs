@@ -13,6 +13,7 @@ use super::tally::Tallies;
 use super::writer::{Intake, Job, Txn, Work};
 use super::{Error, Result, accept};
 use crate::clock::Clock;
+use crate::event::{Arrival, Destination, Event};
 
 const BATCH_JOBS: usize = 1024;
 const BATCH_BYTES: usize = 8 << 20;
@@ -66,12 +67,37 @@ impl Committer {
     }
 
     fn upkeep(&mut self, idle: bool) -> bool {
+        self.health.lock().busy_since = Some(Instant::now());
         let again = self.engine.upkeep(idle);
         let failed = self.health.lock().failure.is_some();
-        let failure = if failed || self.engine.needs_watching() { self.engine.probe().err() } else { None };
+        let failure = match failed {
+            true => self.engine.probe().and_then(|()| self.rehearse()).err(),
+            false => self.engine.needs_watching().then(|| self.engine.probe().err()).flatten(),
+        };
         let again = again || failure.is_some() || self.engine.needs_watching();
         self.report(failure);
         again
+    }
+
+    /// Takes in a made-up event and rolls it back: a database can answer, and yet have a table that fails.
+    fn rehearse(&mut self) -> Result<()> {
+        let event =
+            Event { agent: Some(String::new()), sequence: Some(1), verified: true, ..Event::default() };
+        let destinations = vec![Destination { target: "".into(), order_wait: None, failure: None }];
+        let arrival = Arrival { event, destinations, ..Arrival::default() };
+        let taken = self.engine.begin().and_then(|()| accept::accept(&mut self.txn(), &[&arrival]));
+        self.engine.roll_back(taken.as_ref().err());
+        taken.map(drop)
+    }
+
+    fn txn(&mut self) -> Txn<'_> {
+        Txn {
+            keeps_history: self.engine.keeps_history(),
+            sql: Sql(self.engine.session()),
+            now: self.clock.now(),
+            tallies: Tallies::default(),
+            outbox: Outbox::default(),
+        }
     }
 
     fn settle(&mut self, mut batch: Batch) {
@@ -82,7 +108,7 @@ impl Committer {
         self.health.lock().busy_since = Some(started);
         let committed = self.commit(&mut batch);
         if let Err(cause) = &committed {
-            self.engine.roll_back(cause);
+            self.engine.roll_back(Some(cause));
         }
         self.health.lock().busy_since = None;
         match &committed {
@@ -127,13 +153,7 @@ impl Committer {
                 Err(refusal) => intake.result = Err(refusal),
             }
         }
-        let mut txn = Txn {
-            keeps_history: self.engine.keeps_history(),
-            sql: Sql(self.engine.session()),
-            now: self.clock.now(),
-            tallies: Tallies::default(),
-            outbox: Outbox::default(),
-        };
+        let mut txn = self.txn();
         for job in &mut batch.jobs {
             job.run(&mut txn)?;
         }

@@ -16,7 +16,7 @@ pub trait Engine: Send {
     fn session(&mut self) -> &mut dyn Session;
     /// Returns once the transaction is durable. `outbox` is what other replicas may need to hear.
     fn commit(&mut self, outbox: &Outbox, board: &Board) -> Result<()>;
-    fn roll_back(&mut self, cause: &Error);
+    fn roll_back(&mut self, cause: Option<&Error>);
     /// Refuses events of these sizes, taken together, if they would eat into the reserve.
     fn admit(&mut self, bytes: usize, events: usize) -> Result<()>;
     /// Whether there is room for more than the bare outcome of an attempt.
@@ -37,6 +37,8 @@ pub struct Usage {
     pub bytes: u64,
     pub wal_bytes: u64,
     pub max_bytes: Option<u64>,
+    /// What `max_bytes` leaves for the database, after the WAL and the reserve.
+    pub usable_bytes: Option<u64>,
     pub disk_free_bytes: Option<u64>,
     pub nearly_full: bool,
 }

@@ -13,6 +13,8 @@ pub struct LaneState {
     /// Set by the operator. A lane reads it, and never writes it.
     pub paused: bool,
     pub holding: bool,
+    /// While it holds: the end of the target's `Retry-After`.
+    pub quiet_until: Option<Millis>,
     pub last_error: Option<String>,
     pub last_error_at: Option<Millis>,
     /// Time spent paused or holding, in all, and since when if it still is.
@@ -27,7 +29,8 @@ impl Store {
 
     pub async fn set_paused(&self, target: Arc<str>, paused: bool) -> Result<()> {
         let set = move |txn: &mut Txn| {
-            txn.outbox.to(&target).reconsider = true;
+            let news = txn.outbox.to(&target);
+            (news.reconsider, news.urge) = (true, !paused);
             // The lane stops its own clock when it hears of this, but it may be stopped before it does.
             txn.sql.execute(
                 "INSERT INTO lanes (target, paused, stalled_since) VALUES (?1, ?2, ?3)
@@ -40,13 +43,13 @@ impl Store {
 }
 
 pub fn all(sql: &mut Sql) -> Result<BTreeMap<String, LaneState>> {
-    let statement =
-        "SELECT target, paused, holding, last_error, last_error_at, stalled_ms, stalled_since FROM lanes";
+    let statement = "SELECT target, paused, holding, quiet_until, last_error, last_error_at, stalled_ms, stalled_since FROM lanes";
     let lanes = sql.all(statement, &[], |row| {
         let target = row.take()?;
         let state = LaneState {
             paused: row.take()?,
             holding: row.take()?,
+            quiet_until: row.take()?,
             last_error: row.take()?,
             last_error_at: row.take()?,
             stalled_ms: row.take()?,
@@ -58,12 +61,13 @@ pub fn all(sql: &mut Sql) -> Result<BTreeMap<String, LaneState>> {
 }
 
 pub fn save(txn: &mut Txn, target: &str, it: &LaneState) -> Result<()> {
+    let error = it.last_error.as_ref();
     txn.sql.execute(
-        "INSERT INTO lanes (target, holding, last_error, last_error_at, stalled_ms, stalled_since)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+        "INSERT INTO lanes (target, holding, last_error, last_error_at, stalled_ms, stalled_since, quiet_until)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
          ON CONFLICT (target) DO UPDATE SET holding = ?2, last_error = ?3, last_error_at = ?4, stalled_ms = ?5,
-                                            stalled_since = ?6",
-        &params![target, it.holding, it.last_error.as_ref(), it.last_error_at, it.stalled_ms, it.stalled_since],
+                                            stalled_since = ?6, quiet_until = ?7",
+        &params![target, it.holding, error, it.last_error_at, it.stalled_ms, it.stalled_since, it.quiet_until],
     )?;
     Ok(())
 }

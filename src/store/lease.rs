@@ -36,6 +36,10 @@ impl Lease {
         self.0.as_ref().is_none_or(|term| Instant::now() < *term.trusted_until.lock())
     }
 
+    pub(super) fn is_shared(&self) -> bool {
+        self.0.is_some()
+    }
+
     /// Fails the write if the work has moved. Takeovers are writes too, so none can slip in after this.
     pub(super) fn check(&self, txn: &mut Txn) -> Result<()> {
         let Some(term) = &self.0 else { return Ok(()) };

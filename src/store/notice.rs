@@ -17,6 +17,8 @@ pub enum Notice {
     Wake,
     /// What was read ahead may be canceled, paused or outranked.
     Reconsider,
+    /// As `Reconsider`, and the operator wants a try now, whatever the target has asked.
+    Urge,
 }
 
 /// A lane takes each notice at once, whatever else it waits for, so they do not pile up.
@@ -31,6 +33,15 @@ pub struct News {
     pub offers: Vec<Delivery>,
     pub wake: bool,
     pub reconsider: bool,
+    pub urge: bool,
+}
+
+impl News {
+    fn weightiest(&self) -> Option<Notice> {
+        let all =
+            [(self.urge, Notice::Urge), (self.reconsider, Notice::Reconsider), (self.wake, Notice::Wake)];
+        all.into_iter().find_map(|(applies, notice)| applies.then_some(notice))
+    }
 }
 
 impl Outbox {
@@ -42,14 +53,17 @@ impl Outbox {
         &mut self.0[at].1
     }
 
-    /// The targets whose lane is not in this process, and whether each must reconsider.
-    pub fn for_elsewhere(&self, board: &Board) -> Vec<(&str, bool)> {
+    /// What to tell the lanes that may be in another process.
+    pub fn for_elsewhere(&self, board: &Board) -> Vec<(&str, Notice)> {
         let lanes = board.0.lock();
         let away = |target| lanes.get(target).is_none_or(mpsc::UnboundedSender::is_closed);
-        let pressing =
-            |news: &News| news.reconsider || news.offers.iter().any(|offer| offer.stored.event.urgent);
-        let all = self.0.iter().filter(|(target, news)| away(target) || news.reconsider);
-        all.map(|(target, news)| (&**target, pressing(news))).collect()
+        let notice = |news: &News| match news.weightiest() {
+            Some(weighty @ (Notice::Urge | Notice::Reconsider)) => weighty,
+            _ if news.offers.iter().any(|offer| offer.stored.event.urgent) => Notice::Reconsider,
+            _ => Notice::Wake,
+        };
+        let all = self.0.iter().filter(|(target, news)| away(target) || news.reconsider || news.urge);
+        all.map(|(target, news)| (&**target, notice(news))).collect()
     }
 }
 
@@ -60,10 +74,8 @@ pub struct Board(Arc<Mutex<HashMap<Arc<str>, mpsc::UnboundedSender<Notice>>>>);
 impl Board {
     pub fn post(&self, outbox: Outbox) {
         for (target, news) in outbox.0 {
-            if news.reconsider {
-                self.tell(&target, Notice::Reconsider);
-            } else if news.wake {
-                self.tell(&target, Notice::Wake);
+            if let Some(notice) = news.weightiest() {
+                self.tell(&target, notice);
             }
             if !news.offers.is_empty() {
                 self.tell(&target, Notice::Offer(news.offers));

@@ -8,6 +8,8 @@ use super::writer::Txn;
 use super::{Lease, Result, Store};
 use crate::clock::Millis;
 
+const FIRST_RAN: &str = " first ran";
+
 /// How far one agent's timeline is known.
 #[derive(Clone, Debug, Default)]
 pub struct Position {
@@ -124,6 +126,15 @@ impl Store {
         self.read(move |sql| rings(sql, &bell)).await
     }
 
+    /// When this first ran, which is `now` if it never has.
+    pub async fn first_ran(&self, subject: &str, now: Millis) -> Result<Millis> {
+        let name = format!("{subject}{FIRST_RAN}");
+        if let Some(at) = self.note(name.clone()).await?.and_then(|at| at.parse().ok()) {
+            return Ok(at);
+        }
+        self.set_note(name, now.to_string()).await.map(|()| now)
+    }
+
     pub async fn note(&self, name: String) -> Result<Option<String>> {
         self.read(move |sql| note(sql, &name)).await
     }
@@ -153,4 +164,11 @@ pub fn set_note(sql: &mut Sql, name: &str, value: &str) -> Result<()> {
     let statement =
         "INSERT INTO notes (name, value) VALUES (?1, ?2) ON CONFLICT (name) DO UPDATE SET value = ?2";
     sql.execute(statement, &params![name, value]).map(drop)
+}
+
+/// Takes another store's note where this one has none, or knows only of a later first run.
+pub fn merge_note(sql: &mut Sql, name: &str, theirs: &str) -> Result<()> {
+    let earlier =
+        |ours: String| name.ends_with(FIRST_RAN) && theirs.parse::<Millis>().ok() < ours.parse().ok();
+    if note(sql, name)?.is_none_or(earlier) { set_note(sql, name, theirs) } else { Ok(()) }
 }

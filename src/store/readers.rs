@@ -37,11 +37,12 @@ impl Readers {
     }
 
     fn begin(&self, backend: &Backend) -> Result<Box<dyn Session>> {
-        // A kept connection may have been closed by the other end.
-        while let Some(mut session) = { self.idle.lock().pop() } {
+        if let Some(mut session) = { self.idle.lock().pop() } {
             if session.begin_read().is_ok() {
                 return Ok(session);
             }
+            // The server has gone, and each of the others could take as long to show it.
+            self.idle.lock().clear();
         }
         let mut session: Box<dyn Session> = match backend {
             Backend::Sqlite(database) => Box::new(database.connect()?),

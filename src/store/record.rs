@@ -26,7 +26,11 @@ impl Store {
     pub async fn record(&self, target: Arc<str>, lease: Lease, ledger: Arc<Ledger>) -> Result<bool> {
         let record = move |txn: &mut Txn| {
             lease.check(txn)?;
-            settle(txn, &target, &ledger.settlements)?;
+            let mut settlements = Vec::from_iter(&ledger.settlements);
+            if lease.is_shared() {
+                settlements = of_the_same_events(txn, settlements)?;
+            }
+            settle(txn, &target, settlements)?;
             if let Some(state) = &ledger.state {
                 lanes::save(txn, &target, state)?;
             }
@@ -36,13 +40,23 @@ impl Store {
     }
 }
 
+/// A standby that takes over while it lags gives the numbers of the events that it lost to new ones.
+fn of_the_same_events<'a>(txn: &mut Txn, settlements: Vec<&'a Settlement>) -> Result<Vec<&'a Settlement>> {
+    let found = txn.sql.all_each(
+        "SELECT 1 FROM events WHERE id = ?1 AND received_at = coalesce(?2, received_at)",
+        settlements.iter().map(|it| params![it.event, it.received_at]),
+        |_| Ok(()),
+    )?;
+    Ok(found.into_iter().filter_map(|(at, ())| settlements.get(at).copied()).collect())
+}
+
 /// Each statement names the state and the round that it leaves, so that a late outcome cannot undo a
 /// cancel or a replay.
-fn settle(txn: &mut Txn, target: &Arc<str>, settlements: &[Settlement]) -> Result<()> {
+fn settle(txn: &mut Txn, target: &Arc<str>, settlements: Vec<&Settlement>) -> Result<()> {
     let now = txn.now;
     let end = |it: &Settlement| if it.next == Next::Delivered { State::Delivered } else { State::Dead };
     let (retried, ended): (Vec<_>, Vec<_>) =
-        settlements.iter().partition(|it| matches!(it.next, Next::Retry { .. }));
+        settlements.into_iter().partition(|it| matches!(it.next, Next::Retry { .. }));
     let ends = txn.sql.execute_each(
         "UPDATE deliveries SET state = ?4, finished_at = ?5, attempts = ?6, due_at = NULL, delayed_at = NULL, agent = NULL
          WHERE event = ?1 AND target = ?2 AND round = ?3 AND state = 'pending'",
@@ -57,7 +71,7 @@ fn settle(txn: &mut Txn, target: &Arc<str>, settlements: &[Settlement]) -> Resul
          WHERE event = ?1 AND target = ?2 AND round = ?3 AND state = 'pending'",
         retried.iter().filter_map(|it| {
             let Next::Retry { due_at, not_before, failures, failing_since } = it.next else { return None };
-            let (delayed_at, number) = ((!it.released).then_some(it.settled_at), it.attempt_number);
+            let (delayed_at, number) = (it.releasable.then_some(it.settled_at), it.attempt_number);
             Some(params![
                 it.event,
                 target,

@@ -1,5 +1,6 @@
 //! Finds the events that match a filter, a window of event numbers at a time, so that no read is long.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::ops::RangeInclusive;
 
@@ -9,7 +10,8 @@ use super::timeline::era;
 use crate::clock::Millis;
 use crate::event::{State, event_id, event_number, usable_webhook_id};
 
-const WINDOW: i64 = 1 << 15;
+/// Small without optimisation, so that the tests cross from one window to the next.
+const WINDOW: i64 = if cfg!(debug_assertions) { 1 << 8 } else { 1 << 15 };
 
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
@@ -67,20 +69,12 @@ pub fn search(
         return Ok(Found { events: vec![], rest: None });
     };
     (low, high) = bounds;
-    let (window, order) = match direction {
-        Direction::NewestFirst => (low.max(high - WINDOW + 1)..=high, "DESC"),
-        Direction::OldestFirst => (low..=high.min(low + WINDOW - 1), "ASC"),
+    let window = match direction {
+        Direction::NewestFirst => low.max(high - WINDOW + 1)..=high,
+        Direction::OldestFirst => low..=high.min(low + WINDOW - 1),
     };
-
-    let mut query = Query::default();
-    query.push("SELECT e.id FROM events e WHERE e.id >= ?", *window.start());
-    query.push(" AND e.id <= ?", *window.end());
-    if let Some(named) = named {
-        query.one_of("e.id", named.into_iter().filter(|number| window.contains(number)));
-    }
-    query.narrow(filter, &window);
-    query.push(&format!(" ORDER BY e.id {order} LIMIT ?"), limit);
-    let events = sql.all(&query.text, &query.params, |row| row.take::<i64>())?;
+    let search = Search { filter, named: named.as_deref(), window: &window, direction, limit };
+    let events = search.run(sql)?;
 
     let stopped_at = events.last().copied().filter(|_| events.len() == limit);
     let rest = match direction {
@@ -88,6 +82,91 @@ pub fn search(
         Direction::OldestFirst => stopped_at.unwrap_or(*window.end()) + 1..=high,
     };
     Ok(Found { events, rest: (!rest.is_empty()).then_some(rest) })
+}
+
+/// One table is walked, and the other is asked about each row. Offered a join, PostgreSQL may walk the
+/// window once for each row, if the tables were small when it last looked.
+struct Search<'a> {
+    filter: &'a Filter,
+    named: Option<&'a [i64]>,
+    window: &'a RangeInclusive<i64>,
+    direction: Direction,
+    limit: usize,
+}
+
+impl Search<'_> {
+    fn run(&self, sql: &mut Sql) -> Result<Vec<i64>> {
+        let few = self.named.is_some() || self.filter.agent.is_some();
+        let targets = match (self.filter.state, &self.filter.target) {
+            _ if few => return self.walk_events(sql),
+            (Some(StateFilter::Unrouted), _) | (None, None) => return self.walk_events(sql),
+            (None, Some(target)) => vec![target.clone()],
+            (Some(StateFilter::Delivery(state)), wanted) => {
+                let statement = "SELECT name FROM tallies WHERE counter = ?1 AND value > 0";
+                let mut targets = sql.all(statement, &params![state], |row| row.take::<String>())?;
+                targets.retain(|target| wanted.as_ref().is_none_or(|wanted| wanted == target));
+                targets
+            }
+        };
+        let mut events = BTreeSet::new();
+        for target in &targets {
+            events.extend(self.walk_deliveries(sql, target)?);
+        }
+        Ok(match self.direction {
+            Direction::NewestFirst => events.into_iter().rev().take(self.limit).collect(),
+            Direction::OldestFirst => events.into_iter().take(self.limit).collect(),
+        })
+    }
+
+    fn state(&self) -> Option<State> {
+        if let Some(StateFilter::Delivery(state)) = self.filter.state { Some(state) } else { None }
+    }
+
+    fn walk_events(&self, sql: &mut Sql) -> Result<Vec<i64>> {
+        let (filter, window, mut query) = (self.filter, self.window, Query::default());
+        query.text.push_str("SELECT id FROM events WHERE true");
+        query.narrow(filter);
+        if let Some(named) = self.named {
+            query.one_of("id", named.iter().copied().filter(|number| window.contains(number)));
+        }
+        if let Some(agent) = &filter.agent {
+            query.one_of("era", era(*window.start())..=era(*window.end()));
+            query.push(" AND agent IN (SELECT id FROM agents WHERE name = ?", agent);
+            query.text.push(')');
+        }
+        if filter.state == Some(StateFilter::Unrouted) {
+            query.text.push_str(" AND unrouted = 1");
+        }
+        if self.state().is_some() || filter.target.is_some() {
+            query.text.push_str(" AND 1 = (SELECT 1 FROM deliveries WHERE event = id");
+            query.push_some(" AND state = ?", self.state());
+            query.push_some(" AND target = ?", filter.target.as_ref());
+            query.text.push_str(" LIMIT 1)");
+        }
+        self.finish(sql, query, "id")
+    }
+
+    fn walk_deliveries(&self, sql: &mut Sql, target: &str) -> Result<Vec<i64>> {
+        let mut query = Query::default();
+        query.push("SELECT event FROM deliveries WHERE target = ?", target);
+        query.push_some(" AND state = ?", self.state());
+        if self.state().is_some_and(|state| state != State::Delivered) {
+            // This changes no result. It lets the search use the index of undelivered deliveries.
+            query.text.push_str(" AND state <> 'delivered'");
+        }
+        query.text.push_str(" AND 1 = (SELECT 1 FROM events WHERE id = event");
+        query.narrow(self.filter);
+        query.text.push(')');
+        self.finish(sql, query, "event")
+    }
+
+    fn finish(&self, sql: &mut Sql, mut query: Query, number: &str) -> Result<Vec<i64>> {
+        let order = if self.direction == Direction::NewestFirst { "DESC" } else { "ASC" };
+        query.push(&format!(" AND {number} >= ?"), *self.window.start());
+        query.push(&format!(" AND {number} <= ?"), *self.window.end());
+        query.push(&format!(" ORDER BY {number} {order} LIMIT ?"), self.limit);
+        sql.all(&query.text, &query.params, |row| row.take())
+    }
 }
 
 #[derive(Default)]
@@ -114,34 +193,12 @@ impl<'a> Query<'a> {
         let _ = write!(self.text, " AND {column} IN ({list})");
     }
 
-    fn narrow(&mut self, filter: &'a Filter, window: &RangeInclusive<i64>) {
-        self.push_some(" AND e.source = ?", filter.source.as_ref());
-        self.push_some(" AND e.type = ?", filter.event_type.as_ref());
-        self.push_some(" AND e.received_at >= ?", filter.since);
-        self.push_some(" AND e.received_at <= ?", filter.until);
-        if let Some(agent) = &filter.agent {
-            self.one_of("e.era", era(*window.start())..=era(*window.end()));
-            self.push(" AND e.agent IN (SELECT id FROM agents WHERE name = ?", agent);
-            self.text.push(')');
-        }
-        let state = match filter.state {
-            Some(StateFilter::Delivery(state)) => Some(state),
-            Some(StateFilter::Unrouted) => return self.text.push_str(" AND e.unrouted = 1"),
-            None if filter.target.is_some() => None,
-            None => return,
-        };
-        self.text.push_str(" AND e.id IN (SELECT event FROM deliveries WHERE event >= ?1 AND event <= ?2");
-        self.push_some(" AND state = ?", state);
-        self.push_some(" AND target = ?", filter.target.as_ref());
-        if let Some(state) = state.filter(|&state| state != State::Delivered) {
-            // These two change no result. They let the search use the index of undelivered deliveries.
-            self.push(
-                " AND state <> 'delivered' AND target IN (SELECT name FROM tallies WHERE counter = ?",
-                state,
-            );
-            self.text.push(')');
-        }
-        self.text.push(')');
+    /// By the columns of `events`.
+    fn narrow(&mut self, filter: &'a Filter) {
+        self.push_some(" AND source = ?", filter.source.as_ref());
+        self.push_some(" AND type = ?", filter.event_type.as_ref());
+        self.push_some(" AND received_at >= ?", filter.since);
+        self.push_some(" AND received_at <= ?", filter.until);
     }
 }
 

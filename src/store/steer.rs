@@ -30,6 +30,8 @@ pub enum Action {
 pub struct Steered {
     pub events: usize,
     pub deliveries: usize,
+    /// The numbers of the first and the last of the events.
+    pub span: Option<RangeInclusive<i64>>,
     /// The event numbers that are left to look through.
     pub rest: Option<RangeInclusive<i64>>,
 }
@@ -69,6 +71,10 @@ impl Store {
                 })
                 .await?;
             done.rest = rest;
+            if let Some((first, last)) = steps.first().zip(steps.last()) {
+                done.span =
+                    Some(done.span.map_or(first.event.number, |span| *span.start())..=last.event.number);
+            }
             done.events += steps.chunk_by(|a, b| a.event.number == b.event.number).count();
             done.deliveries += steps.len();
             if !dry_run && !steps.is_empty() {
@@ -84,8 +90,12 @@ fn plan(sql: &mut Sql, numbers: &[i64], filter: &Filter, action: &Action) -> Res
     let mut steps = Vec::new();
     for event in browse::records(sql, numbers, History::None)?.into_iter().map(Arc::new) {
         let named = |target: &str| filter.target.as_ref().is_none_or(|wanted| wanted == target);
+        // Whoever names an event that is stuck somewhere does not mean the targets that have it.
+        let only_named = filter.ids.is_some() && filter.target.is_none() && filter.state.is_none();
+        let stuck = only_named && event.deliveries.iter().any(|it| it.state != State::Delivered);
         let chosen = event.deliveries.iter().filter(|it| {
-            named(&it.target) && filter.state.is_none_or(|state| state == StateFilter::Delivery(it.state))
+            let in_state = filter.state.is_none_or(|state| state == StateFilter::Delivery(it.state));
+            named(&it.target) && in_state && !(stuck && it.state == State::Delivered)
         });
         let plain =
             |target: &Arc<str>| Destination { target: target.clone(), order_wait: None, failure: None };
@@ -133,7 +143,8 @@ fn apply(txn: &mut Txn, steps: &[Step], action: &Action) -> Result<()> {
         }
     }
     for step in steps {
-        txn.outbox.to(&step.destination.target).reconsider = true;
+        let news = txn.outbox.to(&step.destination.target);
+        (news.reconsider, news.urge) = (true, news.urge || matches!(action, Action::Replay { .. }));
     }
     order::advance(txn, steps.iter().filter_map(|step| Some(step.entry().position?.0)))
 }

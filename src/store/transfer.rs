@@ -14,7 +14,10 @@ use crate::clock::Millis;
 use crate::event::{Arrival, Destination, Keys, State};
 
 const BATCH: usize = 200;
-const BATCH_BYTES: usize = 8 << 20;
+/// A batch is uploaded under the cluster's write lock, which is taken from a writer that is silent for long.
+const BATCH_BYTES: usize = 1 << 20;
+/// Starts the name of the note that a batch has landed in this store.
+const RECEIPT: &str = "moved ";
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Transferred {
@@ -65,16 +68,15 @@ impl Store {
     async fn transfer_facts(&self, to: &Store) -> Result<()> {
         let pair = |row: &mut Row| Ok((row.take::<String>()?, row.take::<String>()?));
         let facts = self.read(move |sql| {
-            let notes = sql.all("SELECT name, value FROM notes", &[], pair)?;
+            let mut notes = sql.all("SELECT name, value FROM notes", &[], pair)?;
+            // A backup holds the receipts of the store that it was taken from.
+            notes.retain(|(name, _)| !name.starts_with(RECEIPT));
             Ok((notes, sql.all("SELECT source, id FROM ready_calls", &[], pair)?, lanes::all(sql)?))
         });
         let (notes, calls, lanes) = facts.await?;
         let merge = move |txn: &mut Txn| {
             let now = txn.now;
-            txn.sql.execute_each(
-                "INSERT INTO notes (name, value) VALUES (?1, ?2) ON CONFLICT DO NOTHING",
-                notes.iter().map(|(name, value)| params![name, value]),
-            )?;
+            notes.iter().try_for_each(|(name, value)| positions::merge_note(&mut txn.sql, name, value))?;
             txn.sql.execute_each(
                 accept::INSERT_READY_CALL,
                 calls.iter().map(|(source, id)| params![source, id, now]),
@@ -135,7 +137,7 @@ fn parcels(sql: &mut Sql, after: i64) -> Result<Vec<Parcel>> {
 fn unpack(txn: &mut Txn, parcels: &[Parcel]) -> Result<usize> {
     // Dedupe keys alone would not do for a second run: retention may have removed what the first brought.
     let ends = parcels.first().into_iter().chain(parcels.last()).map(|parcel| parcel.record.id.as_str());
-    let receipt = format!("moved {}", Vec::from_iter(ends).join(" to "));
+    let receipt = format!("{RECEIPT}{}", Vec::from_iter(ends).join(" to "));
     if positions::note(&mut txn.sql, &receipt)?.is_some() {
         return Ok(parcels.len());
     }

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use super::exchange::exchange;
 use super::{Signing, Target, Verdict};
 use crate::clock::{Clock, rfc3339};
-use crate::event::{Delivery, Event};
+use crate::event::{Delivery, Event, Outcome};
 use crate::signing::{Key, standard};
 use crate::template::{Fields, Template};
 
@@ -33,7 +33,16 @@ pub async fn send(
         headers.extend(event.headers().filter_map(parsed));
     }
     describe(&mut headers, &delivery, keys(signing, event), &body, clock.now() / 1000);
-    let (attempt, outcome, _) = exchange(target, headers, body, clock).await;
+    let (mut attempt, outcome, _) = exchange(target, headers, body, clock).await;
+    if let (Outcome::Rejected, Some(error), Signing::AsSource(by_source)) =
+        (outcome, &mut attempt.error, signing)
+        && !by_source.contains_key(&event.source)
+    {
+        *error += &format!(
+            ". It went unsigned, as source \"{}\" has left the config: put that back, or give the target secrets",
+            event.source
+        );
+    }
     Verdict { deliveries: vec![delivery], attempt, outcome }
 }
 

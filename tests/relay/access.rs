@@ -87,12 +87,11 @@ async fn the_public_listener_serves_nothing_of_the_admin_listener() {
 async fn no_secret_is_in_any_output_even_when_a_target_echoes_it() {
     let (app, down) = (Receiver::start(), Receiver::stopped());
     app.reply(|it| Reply::from(410).body(format!("{} {}", it.uri, it.header("x-api-key").unwrap())));
-    let url = |at: &Receiver| {
-        format!("http://user:hidden-password@{}/hidden-part-of-the-path-1?key=hidden-query", at.address)
-    };
+    let url =
+        |at: &Receiver| format!("http://user:hidden-password@{}/hidden-path-1?key=hidden-query", at.address);
     let setup = Setup::bare().with(&format!(
         "admin.token = '{TOKEN}'\ntargets.down.url = '{}'
-         targets.app = {{ url = '{}', headers.x-api-key = 'hidden-header', retry.give_up_on = [410] }}",
+         targets.app = {{ url = '{}', headers.x-api-key = 'sid=hidden-header; theme=dark', retry.give_up_on = [410] }}",
         url(&down),
         url(&app)
     ));

@@ -84,6 +84,7 @@ async fn each_filter_narrows_the_list_and_cursors_page_through_it(store: Store) 
         ("state=dead&target=audit", ""),
         ("state=pending", ""),
         ("state=unrouted", "d"),
+        ("state=unrouted&target=app", ""),
         ("until=1h", ""),
         ("since=2999-01-01T00:00:00Z", ""),
         ("agent=one&type=agent_input&state=dead&target=app&until=2999-01-01T00:00:00Z", "b"),
@@ -132,15 +133,16 @@ async fn a_replayed_delivery_has_a_fresh_budget_and_other_targets_are_untouched(
         audit.url()
     ));
     let relay = setup.start_on(&clock).await;
-    relay.accept(&Webhook::unique()).await;
+    let id = relay.accept(&Webhook::unique()).await;
     relay.wait_for("/targets/app/dead", 1).await;
+    relay.wait_for("/targets/audit/delivered", 1).await;
 
     let mut statuses = [500].into_iter();
     app.reply(move |_| statuses.next().unwrap_or(200));
     let before = app.requests().len();
     assert_eq!(relay.act("replay", json!({ "state": "dead", "dry_run": true })).await["matched"], 1);
     assert_eq!(relay.look("status").await["targets"]["app"]["dead"], 1);
-    assert_eq!(relay.act("replay", json!({ "state": "dead" })).await["deliveries"], 1);
+    assert_eq!(relay.act("replay", json!({ "ids": [id] })).await["deliveries"], 1);
     relay.drain().await;
     assert_eq!((app.requests().len(), app.taken().len(), audit.requests().len()), (before + 2, 1, 1));
     assert_eq!(app.taken()[0].header("hookhold-replay"), Some("true"));
@@ -230,6 +232,12 @@ async fn a_bulk_action_goes_on_from_its_cursor_and_leaves_later_events_alone(sto
     relay.drain().await;
     assert_eq!(app.taken_ids(), later);
     assert_eq!(relay.look("status").await["targets"]["app"]["canceled"], 1100);
+
+    let newest = relay.look("events?state=canceled&limit=1000").await;
+    let cursor = newest["next_cursor"].as_str().unwrap();
+    let oldest = relay.look(&format!("events?state=canceled&limit=1000&cursor={cursor}")).await;
+    let listed = [&newest, &oldest].map(|page| column(page, "id")).concat();
+    assert_eq!((listed.len(), HashSet::<_>::from_iter(&listed).len()), (1100, 1100));
 }
 
 async fn a_target_that_left_the_config_is_shown_and_can_be_canceled(store: Store) {
@@ -392,6 +400,18 @@ async fn a_refusal_is_explained_to_the_operator_and_not_to_the_sender() {
         assert!(relay.cli(&["status"]).await.ok().contains(cause));
     }
     assert_eq!(relay.look("events").await["data"], json!([]));
+}
+
+#[tokio::test]
+async fn a_run_of_refusals_is_not_all_looked_into_and_keeps_its_cause() {
+    let relay = Setup::to(&Receiver::stopped()).start().await;
+    let undecoded = Webhook { key: Some(crate::support::SECRET.into()), ..crate::storage::padded(4 << 20) };
+    until("it has stopped looking", async || {
+        relay.post(&undecoded).await;
+        column(&relay.look("rejections").await, "hint")[0].starts_with("too many to look into")
+    })
+    .await;
+    assert!(relay.cli(&["status"]).await.ok().contains("text rather than its decoded bytes"));
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! The commands that look at a relay and steer it.
 
 use std::fs::File;
+use std::io::Write;
 use std::process::Stdio;
 
 use serde_json::{Value, json};
@@ -27,13 +28,29 @@ async fn status_leads_with_what_is_stuck_and_the_command_that_it_offers_mends_it
     relay.cli(&["pause", "app"]).await.ok();
     app.answer(200);
     let status = relay.cli(&["status"]).await.ok();
-    assert!(status.starts_with("! app is paused") && status.contains("app gave up on 2 events"), "{status}");
+    assert!(
+        status.starts_with("! app is paused")
+            && status.contains("app gave up on 2 events. Its last error: answered 410"),
+        "{status}"
+    );
     for command in status.lines().filter_map(|line| line.strip_prefix("  Try: hookhold ")) {
         relay.cli(&Vec::from_iter(command.split(' '))).await.ok();
     }
     assert_eq!(relay.cli(&["drain"]).await.ok(), "Nothing is pending.\n");
     assert_eq!(app.taken().len(), 2);
     assert!(relay.cli(&["status"]).await.ok().starts_with("All is well"));
+}
+
+#[tokio::test]
+async fn status_is_not_content_while_a_senders_events_get_nowhere() {
+    let relay = Setup::to(&Receiver::stopped()).with("targets.app.events = ['agent_input']").start().await;
+    crate::support::http::get(relay.ingest, "/wp-admin").await;
+    assert!(relay.cli(&["status"]).await.ok().starts_with("All is well"));
+    relay.post(&Webhook::unique().to("omnra")).await;
+    relay.accept(&Webhook::unique()).await;
+    let status = relay.cli(&["status"]).await.ok();
+    assert!(status.contains("Requests to /webhooks/omnra are being refused"), "{status}");
+    assert!(status.contains("No target has taken any event of omnara"), "{status}");
 }
 
 #[tokio::test]
@@ -71,14 +88,37 @@ async fn cancel_asks_before_it_acts_on_many() {
         run(relay.command(&["cancel", "--state", "dead"]).stdin(File::open(typed).unwrap())).await
     };
     assert_fails(relay.cli(&["cancel"]).await, 2, "say what to cancel");
+    assert_fails(relay.cli(&["cancel", "--target", "ap"]).await, 1, "the relay knows [\"app\"]");
+    assert_fails(relay.cli(&["replay", "--source", "omnra"]).await, 1, "no source");
     assert_fails(answering("").await, 1, "--yes");
     assert_fails(answering("n\n").await, 1, "Cancel 3 events?");
     assert_eq!(relay.cli(&["cancel", "--all", "--dry-run"]).await.ok(), "Would cancel 3 events.\n");
     let one = app.requests()[0].id().to_owned();
-    assert_eq!(relay.cli(&["cancel", &one]).await.ok(), "Canceled 1 event.\n");
+    let ran = relay.cli(&["cancel", &one, "mistyped"]).await;
+    assert!(ran.stderr.starts_with("1 of the ids gave nothing"), "{ran:?}");
+    assert_eq!(ran.ok(), "Canceled 1 event.\n");
     assert_fails(relay.cli(&["cancel", &one]).await, 1, "nothing to cancel");
     assert_eq!(answering("y\n").await.ok(), "Canceled 2 events.\n");
     assert_eq!(relay.look("status").await["targets"]["app"]["canceled"], 3);
+}
+
+#[tokio::test]
+async fn cancel_leaves_alone_what_came_while_it_asked() {
+    let (app, dir) = (Receiver::start(), tempfile::tempdir().unwrap());
+    let (relay, asked) = (Setup::to(&app).start().await, dir.path().join("asked"));
+    relay.cli(&["pause", "app"]).await.ok();
+    relay.accept_many(3).await;
+    let mut command = relay.command(&["cancel", "--state", "pending"]);
+    command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(File::create(&asked).unwrap());
+    let mut cancel = command.spawn().unwrap();
+    until("it asks", async || std::fs::read_to_string(&asked).unwrap().contains("Cancel 3 events?")).await;
+    for command in [&["resume", "app"][..], &["drain"], &["pause", "app"]] {
+        relay.cli(command).await.ok();
+    }
+    relay.accept_many(3).await;
+    cancel.stdin.take().unwrap().write_all(b"y\n").unwrap();
+    assert!(cancel.wait().unwrap().success());
+    assert_eq!(relay.look("status").await["targets"]["app"]["pending"], 3);
 }
 
 #[tokio::test]
@@ -88,7 +128,8 @@ async fn drain_fails_while_something_is_pending_and_can_stop_intake() {
     relay.accept(&Webhook::unique()).await;
     assert_fails(relay.cli(&["drain", "--timeout", "100ms"]).await, 1, "1 still pending");
     app.listen();
-    relay.cli(&["drain", "--stop-ingest"]).await.ok();
+    let drained = relay.cli(&["drain", "--stop-ingest"]).await;
+    assert!(drained.code == 0 && drained.stderr.contains("resume --ingest"), "{drained:?}");
     assert_eq!(relay.post(&Webhook::unique()).await.status, 503);
     assert_eq!(relay.call("GET", "/readyz", None).await.status, 503);
     assert!(relay.cli(&["status"]).await.ok().contains("resume --ingest"));

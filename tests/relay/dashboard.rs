@@ -102,6 +102,15 @@ async fn the_token_buys_a_cookie_that_opens_every_page() {
     assert_reads(&refused.text(), &["That is not the admin token"]);
 
     let admitted = post(&relay, "/login", &format!("token={TOKEN}")).await;
+    for (next, page) in [
+        ("/dead%3Ftarget%3Dapp", "/dead?target=app"),
+        ("//a.test", "/"),
+        ("/%5Ca.test", "/"),
+        ("/%09/a", "/"),
+    ] {
+        assert_eq!(location(&post(&relay, "/login", &format!("token={TOKEN}&next={next}")).await), page);
+    }
+    assert_eq!(location(&visit(&relay, "/dead?target=app", "").await), "/login?next=%2Fdead%3Ftarget%3Dapp");
     let cookie = admitted.headers["set-cookie"].to_str().unwrap();
     assert!(cookie.contains("HttpOnly") && cookie.contains("SameSite=Strict") && !cookie.contains(TOKEN));
     for path in SECTIONS {
@@ -286,8 +295,11 @@ async fn a_bulk_replay_shows_its_count_first_and_keeps_to_it() {
     relay.wait_for("/targets/app/dead", 5).await;
 
     app.answer(200);
-    let form = format!("count={}", attribute(&question, "name=\"count\"", "value").unwrap());
-    let done = submit(&relay, &attribute(&question, "/dead/replay", "action").unwrap(), &form).await;
+    let [count, span] =
+        ["count", "span"].map(|it| attribute(&question, &format!("name=\"{it}\""), "value").unwrap());
+    let action = attribute(&question, "/dead/replay", "action").unwrap();
+    assert_reads(&submit(&relay, &action, &format!("count=2&span={span}")).await, &["Replay 3 events?"]);
+    let done = submit(&relay, &action, &format!("count={count}&span={span}")).await;
     assert_reads(&done, &["Replayed 3 events"]);
     relay.drain().await;
     assert_eq!(app.taken_ids(), counted);

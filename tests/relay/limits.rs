@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use futures_util::future::join_all;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -94,6 +95,29 @@ async fn idle_connections_past_the_limit_make_way_for_a_real_sender() {
     relay.accept_many(1).await;
     assert!(relay.metric("hookhold_connections_evicted_total").await > Some(0.0));
     assert_eq!(proven.send(Webhook::unique().request(now())).await.unwrap().status, 200);
+}
+
+#[tokio::test]
+async fn strangers_that_leave_their_answers_unread_are_hung_up_on() {
+    let relay = Setup::bare().start().await;
+    let (mut unread, mut connections) = (Vec::new(), Vec::new());
+    for window in [0, 1].repeat(10) {
+        let stream = TcpStream::connect(relay.ingest).await.unwrap();
+        stream.set_nodelay(true).unwrap();
+        let mut builder = hyper::client::conn::http2::Builder::new(TokioExecutor::new());
+        let handshake = builder.initial_stream_window_size(window).handshake(TokioIo::new(stream));
+        let (mut sender, driver) = handshake.await.unwrap();
+        tokio::spawn(driver);
+        for _ in 0..200 {
+            let request = http::Request::post(format!("http://{}/webhooks/omnara", relay.ingest));
+            let Ok(answer) = sender.send_request(request.body(String::new()).unwrap()).await else { break };
+            unread.push(answer);
+        }
+        connections.push(sender);
+    }
+    let open = connections.iter().filter(|sender| !sender.is_closed()).count();
+    assert!((10..=12).contains(&open), "{open} connections hold {} answers", unread.len());
+    relay.accept_many(1).await;
 }
 
 #[cfg(target_os = "linux")]

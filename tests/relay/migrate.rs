@@ -1,7 +1,10 @@
 //! `migrate`: a stopped relay's store into PostgreSQL.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
+use crate::support::omnara::{Agent, Omnara};
 use crate::support::postgres::Postgres;
 use crate::support::{Ran, Receiver, Relay, Setup, Store, Webhook, timeline_event, tool_call_update, until};
 
@@ -120,6 +123,49 @@ async fn a_timeline_goes_on_in_order_from_events_that_retention_had_removed() {
     relay.drain().await;
     let sequences = Vec::from_iter(app.requests().iter().map(|it| it.json()["data"]["sequence"].clone()));
     assert_eq!(sequences, [1, 2, 3, 4, 5, 6]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs PostgreSQL"]
+async fn a_backup_of_a_store_that_was_moved_into_restores_whole() {
+    let (first, second, app) = (Postgres::start(), Postgres::start(), Receiver::stopped());
+    let (old, copy) = (Setup::to(&app), Setup::to(&app));
+    let relay = old.start().await;
+    relay.accept_many(210).await;
+    relay.stop().await;
+    migrate(&old, &first).await.ok();
+    let relay = old.on(&Store::Postgres(first.url())).start().await;
+    relay.accept_many(10).await;
+    std::fs::create_dir(copy.dir().join("hookhold-data")).unwrap();
+    relay.cli(&["backup", copy.database().to_str().unwrap()]).await.ok();
+    assert!(migrate(&copy, &second).await.ok().starts_with("Moved 220 events"));
+    assert_eq!(second.sql("SELECT count(*) FROM deliveries WHERE state = 'pending'"), "220");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs PostgreSQL"]
+async fn backfill_goes_on_from_the_old_relays_positions_though_the_cluster_started_first() {
+    let (server, omnara, app) = (Postgres::start(), Omnara::start(), Receiver::start());
+    let old = omnara.setup(&app).with("sources.omnara.backfill = { interval = '1000d', grace = '0s' }");
+    let sweep = async |relay: &Relay| {
+        relay.act("backfill", json!({})).await;
+        relay.drain().await;
+    };
+    let (relay, agent) = (old.start_on(&omnara.clock).await, omnara.agent(Agent::default()));
+    sweep(&relay).await;
+    let act = || (omnara.act(&agent, 2), omnara.call(&agent, "custom", json!({})));
+    act();
+    sweep(&relay).await;
+    relay.stop().await;
+    assert_eq!(app.requests().len(), 3);
+
+    act();
+    omnara.clock.advance(Duration::from_secs(3600));
+    let cluster = old.clone().on(&Store::Postgres(server.url())).start_on(&omnara.clock).await;
+    sweep(&cluster).await;
+    migrate(&old, &server).await.ok();
+    sweep(&cluster).await;
+    assert_eq!((app.requests().len(), app.taken_ids().len()), (6, 6));
 }
 
 #[tokio::test]

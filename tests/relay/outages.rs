@@ -18,6 +18,8 @@ on_both_stores!(
     events_that_always_fail_cannot_keep_the_lane_shut,
     time_spent_holding_or_paused_does_not_count_towards_giving_up,
     a_ready_call_goes_ahead_of_a_backlog,
+    one_stray_success_does_not_let_a_backlog_loose_on_a_target_that_is_still_down,
+    a_retry_after_outlasts_a_restart_but_not_the_operators_word,
 );
 
 /// So long that only a release can explain a retry.
@@ -99,6 +101,46 @@ async fn events_that_always_fail_cannot_keep_the_lane_shut(store: Store) {
     })
     .await;
     assert_eq!(relay.wait_for("/targets/app/pending", 8).await["targets"]["app"]["state"], "healthy");
+}
+
+async fn one_stray_success_does_not_let_a_backlog_loose_on_a_target_that_is_still_down(store: Store) {
+    let app = Receiver::start();
+    app.answer(404);
+    let relay = Setup::to(&app).with(NO_RETRY).on(&store).start().await;
+    relay.accept_many(300).await;
+    app.wait_for_requests(300).await;
+    app.reply(|got| if got.id() == "stray" { 200 } else { 503 });
+    relay.accept(&Webhook::unique().id("stray")).await;
+    relay.wait_for("/targets/app/state", "holding").await;
+    assert!(app.requests().len() < 300 + 80, "{}", app.requests().len());
+
+    // Only those that failed on their release keep their backoff.
+    app.answer(200);
+    app.wait_for_taken(250).await;
+}
+
+async fn a_retry_after_outlasts_a_restart_but_not_the_operators_word(store: Store) {
+    let (app, elsewhere) = (Receiver::start(), Receiver::start());
+    app.reply(|_| Reply::from(429).header("retry-after", 3000));
+    let setup = Setup::to(&app).on(&store);
+    let relay = setup.start().await;
+    relay.accept_many(100).await;
+    relay.wait_for("/targets/app/state", "holding").await;
+    relay.stop().await;
+
+    let (relay, before) = (setup.start().await, app.requests().len());
+    assert_eq!(relay.act("drain", json!({ "timeout_seconds": 1 })).await["pending"], 100);
+    assert_eq!(app.requests().len(), before);
+    assert!(relay.cli(&["status"]).await.ok().contains("by its Retry-After is next tried in 4"));
+    for (tries, command) in [(1, &["resume", "app"][..]), (2, &["replay", "--state", "pending"])] {
+        let asked = async || relay.look("status").await["targets"]["app"]["last_error_at"].clone();
+        let last = asked().await;
+        relay.cli(command).await.ok();
+        until("it has been told to wait again", async || asked().await != last).await;
+        assert_eq!(app.requests().len(), before + tries);
+    }
+    relay.reload(&setup.with(&format!("targets.app.url = '{}'", elsewhere.url()))).await;
+    elsewhere.wait_for_taken(99).await;
 }
 
 async fn time_spent_holding_or_paused_does_not_count_towards_giving_up(store: Store) {

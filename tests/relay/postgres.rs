@@ -1,13 +1,14 @@
 //! What is particular to PostgreSQL as a store: TLS, the schema, locks and plans.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use rcgen::{BasicConstraints, CertificateParams, IsCa, Issuer, KeyPair};
 use serde_json::json;
+use tokio::sync::Semaphore;
 
 use crate::support::http::get;
 use crate::support::postgres::Postgres;
-use crate::support::{Receiver, Setup, Store, Webhook, timeline_event, tool_call_update, until};
+use crate::support::{Receiver, Reply, Setup, Store, Webhook, timeline_event, tool_call_update, until};
 
 /// Its target is down.
 fn on(url: String) -> Setup {
@@ -120,6 +121,7 @@ async fn a_database_that_hangs_gets_senders_a_503_and_not_a_wait() {
     client.batch_execute("BEGIN; LOCK TABLE events").await.unwrap();
     let webhook = Webhook::unique();
     assert_eq!(relay.post(&webhook).await.refusal(), (503, "unavailable".into()));
+    until("it is not ready", async || get(relay.ingest, "/readyz").await.status == 503).await;
     client.batch_execute("ROLLBACK").await.unwrap();
     until("it is ready", async || get(relay.ingest, "/readyz").await.status == 200).await;
     assert_eq!(relay.post(&webhook).await.status, 200);
@@ -138,6 +140,23 @@ async fn a_writer_that_is_stuck_with_the_lock_is_put_out() {
         .unwrap();
     until("it stores again", async || relay.post(&Webhook::unique()).await.status == 200).await;
     assert!(client.batch_execute("COMMIT").await.is_err());
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs PostgreSQL"]
+async fn after_failover_to_a_lagging_standby_an_old_outcome_does_not_settle_a_new_event() {
+    let (server, app, gate) = (Postgres::start(), Receiver::start(), Arc::new(Semaphore::new(0)));
+    let held = gate.clone();
+    app.reply(move |_| Reply::from(200).behind(&held));
+    let relay = Setup::to(&app).on(&Store::Postgres(server.url())).start().await;
+    relay.accept(&Webhook::unique().id("before")).await;
+    app.wait_for_requests(1).await;
+    // What a standby holds that never heard of the event.
+    server.sql("TRUNCATE events, bodies, deliveries, agents, tallies");
+    relay.accept(&Webhook::unique().id("after")).await;
+    gate.add_permits(2);
+    relay.drain().await;
+    assert!(app.taken_ids().contains("after"));
 }
 
 /// The planner last looked while the tables were small, as it has when a burst meets a quiet relay.

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::support::{Receiver, SECRET, Setup, Webhook, until};
+use crate::support::{Receiver, SECRET, Setup, Webhook, hookhold, run, until};
 
 const NEW_SECRET: &str = "dGhlIHNlY3JldCB0aGF0IHJlcGxhY2VzIHRoZSBvbGQ=";
 
@@ -103,4 +103,50 @@ async fn a_new_source_is_served_and_a_setting_that_needs_a_restart_is_named() {
             && log.contains("needs a restart setting=\"store.dir\""),
         "{log}"
     );
+}
+
+#[tokio::test]
+async fn the_backlog_of_a_renamed_source_says_why_it_goes_unsigned() {
+    let mut app = Receiver::stopped();
+    app.reply(|got| if got.verifies(SECRET) { 200 } else { 401 });
+    let setup = Setup::to(&app);
+    let relay = setup.start().await;
+    relay.accept_many(1).await;
+    let renamed = format!("sources.agents = {{ kind = 'omnara', secrets = ['{SECRET}'] }}");
+    relay.reload(&setup.clone().without("sources.omnara").with(&renamed)).await;
+    app.listen();
+    let explained =
+        async || relay.cli(&["status"]).await.ok().contains("source \"omnara\" has left the config");
+    until("the status explains it", explained).await;
+    relay.reload(&setup).await;
+    app.wait_for_taken(1).await;
+}
+
+#[tokio::test]
+async fn no_gauge_outlives_its_target() {
+    let setup = Setup::to(&Receiver::stopped());
+    let (relay, series) = (setup.start().await, r#"hookhold_lane_state{target="app",state="paused"}"#);
+    relay.act("targets/app/pause", json!({})).await;
+    assert_eq!(relay.metric(series).await, Some(1.0));
+    relay.reload(&setup.without("targets.app")).await;
+    assert_eq!(relay.metric(series).await, None);
+}
+
+#[tokio::test]
+async fn a_generated_secret_serves_the_offered_send_and_is_not_made_anew_by_a_reload() {
+    let (setup, app) = (Setup::bare(), Receiver::start());
+    let flags =
+        ["serve", "--forward", &app.url(), "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"];
+    let relay = setup.start_as(hookhold(setup.dir(), &flags).args(["--data-dir", "it's here"])).await;
+    let log = relay.log();
+    let hint = log.split_once("To try it now: hookhold").unwrap().1.lines().next().unwrap();
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-c", &format!("\"$0\"{hint}"), env!("CARGO_BIN_EXE_hookhold")]).current_dir(setup.dir());
+    run(&mut shell).await.ok();
+
+    let secret = setup.dir().join("it's here/omnara.secret");
+    std::fs::remove_file(&secret).unwrap();
+    relay.signal(Signal::HUP);
+    until("it has said why not", async || relay.log().contains("the old config stays in force")).await;
+    assert!(!secret.exists());
 }

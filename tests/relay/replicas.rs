@@ -144,6 +144,8 @@ async fn another_replica_takes_over_from_one_that_is_killed() {
     let load = cluster.load();
     app.wait_for_taken(100).await;
     drop(cluster.take_holder().await);
+    let left = "SELECT extract(epoch FROM max(expires_at) - now()) <= 10 FROM leases";
+    assert_eq!(cluster.database.sql(left), "t", "no lease keeps the others waiting for over 10 s");
     load.finish(&cluster.replicas[0], &app).await;
 }
 
@@ -185,7 +187,10 @@ async fn a_replica_frozen_past_its_lease_cannot_record_over_its_successor() {
     gate.add_permits(1);
     let other = &cluster.replicas[0];
     let delivery = async || other.look("events/contested").await["deliveries"][0].clone();
-    until("the successor has tried it", async || delivery().await["attempt_count"] != 0).await;
+    until("the successor has tried it, and again on its release", async || {
+        delivery().await["attempt_count"] == 2
+    })
+    .await;
     frozen.signal(Signal::CONT);
     until("the old holder knows", async || {
         frozen.log().lines().any(|it| it.contains("lost") && it.contains("lane app"))

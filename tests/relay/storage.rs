@@ -111,6 +111,8 @@ async fn at_max_size_it_refuses_goes_on_delivering_and_recovers_by_itself() {
         (&status["store"]["full"], &status["targets"]["app"]["held_bytes"]),
         (&json!(true), &json!(acknowledged.len() * 50_000))
     );
+    let [bytes, usable] = ["bytes", "usable_bytes"].map(|it| status["store"][it].as_f64().unwrap());
+    assert!(bytes / usable > 0.9, "{status}");
     assert!(relay.log().contains("nearly full") && relay.log().contains("max_size"));
 
     app.listen();
@@ -264,13 +266,40 @@ async fn a_damaged_page_kills_its_own_events_and_holds_up_no_others() {
 }
 
 #[tokio::test]
-async fn once_its_database_is_deleted_it_acknowledges_nothing() {
+async fn once_its_database_is_deleted_or_replaced_it_acknowledges_nothing() {
+    for (name, replaced) in [("hookhold.db", false), ("hookhold.db", true), ("hookhold.db-wal", false)] {
+        let setup = Setup::bare();
+        let (relay, file) = (setup.start().await, setup.database().with_file_name(name));
+        relay.accept_many(1).await;
+        relay.cli(&["backup", "copy.db"]).await.ok();
+        std::fs::remove_file(&file).unwrap();
+        if replaced {
+            std::fs::rename(setup.dir().join("copy.db"), &file).unwrap();
+        } else if name == "hookhold.db" {
+            assert_eq!(relay.cli(&["backup", "empty.db"]).await.code, 1);
+        }
+        assert_eq!(relay.post(&Webhook::unique()).await.status, 503, "{name}");
+        assert!(!is_ready(&relay).await && relay.log().contains("deleted, moved or replaced"));
+    }
+}
+
+#[tokio::test]
+async fn while_one_table_fails_it_stays_unready_though_the_rest_can_be_written() {
     let setup = Setup::bare();
-    let relay = setup.start().await;
-    relay.accept_many(1).await;
-    std::fs::remove_dir_all(setup.dir().join("hookhold-data")).unwrap();
+    let (relay, other) = (setup.start().await, Connection::open(setup.database()).unwrap());
+    let fault = "CREATE TRIGGER fault BEFORE INSERT ON bodies BEGIN SELECT RAISE(ABORT, 'fault'); END";
+    other.execute_batch(fault).unwrap();
     assert_eq!(relay.post(&Webhook::unique()).await.status, 503);
-    assert!(!is_ready(&relay).await);
+    let version = || other.query_row("PRAGMA data_version", [], |row| row.get::<_, i64>(0)).unwrap();
+    for _ in 0..4 {
+        let before = version();
+        until("it has probed again", async || version() != before).await;
+    }
+    assert!(!is_ready(&relay).await && !relay.log().contains("storing events again"));
+
+    other.execute_batch("DROP TRIGGER fault").unwrap();
+    until("it is ready", async || is_ready(&relay).await).await;
+    assert_eq!(relay.look("events").await["data"], json!([]));
 }
 
 #[tokio::test]

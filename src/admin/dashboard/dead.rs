@@ -2,7 +2,7 @@
 
 use askama::Template;
 use axum::extract::{Path, RawQuery, State};
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Redirect};
 use serde::Deserialize;
 
 use super::events::{Listing, without_blanks};
@@ -39,6 +39,7 @@ struct Confirm {
     frame: Frame,
     replaying: bool,
     count: usize,
+    span: String,
     /// The filters as they were given, by name.
     given: Vec<(String, String)>,
     /// Where the form goes, with the filters pinned to the moment of counting.
@@ -56,12 +57,13 @@ pub async fn confirm(
     let times = given.filter(frame.now)?;
     let (since, until) = (times.since.map(rfc3339), Some(rfc3339(times.until.unwrap_or(frame.now))));
     let pinned = EventQuery { since, until, ..given.clone() };
-    let count = action.take(&admin, &Selection { dry_run: true, ..dead_ones(pinned.clone()) }).await?;
+    let found = action.take(&admin, &Selection { dry_run: true, ..dead_ones(pinned.clone()) }).await?;
     let query = serde_urlencoded::to_string(&given).unwrap_or_default();
     Ok(render(&Confirm {
         frame,
         replaying: action == Action::Replay,
-        count,
+        count: found.matched,
+        span: found.span.unwrap_or_default(),
         given: serde_urlencoded::from_str(&query).unwrap_or_default(),
         action: link(&format!("/dead/{name}"), pinned),
         back: link("/dead", given),
@@ -70,8 +72,9 @@ pub async fn confirm(
 
 #[derive(Deserialize)]
 pub struct Consent {
-    /// The count that was shown. No more than that are acted on, though more may have died since.
+    /// How many were shown, and between which events they lay.
     count: usize,
+    span: String,
     #[serde(default)]
     new_id: bool,
 }
@@ -83,10 +86,16 @@ pub async fn act(
     Asked(consent): Asked<Consent>,
 ) -> Answer {
     let action = Action::named(&name)?;
-    let filters = serde_urlencoded::from_str(&query.unwrap_or_default());
-    let chosen = dead_ones(filters.map_err(|error| Error::invalid(error.to_string()))?);
-    let selection = Selection { limit: Some(consent.count), new_id: consent.new_id, ..chosen };
-    Ok(action.report(action.take(&admin, &selection).await?, "/dead"))
+    let filters = serde_urlencoded::from_str::<EventQuery>(&query.unwrap_or_default());
+    let filters = filters.map_err(|error| Error::invalid(error.to_string()))?;
+    let chosen =
+        Selection { cursor: Some(consent.span), new_id: consent.new_id, ..dead_ones(filters.clone()) };
+    if action.take(&admin, &Selection { dry_run: true, ..chosen.clone() }).await?.matched > consent.count {
+        // More have died among them, so the question is put again.
+        return Ok(Redirect::to(&link(&format!("/dead/{name}"), filters)).into_response());
+    }
+    Ok(action
+        .report(&action.take(&admin, &Selection { limit: Some(consent.count), ..chosen }).await?, "/dead"))
 }
 
 fn dead_ones(filters: EventQuery) -> Selection {

@@ -50,5 +50,5 @@ pub async fn act(
 ) -> Answer {
     let (action, id) = (Action::named(&action)?, admin.event(&id).await?.id);
     let selection = Selection { ids: Some(vec![id.clone()]), target, new_id, ..Selection::default() };
-    Ok(action.report(action.take(&admin, &selection).await?, &format!("/events/{id}")))
+    Ok(action.report(&action.take(&admin, &selection).await?, &format!("/events/{id}")))
 }

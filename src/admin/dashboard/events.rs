@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::page::{Answer, Asked, Failure, Frame, Shared, link, render};
 use super::words;
 use crate::admin::Admin;
-use crate::admin::requests::EventQuery;
+use crate::admin::requests::{EventQuery, STATES};
 use crate::admin::views::{Delivery, Event};
 
 /// A filter with a list of values.
@@ -62,7 +62,7 @@ impl Listing {
             }
             Err(error) => return Err(error.into()),
         };
-        let states = ["pending", "delivered", "dead", "canceled", "unrouted"].map(String::from).into();
+        let states = STATES.map(String::from).into();
         let mut choices =
             Vec::from_iter(state.is_none().then(|| Choice::new("state", "State", states, &asked.state)));
         choices.push(Choice::new("target", "Target", status.targets.into_keys().collect(), &asked.target));

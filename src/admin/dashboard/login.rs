@@ -14,27 +14,42 @@ use crate::admin::Admin;
 #[template(path = "login.html")]
 struct Login {
     refused: bool,
+    next: String,
 }
 
 #[derive(Deserialize)]
-pub struct Offer {
+pub struct Visit {
+    /// The page that was asked for.
+    #[serde(default)]
+    next: String,
+    #[serde(default)]
     token: String,
 }
 
-pub async fn show(State(admin): Shared) -> Response {
-    if !admin.has_token() {
-        return Redirect::to("/").into_response();
+impl Visit {
+    /// Only ever to a path of this listener: a browser reads `//host` and `/\host` as another site.
+    fn go_on(&self) -> Redirect {
+        let local = |path: &&str| {
+            !path.starts_with('/') && path.bytes().all(|it| it.is_ascii_graphic() && it != b'\\')
+        };
+        Redirect::to(&format!("/{}", self.next.strip_prefix('/').filter(local).unwrap_or_default()))
     }
-    render(&Login { refused: false })
 }
 
-pub async fn enter(State(admin): Shared, Asked(offer): Asked<Offer>) -> Response {
+pub async fn show(State(admin): Shared, Asked(visit): Asked<Visit>) -> Response {
     if !admin.has_token() {
-        Redirect::to("/").into_response()
-    } else if admin.is_token(&offer.token) {
-        ([(SET_COOKIE, admin.login_cookie())], Redirect::to("/")).into_response()
+        return visit.go_on().into_response();
+    }
+    render(&Login { refused: false, next: visit.next })
+}
+
+pub async fn enter(State(admin): Shared, Asked(visit): Asked<Visit>) -> Response {
+    if !admin.has_token() {
+        visit.go_on().into_response()
+    } else if admin.is_token(&visit.token) {
+        ([(SET_COOKIE, admin.login_cookie())], visit.go_on()).into_response()
     } else {
-        (StatusCode::UNAUTHORIZED, render(&Login { refused: true })).into_response()
+        (StatusCode::UNAUTHORIZED, render(&Login { refused: true, next: visit.next })).into_response()
     }
 }
 

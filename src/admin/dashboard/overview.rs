@@ -7,7 +7,7 @@ use axum::response::{IntoResponse, Redirect};
 use super::charts::Chart;
 use super::page::{Answer, Frame, Shared, link, render};
 use super::words;
-use crate::admin::concerns::Concern;
+use crate::admin::concerns::{Concern, Remedy};
 use crate::admin::requests::PageQuery;
 use crate::admin::views::Status;
 
@@ -26,7 +26,7 @@ pub async fn show(State(admin): Shared) -> Answer {
     let (frame, status) = (Frame::new(&admin, "/"), admin.status().await?);
     let rejections = admin.rejections(&PageQuery { limit: Some(1000), cursor: None })?.data;
     let concerns = status.concerns(&rejections, frame.now).into_iter().map(|concern| {
-        let page = concern.command.as_deref().and_then(page_for);
+        let page = concern.remedy.as_ref().and_then(page_for);
         (concern, page)
     });
     let pending = status.targets.values().map(|target| target.pending).sum();
@@ -39,17 +39,16 @@ pub async fn show(State(admin): Shared) -> Answer {
     }))
 }
 
-/// The page that does what a command does.
-fn page_for(command: &str) -> Option<String> {
-    match Vec::from_iter(command.split(' '))[..] {
-        [page @ ("rejections" | "gaps")] => Some(format!("/{page}")),
-        ["show", id] => Some(format!("/events/{id}")),
-        [_, "--state", "dead", "--target", target] => Some(link("/dead", [("target", target)])),
-        [_, "--state", state, "--target", target] => {
-            Some(link("/events", [("state", state), ("target", target)]))
-        }
-        _ => None,
-    }
+fn page_for(remedy: &Remedy) -> Option<String> {
+    Some(match remedy {
+        Remedy::Rejections => "/rejections".into(),
+        Remedy::Gaps => "/gaps".into(),
+        Remedy::Show(id) => format!("/events/{id}"),
+        Remedy::ReplayDead(target) | Remedy::List("dead", target) => link("/dead", [("target", target)]),
+        Remedy::List(state, target) => link("/events", [("state", *state), ("target", target)]),
+        Remedy::ListUnrouted(source) => link("/events", [("state", "unrouted"), ("source", source)]),
+        Remedy::Backfill | Remedy::Resume(_) => return None,
+    })
 }
 
 pub async fn pause(State(admin): Shared, Path(target): Path<String>) -> Answer {

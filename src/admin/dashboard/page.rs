@@ -13,7 +13,8 @@ use super::words;
 use crate::admin::Admin;
 use crate::admin::error::Error;
 use crate::admin::requests::Selection;
-use crate::clock::{Millis, parse_rfc3339, spoken};
+use crate::admin::views::Matched;
+use crate::clock::{Millis, relative};
 
 pub type Shared = State<Arc<Admin>>;
 pub type Answer = Result<Response, Failure>;
@@ -44,13 +45,8 @@ impl Frame {
         SECTIONS.map(|(path, name)| (path, name, path == self.section))
     }
 
-    /// An RFC 3339 time as `3m 20s ago` or `in 5s`.
     pub fn relative(&self, time: &str) -> String {
-        match (self.now - parse_rfc3339(time).unwrap_or(self.now)) / 1000 {
-            0 => "just now".into(),
-            past @ 1.. => format!("{} ago", spoken(past)),
-            future => format!("in {}", spoken(-future)),
-        }
+        relative(time, self.now)
     }
 }
 
@@ -101,16 +97,15 @@ impl Action {
         }
     }
 
-    /// How many events it applied to.
-    pub async fn take(self, admin: &Admin, selection: &Selection) -> Result<usize, Error> {
-        Ok(match self {
-            Self::Replay => admin.replay(selection).await?.matched,
-            Self::Cancel => admin.cancel(selection).await?.matched,
-        })
+    pub async fn take(self, admin: &Admin, selection: &Selection) -> Result<Matched, Error> {
+        match self {
+            Self::Replay => admin.replay(selection).await,
+            Self::Cancel => admin.cancel(selection).await,
+        }
     }
 
-    pub fn report(self, count: usize, at: &str) -> Response {
-        Redirect::to(&link(at, Done { did: Some(self), count: Some(count) })).into_response()
+    pub fn report(self, done: &Matched, at: &str) -> Response {
+        Redirect::to(&link(at, Done { did: Some(self), count: Some(done.matched) })).into_response()
     }
 }
 

@@ -19,12 +19,12 @@ pub fn many(count: impl Display, noun: &str) -> String {
     text::counted(number(count), noun)
 }
 
-pub fn size(bytes: impl Display) -> String {
-    bytesize::ByteSize(bytes.to_string().parse().unwrap_or_default()).to_string()
+pub fn size(bytes: &u64) -> String {
+    bytesize::ByteSize(*bytes).to_string()
 }
 
-pub fn span(seconds: impl Display) -> String {
-    spoken(seconds.to_string().parse::<f64>().unwrap_or_default() as i64)
+pub fn span(seconds: &f64) -> String {
+    spoken(*seconds as i64)
 }
 
 /// An RFC 3339 time in UTC as `2026-05-22 14:03:00`.
@@ -35,6 +35,10 @@ pub fn moment(time: &str) -> String {
 pub fn sentence(message: &str) -> String {
     let mut letters = message.trim_end_matches('.').chars();
     letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).chain(['.']).collect()
+}
+
+pub fn label(foreign: &str) -> String {
+    text::line(foreign, 40)
 }
 
 pub fn line(foreign: &str) -> String {

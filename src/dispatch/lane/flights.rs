@@ -5,7 +5,7 @@ use crate::clock::Millis;
 use crate::dispatch::breaker::Permit;
 use crate::dispatch::rethrown;
 use crate::dispatch::retry::Moment;
-use crate::event::{Attempt, Delivery, Outcome, Settlement};
+use crate::event::{Attempt, Delivery, Outcome, Release, Settlement};
 use crate::target::{Report, Verdict};
 
 const BYTES_IN_FLIGHT: usize = 64 << 20;
@@ -72,7 +72,10 @@ impl Lane {
         self.journal.attempted(&attempt, outcome, deliveries.len());
         // A failure that no request led to says nothing about the target.
         if outcome != Outcome::Hopeless || attempt.status.is_some() {
-            self.breaker.observe(outcome, deliveries.iter().all(|delivery| delivery.released), uptime);
+            let release = deliveries.iter().map(|delivery| delivery.release).min();
+            self.breaker.observe(outcome, release.unwrap_or(Release::Unused), uptime);
+            self.books.state.quiet_until =
+                self.breaker.quiet_until(uptime).map(|until| now + (until - uptime));
         }
         let holding = self.breaker.is_holding();
         if holding != was_holding {
@@ -87,7 +90,7 @@ impl Lane {
                 None => self.give_back(delivery),
                 Some(next) => {
                     self.journal.settled(delivery, &attempt, next, holding, uptime);
-                    self.books.enter(Settlement::new(delivery, attempt.clone(), next, now));
+                    self.books.enter(Settlement::new(delivery, attempt.clone(), next, probe, now));
                 }
             }
         }

@@ -74,7 +74,9 @@ pub async fn run(
             Some(Err(_)) => tokio::time::sleep(Duration::from_secs(1)).await,
         }
     };
+    let quiet_until = state.quiet_until.map(|until| clock.uptime() + (until - clock.now()));
     let mut lane = Lane {
+        breaker: Breaker::inherited(state.holding, quiet_until, clock.uptime()),
         notices: store.notices(name.clone()),
         books: Books::new(name.clone(), store.clone(), lease.clone(), state),
         journal: Journal::new(name.clone()),
@@ -84,7 +86,6 @@ pub async fn run(
         lease,
         clock,
         hand: Hand::default(),
-        breaker: Breaker::default(),
         pace: Pace::default(),
         flights: JoinSet::new(),
         bytes_in_flight: 0,
@@ -180,7 +181,16 @@ impl Lane {
         }
     }
 
+    fn try_at_once(&mut self) {
+        self.breaker.disregard_retry_after();
+        self.breaker.probe_soon(self.clock.uptime());
+        self.books.state.quiet_until = None;
+    }
+
     fn reconfigure(&mut self, settings: Arc<LaneSettings>) {
+        if settings.target.client.endpoint != self.settings.target.client.endpoint {
+            self.try_at_once();
+        }
         self.settings = settings;
         self.pace = Pace::default();
         self.breaker.probe_soon(self.clock.uptime());

@@ -20,6 +20,10 @@ impl Lane {
         match notice {
             Notice::Wake => self.behind = true,
             Notice::Reconsider => self.reconsider(),
+            Notice::Urge => {
+                self.try_at_once();
+                self.reconsider();
+            }
             Notice::Offer(deliveries) => deliveries.into_iter().for_each(|delivery| self.consider(delivery)),
         }
     }

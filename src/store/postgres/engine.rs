@@ -75,15 +75,15 @@ impl Engine for PostgresEngine {
         let notices = outbox
             .for_elsewhere(board)
             .into_iter()
-            .map(|(target, pressing)| super::listen::payload(target, pressing));
+            .map(|(target, notice)| super::listen::payload(target, &notice));
         let notices = Vec::from_iter(notices);
         let rows = notices.iter().map(|notice| params![CHANNEL, notice]);
         Sql(&mut self.session).all_each("SELECT pg_notify(?1, ?2)", rows, |_| Ok(()))?;
         self.script("COMMIT")
     }
 
-    fn roll_back(&mut self, cause: &Error) {
-        self.broken = matches!(cause, Error::Unavailable(_)) || self.script("ROLLBACK").is_err();
+    fn roll_back(&mut self, cause: Option<&Error>) {
+        self.broken = matches!(cause, Some(Error::Unavailable(_))) || self.script("ROLLBACK").is_err();
         if self.broken {
             self.session.close();
         }
@@ -111,7 +111,7 @@ impl Engine for PostgresEngine {
     /// A standby answers queries, but refuses to begin a transaction that may write.
     fn probe(&mut self) -> Result<()> {
         let reached = self.mend().and_then(|()| self.script("BEGIN READ WRITE; COMMIT"));
-        reached.inspect_err(|cause| self.roll_back(cause))
+        reached.inspect_err(|cause| self.roll_back(Some(cause)))
     }
 
     fn needs_watching(&self) -> bool {

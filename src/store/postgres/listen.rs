@@ -12,8 +12,12 @@ pub const CHANNEL: &str = "hookhold";
 const POLL_EVERY: Duration = Duration::from_secs(2);
 const RECONNECT_AFTER: Duration = Duration::from_millis(500);
 
-pub fn payload(target: &str, pressing: bool) -> String {
-    format!("{} {target}", if pressing { "reconsider" } else { "wake" })
+pub fn payload(target: &str, notice: &Notice) -> String {
+    match notice {
+        Notice::Urge => format!("urge {target}"),
+        Notice::Reconsider => format!("reconsider {target}"),
+        Notice::Wake | Notice::Offer(_) => format!("wake {target}"),
+    }
 }
 
 pub(super) async fn listen(server: Server, board: Board) {
@@ -46,6 +50,7 @@ async fn hear(server: &Server, board: &Board) -> Result<(), tokio_postgres::Erro
         while let Some(message) = poll_fn(|context| connection.poll_message(context)).await {
             if let AsyncMessage::Notification(notification) = message? {
                 match notification.payload().split_once(' ') {
+                    Some(("urge", target)) => board.tell(target, Notice::Urge),
                     Some(("reconsider", target)) => board.tell(target, Notice::Reconsider),
                     Some((_, target)) => board.tell(target, Notice::Wake),
                     None => {}

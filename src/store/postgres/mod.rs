@@ -12,7 +12,6 @@ mod trust;
 
 use std::sync::Arc;
 
-use tokio::runtime::Handle;
 use tokio_postgres::Config;
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -32,7 +31,6 @@ const OLDEST_SERVER: i64 = 15_00_00;
 struct Server {
     config: Arc<Config>,
     tls: MakeRustlsConnect,
-    runtime: Handle,
 }
 
 pub struct Database {
@@ -43,7 +41,7 @@ pub struct Database {
 /// Blocks, on a thread that belongs to the runtime.
 pub fn open(settings: &PostgresSettings, board: Board) -> Result<(Database, PostgresEngine)> {
     let tls = settings.trust.connector().map_err(Error::Failed)?;
-    let server = Server { config: Arc::new((*settings.config).clone()), tls, runtime: Handle::current() };
+    let server = Server { config: Arc::new((*settings.config).clone()), tls };
     let opened =
         PostgresEngine::new(server.clone()).and_then(|mut engine| migrate(&mut engine).map(|()| engine));
     let engine =
@@ -52,7 +50,7 @@ pub fn open(settings: &PostgresSettings, board: Board) -> Result<(Database, Post
         tracing::warn!("PostgreSQL's identity is not checked: add sslmode=verify-full to the store's url");
     }
     let stop = CancellationToken::new();
-    server.runtime.spawn(stop.clone().run_until_cancelled_owned(listen::listen(server.clone(), board)));
+    tokio::spawn(stop.clone().run_until_cancelled_owned(listen::listen(server.clone(), board)));
     Ok((Database { server, _listening: stop.drop_guard() }, engine))
 }
 
@@ -60,7 +58,7 @@ pub fn open(settings: &PostgresSettings, board: Board) -> Result<(Database, Post
 fn migrate(engine: &mut PostgresEngine) -> Result<()> {
     let mut tries = 0;
     while let Err(cause) = engine.begin() {
-        engine.roll_back(&cause);
+        engine.roll_back(Some(&cause));
         tries += 1;
         if tries == 5 {
             return Err(cause);

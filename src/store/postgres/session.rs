@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use tokio::runtime::Handle;
-use tokio::task::AbortHandle;
+use tokio::runtime::{Builder, Runtime};
+use tokio::time::timeout;
 use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 use tokio_postgres::{Client, Statement};
 
@@ -27,33 +27,50 @@ const SETTINGS: &str = "SET enable_seqscan = off; SET enable_bitmapscan = off; S
 
 pub struct PostgresSession {
     client: Client,
-    connection: AbortHandle,
-    runtime: Handle,
+    driver: Driver,
     /// By text, and by whether it is for arrays.
     prepared: [HashMap<String, Statement>; 2],
 }
 
-fn wait<T>(
-    runtime: &Handle,
-    exchange: impl Future<Output = std::result::Result<T, tokio_postgres::Error>>,
-) -> Result<T> {
-    let answer = runtime.block_on(async { tokio::time::timeout(PATIENCE, exchange).await });
-    Ok(answer.map_err(|_| Error::Unavailable("PostgreSQL does not answer".into()))??)
+/// Works the socket on the calling thread. On the relay's own runtime, each exchange would queue twice
+/// behind the requests being served.
+struct Driver(Option<Runtime>);
+
+impl Driver {
+    fn wait<T>(
+        &self,
+        exchange: impl Future<Output = std::result::Result<T, tokio_postgres::Error>>,
+    ) -> Result<T> {
+        let answer =
+            self.0.as_ref().and_then(|it| it.block_on(async { timeout(PATIENCE, exchange).await.ok() }));
+        Ok(answer.ok_or_else(|| Error::Unavailable("PostgreSQL does not answer".into()))??)
+    }
+}
+
+impl Drop for Driver {
+    /// A runtime's own drop would block, which is not allowed on another runtime's thread.
+    fn drop(&mut self) {
+        self.0.take().map(Runtime::shutdown_background).unwrap_or_default();
+    }
 }
 
 impl PostgresSession {
     pub(super) fn connect(server: &Server) -> Result<Self> {
-        let connected = wait(&server.runtime, server.config.connect(server.tls.clone()));
-        let (client, connection) = connected.map_err(|cause| Error::Unavailable(cause.to_string()))?;
-        let connection = server.runtime.spawn(connection).abort_handle();
-        let session =
-            Self { client, connection, runtime: server.runtime.clone(), prepared: Default::default() };
+        let runtime = Builder::new_current_thread().enable_all().build();
+        let driver = Driver(Some(runtime.map_err(|error| Error::Unavailable(error.to_string()))?));
+        let connected = driver.wait(async {
+            let (client, connection) = server.config.connect(server.tls.clone()).await?;
+            tokio::spawn(connection);
+            Ok(client)
+        });
+        let client = connected.map_err(|cause| Error::Unavailable(cause.to_string()))?;
+        let session = Self { client, driver, prepared: Default::default() };
         session.script(SETTINGS)?;
         Ok(session)
     }
 
-    pub fn close(&self) {
-        self.connection.abort();
+    pub fn close(&mut self) {
+        self.driver = Driver(None);
     }
 
     pub fn is_closed(&self) -> bool {
@@ -61,7 +78,7 @@ impl PostgresSession {
     }
 
     pub fn script(&self, statements: &str) -> Result<()> {
-        wait(&self.runtime, self.client.batch_execute(statements))
+        self.driver.wait(self.client.batch_execute(statements))
     }
 
     fn prepare(&mut self, text: &str, for_arrays: bool) -> Result<Statement> {
@@ -69,11 +86,11 @@ impl PostgresSession {
         if let Some(statement) = kept.get(text) {
             return Ok(statement.clone());
         }
-        let mut statement = wait(&self.runtime, self.client.prepare(&batch::single(text)))?;
+        let mut statement = self.driver.wait(self.client.prepare(&batch::single(text)))?;
         if for_arrays {
             let types = Vec::from_iter(statement.params().iter().map(Type::name));
             let batch = batch::for_arrays(text, &types).ok_or_else(|| Error::unexpected("statement"))?;
-            statement = wait(&self.runtime, self.client.prepare(&batch))?;
+            statement = self.driver.wait(self.client.prepare(&batch))?;
         }
         if kept.len() >= STATEMENTS_KEPT {
             kept.clear();
@@ -91,13 +108,7 @@ impl PostgresSession {
         let statement = self.prepare(statement, true)?;
         let columns =
             Vec::from_iter((0..width).map(|at| Vec::from_iter(rows.iter().skip(at).step_by(width))));
-        wait(&self.runtime, self.client.query(&statement, &borrowed(&columns)))
-    }
-}
-
-impl Drop for PostgresSession {
-    fn drop(&mut self) {
-        self.close();
+        self.driver.wait(self.client.query(&statement, &borrowed(&columns)))
     }
 }
 
@@ -112,12 +123,12 @@ fn nth(row: &mut Row) -> Result<usize> {
 impl Session for PostgresSession {
     fn execute(&mut self, statement: &str, params: &[Value]) -> Result<u64> {
         let statement = self.prepare(statement, false)?;
-        wait(&self.runtime, self.client.execute(&statement, &borrowed(params)))
+        self.driver.wait(self.client.execute(&statement, &borrowed(params)))
     }
 
     fn query(&mut self, statement: &str, params: &[Value], on_row: OnRow) -> Result<()> {
         let statement = self.prepare(statement, false)?;
-        let rows = wait(&self.runtime, self.client.query(&statement, &borrowed(params)))?;
+        let rows = self.driver.wait(self.client.query(&statement, &borrowed(params)))?;
         rows.iter().try_for_each(|row| on_row(0, Row::new(row)))
     }
 

@@ -19,15 +19,17 @@ pub struct PostgresSettings {
 impl PostgresSettings {
     /// The error completes "the URL …", and never quotes it.
     pub fn new(url: &str, ca_file: Option<PathBuf>) -> Result<Self, &'static str> {
-        // A password may hold a question mark.
-        let host_at = url.find('@').unwrap_or(0);
-        let query_at = url[host_at..].find('?').map_or(url.len(), |at| host_at + at);
-        if url[..query_at].matches('@').count() > 1 {
-            // The rest of the password would be read as the host, and so be shown.
-            return Err("has more than one @: in a user or a password, write it as %40");
+        let (location, query) = url.split_once('?').unwrap_or((url, ""));
+        let after_scheme = url.split_once("://").map_or(url, |(_, rest)| rest);
+        let misplaced = after_scheme.split_once('@').is_some_and(|(before, _)| before.contains(['/', '?']));
+        if misplaced || location.matches('@').count() > 1 {
+            // Part of a password could be read as the host, and so be shown.
+            return Err(
+                "can be read in two ways: in a user or a password, write @ as %40, / as %2F and ? as %3F",
+            );
         }
         let (mut mode, mut root, mut others) = (None, None, Vec::new());
-        for parameter in url[query_at..].split(['?', '&']).filter(|it| !it.is_empty()) {
+        for parameter in query.split('&').filter(|it| !it.is_empty()) {
             match parameter.split_once('=') {
                 Some(("sslmode", value)) => mode = Some(value),
                 Some(("sslrootcert", value)) => root = Some(percent_decode_str(value).decode_utf8_lossy()),
@@ -37,7 +39,7 @@ impl PostgresSettings {
                 _ => others.push(parameter),
             }
         }
-        let config = format!("{}?{}", &url[..query_at], others.join("&")).parse::<Config>();
+        let config = format!("{location}?{}", others.join("&")).parse::<Config>();
         let mut config = config.ok().filter(|it| url.starts_with("postgres") && !it.get_hosts().is_empty()).ok_or(
             "is not a PostgreSQL URL that hookhold can read: write postgres://user:password@host/database, with \
              special characters percent-encoded, and no parameter that libpq does not know",
@@ -99,10 +101,12 @@ mod tests {
 
     #[test]
     fn a_password_is_neither_read_as_parameters_nor_shown() {
-        let settings = PostgresSettings::new("postgres://me:hid?sslmode=disable@db/hooks", None).unwrap();
+        let settings = PostgresSettings::new("postgres://me:hid%3Fsslmode=disable@db/hooks", None).unwrap();
         assert_eq!(settings.config.get_password(), Some(&b"hid?sslmode=disable"[..]));
         assert!(settings.trusts_the_network());
-        assert!(PostgresSettings::new("postgres://me:hid@den@db/hooks", None).unwrap_err().contains("%40"));
+        for rest in ["me:hid@den@db/hooks", "db/hooks?user=me@corp&password=hid", "db?password=hid@den"] {
+            assert!(PostgresSettings::new(&format!("postgres://{rest}"), None).unwrap_err().contains("%40"));
+        }
         for url in ["postgres://me:hid%40den@db/hooks", "postgres://me@db/hooks?password=hid"] {
             assert_eq!(PostgresSettings::new(url, None).unwrap().place(), "PostgreSQL at db:5432/hooks");
         }

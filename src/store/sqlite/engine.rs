@@ -1,6 +1,7 @@
 //! The writing connection: commits, checkpoints, and giving space back.
 
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rusqlite::Connection;
@@ -21,9 +22,36 @@ pub struct SqliteEngine {
     session: SqliteSession,
     space: Space,
     page_size: u64,
-    file: PathBuf,
-    wal: PathBuf,
+    file: Opened,
+    wal: Opened,
     vacuuming: bool,
+}
+
+/// A file that SQLite has open, and what its path led to then.
+struct Opened {
+    path: PathBuf,
+    identity: Option<(u64, u64)>,
+}
+
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    path.metadata().ok().map(|file| (file.dev(), file.ino()))
+}
+
+impl Opened {
+    fn new(path: PathBuf) -> Self {
+        Self { identity: identity(&path), path }
+    }
+
+    /// SQLite would go on writing to a file that no restart will find, and every ack would be a lie.
+    fn check(&self) -> Result<()> {
+        if identity(&self.path) == self.identity {
+            return Ok(());
+        }
+        Err(Error::Unavailable(format!(
+            "{} was deleted, moved or replaced: put it back, or restart the relay",
+            self.path.display()
+        )))
+    }
 }
 
 impl SqliteEngine {
@@ -35,7 +63,7 @@ impl SqliteEngine {
             space.reserve,
             (space.reserve / 4 * 3 / page_size).max(1),
         ))?;
-        let (file, wal) = (settings.file(), settings.dir.join(format!("{FILE_NAME}-wal")));
+        let [file, wal] = [settings.file(), settings.dir.join(format!("{FILE_NAME}-wal"))].map(Opened::new);
         let mut engine =
             Self { session: SqliteSession(connection), space, page_size, file, wal, vacuuming: false };
         engine.measure()?;
@@ -49,7 +77,7 @@ impl SqliteEngine {
         };
         let (file, free) = (bytes("PRAGMA page_count")?, bytes("PRAGMA freelist_count")?);
         self.space.size =
-            Size { file, free: free.min(file), wal: self.wal.metadata().map_or(0, |wal| wal.len()) };
+            Size { file, free: free.min(file), wal: self.wal.path.metadata().map_or(0, |wal| wal.len()) };
         Ok(())
     }
 
@@ -95,24 +123,18 @@ impl Engine for SqliteEngine {
     }
 
     fn commit(&mut self, _: &Outbox, _: &Board) -> Result<()> {
-        // SQLite would go on writing to a deleted file, and every ack would be a lie.
-        if !self.file.exists() {
-            let file = self.file.display();
-            return Err(Error::Unavailable(format!(
-                "{file} was deleted or moved: put it back, or restart the relay"
-            )));
-        }
+        self.file.check().and(self.wal.check())?;
         self.session.run("COMMIT")
     }
 
-    fn roll_back(&mut self, cause: &Error) {
+    fn roll_back(&mut self, cause: Option<&Error>) {
         if !self.session.0.is_autocommit() {
             let _ = self.session.run("ROLLBACK");
         }
-        if let Error::DiskFull = cause {
+        if let Some(Error::DiskFull) = cause {
             self.space.disk_is_full();
         }
-        if let Error::DiskFull | Error::Failed(_) = cause {
+        if let Some(Error::DiskFull | Error::Failed(_)) = cause {
             // A WAL that cannot grow can still start again from its beginning.
             let _ = self.without_waiting("PRAGMA wal_checkpoint(RESTART)");
         }
@@ -143,7 +165,7 @@ impl Engine for SqliteEngine {
                 self.session.run(statement)?;
                 self.commit(&Outbox::default(), &Board::default())
             });
-            written.inspect_err(|cause| self.roll_back(cause))?;
+            written.inspect_err(|cause| self.roll_back(Some(cause)))?;
         }
         Ok(())
     }

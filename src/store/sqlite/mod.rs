@@ -92,9 +92,7 @@ impl Database {
     }
 
     fn connection(&self) -> Result<Connection> {
-        let flags = OpenFlags::SQLITE_OPEN_READ_WRITE
-            | OpenFlags::SQLITE_OPEN_CREATE
-            | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let connection = Connection::open_with_flags(self.dir.join(FILE_NAME), flags)?;
         connection.busy_timeout(BUSY_TIMEOUT)?;
         // Otherwise a statement with a parameter in its LIMIT is compiled again each time that is bound.

@@ -137,7 +137,8 @@ impl Space {
 
     pub fn usage(&self) -> Usage {
         let (used, disk_free) = (self.size.file - self.size.free, self.disk_free());
-        let near_limit = self.limit.is_some_and(|limit| used > (limit - self.reserve * 2) / 5 * 4);
+        let usable = self.limit.map(|limit| limit - self.reserve * 2);
+        let near_limit = usable.is_some_and(|usable| used > usable / 5 * 4);
         let near_disk =
             disk_free.is_some_and(|free| free + self.size.free < (used / 4).max(self.reserve * 2));
         Usage {
@@ -148,6 +149,7 @@ impl Space {
             bytes: self.size.file,
             wal_bytes: self.size.wal,
             max_bytes: self.limit,
+            usable_bytes: usable,
             disk_free_bytes: disk_free,
             nearly_full: near_limit || near_disk,
         }

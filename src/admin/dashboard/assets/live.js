@@ -7,6 +7,8 @@ const TIMEOUT_MS = 15000;
 const toggle = document.getElementById("live");
 const warning = document.getElementById("stale");
 let stopped = false;
+/** Whether the last refresh left something as it was, because it was in use. */
+let held = false;
 
 /**
  * Two nodes of one shape can be matched child for child.
@@ -42,7 +44,8 @@ function patch(shown, fresh) {
     return;
   }
   if (shown instanceof HTMLFormElement || shape(shown) !== shape(fresh)) {
-    if (!isInUse(shown)) shown.replaceWith(fresh);
+    if (isInUse(shown)) held = true;
+    else shown.replaceWith(fresh);
     return;
   }
   for (const name of shown.getAttributeNames()) {
@@ -56,12 +59,13 @@ function patch(shown, fresh) {
 /** @returns {Promise<boolean>} Whether the page is now up to date. */
 async function refresh() {
   const response = await fetch(location.href, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-  if (response.status === 401) location.assign("/login");
+  if (response.status === 401) location.reload();
   if (!response.ok) return false;
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   for (const open of document.querySelectorAll("details[open]")) {
     page.getElementById(open.id)?.setAttribute("open", "");
   }
+  held = false;
   for (const part of document.querySelectorAll("[data-live]")) {
     const fresh = page.getElementById(part.id);
     if (fresh) patch(part, fresh);
@@ -69,10 +73,18 @@ async function refresh() {
   return true;
 }
 
+function showState() {
+  if (!toggle) return;
+  toggle.classList.toggle("stopped", stopped || held);
+  if (stopped) toggle.textContent = "Frozen";
+  else toggle.textContent = held ? "Held while in use" : "Live";
+}
+
 async function tick() {
   if (!stopped && !document.hidden) {
     const fresh = await refresh().catch(() => false);
     warning?.toggleAttribute("hidden", fresh);
+    showState();
   }
   setTimeout(tick, EVERY_MS);
 }
@@ -80,8 +92,8 @@ async function tick() {
 if (toggle && document.querySelector("[data-live]")) {
   toggle.hidden = false;
   toggle.addEventListener("click", () => {
-    stopped = toggle.classList.toggle("stopped");
-    toggle.textContent = stopped ? "Frozen" : "Live";
+    stopped = !stopped;
+    showState();
   });
   setTimeout(tick, EVERY_MS);
 }
