@@ -152,19 +152,20 @@ impl Trips {
     }
 }
 
+pub fn agent_id(agent: usize) -> String {
+    format!("agt_{:026x}", fastrand::Rng::with_seed(agent as u64).u128(..) >> 24)
+}
+
 fn request(key: &Hmac<sha2::Sha256>, number: usize, load: &Load, padding: &str) -> String {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
     let (seconds, noise) = (now.as_secs(), fastrand::u128(..));
     // As a UUIDv7 does, the id starts with the time.
     let id = format!("{:036x}", if load.random_ids { noise } else { now.as_millis() << 80 | noise >> 48 });
-    let (agent, sequence) = (
-        fastrand::Rng::with_seed((number % load.agents) as u64).u128(..) >> 24,
-        number / load.agents + load.first_sequence,
-    );
+    let (agent, sequence) = (agent_id(number % load.agents), number / load.agents + load.first_sequence);
     let body = format!(
         concat!(
             r#"{{"event":"model_output","data":{{"id":"evt_{0:026x}","org_id":"org_{1:026}","project_id":"proj_{1:026}","#,
-            r#""agent_id":"agt_{2:026x}","turn_id":"trn_{1:026}","turn_sequence":1,"is_opening_event":false,"sequence":{3},"#,
+            r#""agent_id":"{2}","turn_id":"trn_{1:026}","turn_sequence":1,"is_opening_event":false,"sequence":{3},"#,
             r#""event_kind":"model_output","stop_reason":"end_turn","content_blocks":[{{"type":"text","text":"{4}"}}],"#,
             r#""created_at":"2026-12-01T09:00:00Z","number":{5}}}}}"#,
         ),

@@ -17,7 +17,7 @@ use load::{Load, Run, Trips};
 use process::Relay;
 use tokio::net::TcpSocket;
 
-const CASES: [&str; 11] = [
+const CASES: [&str; 12] = [
     "saturated",
     "light",
     "idle",
@@ -28,6 +28,7 @@ const CASES: [&str; 11] = [
     "three-targets",
     "backlog",
     "growth",
+    "admin",
     "replicas",
 ];
 
@@ -68,6 +69,7 @@ async fn run(case: &str) -> Result<()> {
         "idle" => idle().await,
         "backlog" => backlog().await,
         "growth" => growth().await,
+        "admin" => admin().await,
         _ => replicas(1).await.and(replicas(3).await),
     }
 }
@@ -201,6 +203,32 @@ async fn growth() -> Result<()> {
         });
         let (removed, stored): (i64, i64) = ends.map_err(std::io::Error::other)?;
         println!("  {share:.0}% of the empty store's rate; {stored} stored, {removed} removed so far");
+    }
+    Ok(())
+}
+
+async fn admin() -> Result<()> {
+    let (bench, lasting) = (Bench::new(1)?.opened()?, Load { seconds: 600, ..Load::default() });
+    let relay = bench.start("")?;
+    bench.measure("filling to 100,000: ", &[&relay], Load { events: 100_000, ..lasting }).await?;
+    relay.ask("POST", "targets/t0/pause").await?;
+    let (addresses, steady) = ([relay.address], Load { rate: Some(500), seconds: 5, ..lasting });
+    let ((took, answer), meanwhile) =
+        tokio::try_join!(relay.ask("POST", "replay"), bench.trips.send(&addresses, steady))?;
+    let acks = meanwhile.acks();
+    println!(
+        "  replay: {answer} in {took:.1?}; ack p99 {:.1}, max {:.0} ms",
+        acks.ms_at(0.99),
+        acks.ms_at(1.0)
+    );
+
+    bench.trips.send(&addresses, Load { events: 900_000, ..lasting }).await?;
+    let agent = format!("events?agent={}", load::agent_id(0));
+    let common = ["status", "events", "events?state=pending", "events?state=dead", "events?since=1h", &agent];
+    // No event matches these, and no index says so.
+    let fruitless = ["events?type=other", "events?until=1h"];
+    for path in common.into_iter().chain(fruitless) {
+        println!("  at a million, {path}: {:.1?}", relay.ask("GET", path).await?.0);
     }
     Ok(())
 }

@@ -4,14 +4,17 @@ use std::io::{self, BufRead, BufReader};
 use std::net::SocketAddr;
 use std::path::Path;
 use std::process::{Child, ChildStderr, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use base64::prelude::*;
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::wire::Wire;
+
 /// Dropping it is `kill -9`.
 pub struct Relay {
     pub address: SocketAddr,
+    admin: SocketAddr,
     child: Child,
     _log: BufReader<ChildStderr>,
 }
@@ -33,13 +36,29 @@ impl Relay {
         let (mut log, mut said) =
             (BufReader::new(child.stderr.take().ok_or(io::ErrorKind::BrokenPipe)?), String::new());
         while log.read_line(&mut said)? > 0 {
-            if let Some(address) =
-                said.split_once("\"ingest\":\"").and_then(|(_, rest)| rest.split('"').next()?.parse().ok())
-            {
-                return Ok(Self { address, child, _log: log });
+            let listener =
+                |name| said.split_once(&format!("\"{name}\":\""))?.1.split('"').next()?.parse().ok();
+            if let (Some(address), Some(admin)) = (listener("ingest"), listener("admin")) {
+                return Ok(Self { address, admin, child, _log: log });
             }
         }
         Err(io::Error::other(format!("the relay did not start: {said}")))
+    }
+
+    /// How long the admin API takes over one request, and its answer. A POST's body is `{}`.
+    pub async fn ask(&self, method: &str, path: &str) -> io::Result<(Duration, String)> {
+        let (mut wire, body) = (Wire::connect(self.admin).await?, if method == "POST" { "{}" } else { "" });
+        let request = format!(
+            "{method} /api/v1/{path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n\
+             content-length: {}\r\n\r\n{body}",
+            body.len()
+        );
+        let started = Instant::now();
+        wire.write(request.as_bytes()).await?;
+        match wire.read().await?.split_once("\r\n\r\n") {
+            Some((head, body)) if head.starts_with("HTTP/1.1 200") => Ok((started.elapsed(), body.into())),
+            other => Err(io::Error::other(format!("{method} {path}: {other:?}"))),
+        }
     }
 
     pub fn stop(mut self) -> io::Result<()> {
