@@ -156,7 +156,7 @@ impl<'a> Api<'a> {
         let request =
             request.header(ACCEPT, "application/json").body(Bytes::new()).map_err(|cause| failed(&cause))?;
         self.requests += 1;
-        let mut answer = client.send(request, PATIENCE).await.map_err(|cause| failed(&cause))?;
+        let mut answer = client.send(|| request.clone(), PATIENCE).await.map_err(|cause| failed(&cause))?;
         if let Some(wait) = answer.retry_after(self.clock.now()).filter(|_| !answer.head.status.is_success())
         {
             self.quiet_until = self.clock.uptime() + wait.min(LONGEST_RETRY_AFTER);

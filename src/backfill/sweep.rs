@@ -68,7 +68,7 @@ impl Sweep<'_, '_> {
             }
         }
         for arrival in &mut arrivals {
-            arrival.event.backfilled = true;
+            std::sync::Arc::make_mut(&mut arrival.event).backfilled = true;
             arrival.destinations = router.destinations(&arrival.event);
         }
         if !arrivals.is_empty() {

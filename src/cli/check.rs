@@ -51,7 +51,7 @@ fn read(config: &Config, file: &Path, source: Option<&str>) -> Result<Vec<Event>
     for source in sources {
         match source.read(&Request { headers: &headers, body: &body, verified: true }) {
             Ok(Reading::Events(arrivals)) => {
-                return Ok(arrivals.into_iter().map(|arrival| arrival.event).collect());
+                return Ok(arrivals.into_iter().map(|arrival| Arc::unwrap_or_clone(arrival.event)).collect());
             }
             Ok(Reading::Challenge(_)) => {
                 refusals.push(format!("source {} would answer it as a challenge", source.name))
@@ -79,7 +79,7 @@ fn try_event(config: &Config, event: Event) -> Result<usize> {
         id: event_id(1, now),
         received_at: now,
         superseded_at: None,
-        event,
+        event: event.into(),
     }));
     let mut failures = 0;
     for (route, lane) in

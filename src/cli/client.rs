@@ -80,7 +80,7 @@ impl Api {
         }
         let request =
             request.body(body).map_err(|_| usage("HOOKHOLD_ADMIN_TOKEN must be one line of text"))?;
-        let answer = self.client.send(request, patience).await.map_err(|failure| match failure {
+        let answer = self.client.send(|| request.clone(), patience).await.map_err(|failure| match failure {
             Failure::NotSent(cause) => anyhow!(
                 "no relay is running at {relay} ({cause}). Start one with `hookhold serve`, or name its admin listener \
                  with --admin or HOOKHOLD_ADMIN"

@@ -82,7 +82,8 @@ pub async fn post(client: &Client, key: Option<&Key>, id: &str, body: Bytes) -> 
     let failed = |cause| {
         anyhow!("{}: {cause}. Start the relay with `hookhold serve`, or name it with --to", client.endpoint)
     };
-    let (mut answer, mut said) = (client.send(request, PATIENCE).await.map_err(failed)?, Vec::new());
+    let (mut answer, mut said) =
+        (client.send(|| request.clone(), PATIENCE).await.map_err(failed)?, Vec::new());
     answer.read(&mut said, 64 << 10, PATIENCE).await.map_err(failed)?;
     Ok((answer.head.status, String::from_utf8_lossy(&said).into_owned()))
 }

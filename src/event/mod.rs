@@ -65,7 +65,7 @@ pub struct Keys {
 /// An event on its way into the store.
 #[derive(Clone, Debug, Default)]
 pub struct Arrival {
-    pub event: Event,
+    pub event: Arc<Event>,
     pub keys: Keys,
     pub destinations: Vec<Destination>,
 }
@@ -80,5 +80,5 @@ pub struct Stored {
     pub received_at: Millis,
     /// When the event that made this one old news was received, if that came first.
     pub superseded_at: Option<Millis>,
-    pub event: Event,
+    pub event: Arc<Event>,
 }

@@ -70,19 +70,18 @@ impl Client {
         Ok(Self { endpoint, connector: HttpsConnector::from((tcp, tls)), idle: Arc::default() })
     }
 
-    /// `patience` bounds the wait for the answer's head. The request's URI is a path and query.
-    pub async fn send(&self, mut request: Request<Bytes>, patience: Duration) -> Result<Answer, Failure> {
-        let headers = request.headers_mut();
-        headers.entry(HOST).or_insert_with(|| self.endpoint.host.clone());
-        headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(AGENT));
-        if let Some(basic) = &self.endpoint.authorization {
-            headers.entry(AUTHORIZATION).or_insert_with(|| basic.clone());
-        }
+    /// `patience` bounds the wait for the answer's head. The request's URI is a path and query. It is
+    /// made a second time if a reused connection turns out to be closed.
+    pub async fn send(
+        &self,
+        request: impl Fn() -> Request<Bytes>,
+        patience: Duration,
+    ) -> Result<Answer, Failure> {
         let late = |_| {
             Failure::Unanswered(format!("timed out: no answer in {}", humantime::format_duration(patience)))
         };
         if let Some(reused) = self.reuse() {
-            match timeout(patience, self.exchange(reused, request.clone())).await.map_err(late)? {
+            match timeout(patience, self.exchange(reused, request())).await.map_err(late)? {
                 // The other side closed it just as it was reused, which says nothing of its health.
                 Err(error) if !error.is_parse() => {}
                 answer => return answer.map_err(broken),
@@ -90,13 +89,13 @@ impl Client {
         }
         let connection = timeout(CONNECT_TIMEOUT.min(patience), self.connect()).await;
         let connection = connection.map_err(|_| Failure::NotSent("cannot connect: timed out".into()))??;
-        timeout(patience, self.exchange(connection, request)).await.map_err(late)?.map_err(broken)
+        timeout(patience, self.exchange(connection, request())).await.map_err(late)?.map_err(broken)
     }
 
     fn reuse(&self) -> Option<Connection> {
         let mut idle = self.idle.lock();
-        idle.retain(|connection| !connection.sender.is_closed());
-        std::iter::from_fn(|| idle.pop()).find(|connection| connection.opened.elapsed() < CONNECTION_AGE)
+        std::iter::from_fn(|| idle.pop())
+            .find(|connection| !connection.sender.is_closed() && connection.opened.elapsed() < CONNECTION_AGE)
     }
 
     async fn connect(&self) -> Result<Connection, Failure> {
@@ -117,7 +116,17 @@ impl Client {
         })
     }
 
-    async fn exchange(&self, mut connection: Connection, request: Request<Bytes>) -> hyper::Result<Answer> {
+    async fn exchange(
+        &self,
+        mut connection: Connection,
+        mut request: Request<Bytes>,
+    ) -> hyper::Result<Answer> {
+        let headers = request.headers_mut();
+        headers.entry(HOST).or_insert_with(|| self.endpoint.host.clone());
+        headers.entry(USER_AGENT).or_insert(HeaderValue::from_static(AGENT));
+        if let Some(basic) = &self.endpoint.authorization {
+            headers.entry(AUTHORIZATION).or_insert_with(|| basic.clone());
+        }
         connection.sender.ready().await?;
         let (head, body) =
             connection.sender.send_request(request.map(Full::new)).await.map(Response::into_parts)?;

@@ -168,7 +168,7 @@ impl Source {
             headers,
             body,
         };
-        Arrival { event, keys: facts.keys, destinations: Vec::new() }
+        Arrival { event: event.into(), keys: facts.keys, destinations: Vec::new() }
     }
 
     fn passed_headers(&self, headers: &HeaderMap) -> String {

@@ -210,7 +210,7 @@ pub fn stored(row: &mut Row) -> Result<Stored> {
         received_at,
         id: row.take::<Option<String>>()?.unwrap_or_else(|| event_id(number, received_at)),
         superseded_at: row.take()?,
-        event: Event {
+        event: Arc::new(Event {
             source: row.take()?,
             source_kind: row.take()?,
             webhook_id: row.take()?,
@@ -222,7 +222,7 @@ pub fn stored(row: &mut Row) -> Result<Stored> {
             urgent: row.take()?,
             headers: row.take()?,
             body: row.take()?,
-        },
+        }),
     })
 }
 

@@ -84,7 +84,7 @@ impl Committer {
         let event =
             Event { agent: Some(String::new()), sequence: Some(1), verified: true, ..Event::default() };
         let destinations = vec![Destination { target: "".into(), order_wait: None, failure: None }];
-        let arrival = Arrival { event, destinations, ..Arrival::default() };
+        let arrival = Arrival { event: event.into(), destinations, ..Arrival::default() };
         let taken = self.engine.begin().and_then(|()| accept::accept(&mut self.txn(), &[&arrival]));
         self.engine.roll_back(taken.as_ref().err());
         taken.map(drop)

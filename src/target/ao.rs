@@ -37,7 +37,7 @@ pub async fn send(
     if let Ok(signature) = signing::ao::sign(key, timestamp, body.as_bytes()).parse() {
         headers.insert(signing::ao::SIGNATURE, signature);
     }
-    let (mut attempt, outcome, answer) = exchange(target, headers, body.into(), clock).await;
+    let (mut attempt, outcome, answer) = exchange(target, || headers.clone(), &body.into(), clock).await;
 
     let (outcome, remedy) = match attempt.status {
         Some(400 | 413 | 422) => (Outcome::Hopeless, ""),

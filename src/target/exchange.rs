@@ -20,17 +20,20 @@ const SHORTEST_CONFIDENCE: usize = 6;
 /// Also returns the answer's body, with confidences hidden.
 pub async fn exchange(
     target: &Target,
-    mut headers: HeaderMap,
-    body: Bytes,
+    headers: impl Fn() -> HeaderMap,
+    body: &Bytes,
     clock: &Clock,
 ) -> (Attempt, Outcome, String) {
-    for (name, value) in &target.headers {
-        headers.insert(name, value.clone());
-    }
-    let mut request = Request::new(body);
-    *request.method_mut() = Method::POST;
-    *request.uri_mut() = target.client.endpoint.path_and_query().clone();
-    *request.headers_mut() = headers;
+    let request = || {
+        let mut request = Request::new(body.clone());
+        *request.method_mut() = Method::POST;
+        *request.uri_mut() = target.client.endpoint.path_and_query().clone();
+        *request.headers_mut() = headers();
+        for (name, value) in &target.headers {
+            request.headers_mut().insert(name, value.clone());
+        }
+        request
+    };
 
     let (mut attempt, started) = (Attempt { at: clock.now(), ..Attempt::default() }, Instant::now());
     let mut said = String::new();

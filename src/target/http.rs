@@ -1,5 +1,7 @@
 //! An HTTP service: the original bytes and id, with a fresh Standard Webhooks signature.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -23,17 +25,20 @@ pub async fn send(
         Ok(body) => body,
         Err(why) => return Verdict::hopeless(delivery, clock.now(), &why),
     };
-    let mut headers = HeaderMap::with_capacity(12);
-    if template.is_some() {
-        // The provider's headers describe and sign a body that is no longer there.
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    } else {
-        let parsed =
-            |(name, value): (&str, &str)| Some((name.parse::<HeaderName>().ok()?, value.parse().ok()?));
-        headers.extend(event.headers().filter_map(parsed));
-    }
-    describe(&mut headers, &delivery, keys(signing, event), &body, clock.now() / 1000);
-    let (mut attempt, outcome, _) = exchange(target, headers, body, clock).await;
+    let headers = || {
+        let mut headers = HeaderMap::with_capacity(12);
+        if template.is_some() {
+            // The provider's headers describe and sign a body that is no longer there.
+            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        } else {
+            let parsed =
+                |(name, value): (&str, &str)| Some((name.parse::<HeaderName>().ok()?, value.parse().ok()?));
+            headers.extend(event.headers().filter_map(parsed));
+        }
+        describe(&mut headers, &delivery, keys(signing, event), &body, clock.now() / 1000);
+        headers
+    };
+    let (mut attempt, outcome, _) = exchange(target, headers, &body, clock).await;
     if let (Outcome::Rejected, Some(error), Signing::AsSource(by_source)) =
         (outcome, &mut attempt.error, signing)
         && !by_source.contains_key(&event.source)
@@ -47,7 +52,7 @@ pub async fn send(
 }
 
 /// Rendering on the runtime's own threads would hold up acks and other targets.
-async fn body_in_turn(template: Option<&Template>, event: &Event) -> Result<Bytes, String> {
+async fn body_in_turn(template: Option<&Template>, event: &Arc<Event>) -> Result<Bytes, String> {
     let Some(template) = template else { return Ok(event.body.clone()) };
     let (turn, template, event) = (template.turn().await, template.clone(), event.clone());
     let rendered = tokio::task::spawn_blocking(move || (body(Some(&template), &event), turn).0).await;
