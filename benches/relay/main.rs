@@ -185,7 +185,8 @@ async fn growth() -> Result<()> {
         )
         .await?;
     relay.stop()?;
-    let mut expired = Duration::ZERO;
+    // Retention sleeps if it finds nothing to remove, so it starts with something.
+    let mut expired = Duration::from_secs(10);
     for _ in 0..3 {
         let empty = Bench::new(1)?.opened()?;
         let on_empty = empty.measure("empty:    ", &[&empty.start("")?], Load::default()).await?;
