@@ -114,3 +114,18 @@ async fn a_position_is_known_thousands_of_events_later(store: Store) {
         assert_eq!(original(&relay, &at(sequence)).await, id);
     }
 }
+
+/// A search that tried each empty run between the two would outlast the sender's patience.
+#[tokio::test]
+async fn a_position_is_found_across_a_trillion_events_that_retention_has_removed() {
+    let setup = Setup::bare();
+    let relay = setup.start().await;
+    let at = |kind, sequence| Webhook::new(timeline_event(kind, "agt_1", sequence));
+    let first = relay.accept(&at("tool_result", 1)).await;
+    let skip = "UPDATE tallies SET value = 1 << 40 WHERE counter = 'last_event'";
+    assert_eq!(rusqlite::Connection::open(setup.database()).unwrap().execute(skip, []), Ok(1));
+    relay.accept(&at("tool_result", 2)).await;
+
+    assert_eq!(original(&relay, &at("tool_result", 1)).await, first);
+    assert_ne!(relay.accept(&at("model_output", 1)).await, first);
+}
