@@ -49,9 +49,11 @@ struct Trip {
     sent: Instant,
     acked: Option<Instant>,
     arrived: Option<Instant>,
+    /// One bit for each target.
+    reached: u16,
 }
 
-/// Every event sent to one store, by number.
+/// Every event sent to one store, by number, and the count of their deliveries.
 #[derive(Clone, Default)]
 pub struct Trips(Rc<RefCell<(Vec<Trip>, usize)>>);
 
@@ -93,7 +95,7 @@ impl Trips {
             {
                 return Ok(());
             }
-            self.0.borrow_mut().0.push(Trip { sent: Instant::now(), acked: None, arrived: None });
+            self.0.borrow_mut().0.push(Trip { sent: Instant::now(), acked: None, arrived: None, reached: 0 });
             if let Some(due) = due {
                 tokio::time::sleep_until((started + due).into()).await;
                 self.0.borrow_mut().0[number].sent = Instant::now();
@@ -120,14 +122,14 @@ impl Trips {
 
     async fn keep_receiving(self, mut wire: Wire) -> io::Result<()> {
         loop {
-            let number = wire
-                .read()
-                .await?
-                .rsplit_once(':')
-                .and_then(|(_, end)| end.trim_end_matches('}').parse::<usize>().ok());
+            let request = wire.read().await?;
+            let target = request.strip_prefix("POST /").and_then(|path| path.chars().next()?.to_digit(10));
+            let number = request.rsplit_once(':').and_then(|(_, end)| end.trim_end_matches('}').parse().ok());
+            let (target, number): (_, usize) = target.zip(number).ok_or(io::ErrorKind::InvalidData)?;
             {
                 let (trips, arrivals) = &mut *self.0.borrow_mut();
-                trips[number.ok_or(io::ErrorKind::InvalidData)?].arrived = Some(Instant::now());
+                trips[number].arrived = Some(Instant::now());
+                trips[number].reached |= 1 << target;
                 *arrivals += 1;
             }
             wire.write(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n").await?;
@@ -141,10 +143,10 @@ impl Trips {
             tokio::time::sleep(Duration::from_millis(50)).await;
             last = Some((self.0.borrow().1, Instant::now())).filter(|now| now.0 > last.0).unwrap_or(last);
         }
-        let missing = self.0.borrow().0.iter().filter(|trip| trip.arrived.is_none()).count();
+        let missing = self.0.borrow().0.iter().filter(|trip| trip.reached != (1 << targets) - 1).count();
         if missing > 0 || last.0 != expected {
             return Err(io::Error::other(format!(
-                "{missing} events never arrived; {} deliveries for {expected}",
+                "{missing} events missed a target; {} deliveries for {expected}",
                 last.0
             )));
         }

@@ -17,7 +17,7 @@ use load::{Load, Run, Trips};
 use process::Relay;
 use tokio::net::TcpSocket;
 
-const CASES: [&str; 12] = [
+const CASES: [&str; 13] = [
     "saturated",
     "light",
     "idle",
@@ -28,11 +28,16 @@ const CASES: [&str; 12] = [
     "three-targets",
     "backlog",
     "growth",
+    "random-growth",
     "admin",
     "replicas",
 ];
 
 fn main() -> Result<()> {
+    // `cargo test --all-targets` runs this too, without the flag.
+    if !std::env::args().any(|argument| argument == "--bench") {
+        return Ok(());
+    }
     let asked = Vec::from_iter(std::env::args().skip(1).filter(|argument| !argument.starts_with('-')));
     if let Some(unknown) = asked.iter().find(|case| !CASES.contains(&case.as_str())) {
         return Err(std::io::Error::other(format!("there is no case {unknown}: choose from {CASES:?}")));
@@ -52,23 +57,24 @@ fn main() -> Result<()> {
 async fn run(case: &str) -> Result<()> {
     let (usual, ordered) = (Load::default(), "targets.t0.order = 'agent'");
     match case {
-        "saturated" => steady(usual, 1, "").await,
-        "light" => steady(Load { rate: Some(100), ..usual }, 1, "").await,
-        "large" => steady(Load { body_bytes: 100 << 10, ..usual }, 1, "").await,
-        "random-ids" => steady(Load { random_ids: true, ..usual }, 1, "").await,
-        "ordered" => steady(usual, 1, ordered).await,
+        "saturated" => steady("", usual, 1, "").await.map(drop),
+        "light" => steady("", Load { rate: Some(100), ..usual }, 1, "").await.map(drop),
+        "large" => variant(Load { body_bytes: 100 << 10, ..usual }, 1, "").await,
+        "random-ids" => variant(Load { random_ids: true, ..usual }, 1, "").await,
+        "ordered" => variant(usual, 1, ordered).await,
         "many-agents" => {
-            steady(
+            variant(
                 Load { agents: 100_000, first_sequence: 2, events: 200_000, seconds: 120, ..usual },
                 1,
                 ordered,
             )
             .await
         }
-        "three-targets" => steady(usual, 3, "").await,
+        "three-targets" => variant(usual, 3, "").await,
         "idle" => idle().await,
         "backlog" => backlog().await,
-        "growth" => growth().await,
+        "growth" => growth(usual).await,
+        "random-growth" => growth(Load { random_ids: true, ..usual }).await,
         "admin" => admin().await,
         _ => replicas(1).await.and(replicas(3).await),
     }
@@ -87,8 +93,9 @@ struct Bench {
 impl Bench {
     fn new(targets: usize) -> Result<Self> {
         let (socket, address) = port::reserve_port();
-        let config =
-            (0..targets).map(|target| format!("targets.t{target}.url = 'http://{address}/'\n")).collect();
+        let config = (0..targets)
+            .map(|target| format!("targets.t{target}.url = 'http://{address}/{target}'\n"))
+            .collect();
         // Beside the build, because a temporary directory may be in memory.
         let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
         Ok(Self { dir, trips: Trips::default(), targets, config, closed: Some(socket), _receiving: None })
@@ -125,24 +132,35 @@ impl Bench {
     }
 }
 
-async fn steady(load: Load, targets: usize, config: &str) -> Result<()> {
+/// Returns the events delivered a second.
+async fn steady(label: &str, load: Load, targets: usize, config: &str) -> Result<f64> {
     let bench = Bench::new(targets)?.opened()?;
     let relay = bench.start(config)?;
-    let run = bench.measure("", &[&relay], load).await?;
+    let run = bench.measure(label, &[&relay], load).await?;
     relay.stop()?;
-    println!("  {} bytes on disk for each event", bench.stored_bytes()? / run.events() as u64);
+    println!("    {} bytes on disk for each event", bench.stored_bytes()? / run.events() as u64);
+    Ok(run.arrivals().per_second)
+}
+
+/// A machine's speed drifts, so a variant runs between two runs of the usual load.
+async fn variant(load: Load, targets: usize, config: &str) -> Result<()> {
+    let usual = || steady("usual:   ", Load { seconds: 5, ..Load::default() }, 1, "");
+    let (before, rate, after) =
+        (usual().await?, steady("variant: ", load, targets, config).await?, usual().await?);
+    println!("  {:.0}% of the usual rate", rate / (before + after) * 200.0);
     Ok(())
 }
 
 async fn idle() -> Result<()> {
-    let bench = Bench::new(1)?;
+    let bench = Bench::new(1)?.opened()?;
     let relay = bench.start("")?;
-    // Threads that only start-up needed have left by then.
+    bench.trips.send(&[relay.address], Load { events: 100, ..Load::default() }).await?;
+    bench.trips.all_arrived(1).await?;
+    // Threads that have no more work have left by then.
     tokio::time::sleep(Duration::from_secs(12)).await;
     let before = relay.cpu_time()?;
-    tokio::time::sleep(Duration::from_secs(20)).await;
-    let spent = relay.cpu_time()?.saturating_sub(before).as_secs_f64();
-    println!("  {:.1} MiB, {:.3}% of a core", relay.memory_mib("VmRSS")?, spent / 20.0 * 100.0);
+    tokio::time::sleep(Duration::from_secs(40)).await;
+    println!("  {:.1} MiB, and {:?} of CPU in 40 s", relay.memory_mib("VmRSS")?, relay.cpu_time()? - before);
     Ok(())
 }
 
@@ -173,28 +191,24 @@ async fn backlog() -> Result<()> {
     Ok(())
 }
 
-/// Each stretch on the large store is paired with one on an empty store, since a machine's speed drifts.
-async fn growth() -> Result<()> {
+/// Each stretch on the large store is paired with the same load on an empty one.
+async fn growth(load: Load) -> Result<()> {
     let bench = Bench::new(1)?.opened()?;
     let relay = bench.start("")?;
     let filling = bench
-        .measure(
-            "filling to 2 million: ",
-            &[&relay],
-            Load { events: 2_000_000, seconds: 900, ..Load::default() },
-        )
+        .measure("filling to 2 million: ", &[&relay], Load { events: 2_000_000, seconds: 900, ..load })
         .await?;
     relay.stop()?;
     // Retention sleeps if it finds nothing to remove, so it starts with something.
-    let mut expired = Duration::from_secs(10);
+    let (mut expired, mut removed_before) = (Duration::from_secs(10), 0);
     for _ in 0..3 {
         let empty = Bench::new(1)?.opened()?;
-        let on_empty = empty.measure("empty:    ", &[&empty.start("")?], Load::default()).await?;
+        let on_empty = empty.measure("empty:    ", &[&empty.start("")?], load).await?;
         // The oldest events now expire as fast as they once came.
         let retention = filling.started.elapsed() - expired;
         let relay = bench.start(&format!("store.retention = '{}ms'", retention.as_millis()))?;
         let started = Instant::now();
-        let on_large = bench.measure("retained: ", &[&relay], Load::default()).await?;
+        let on_large = bench.measure("retained: ", &[&relay], load).await?;
         relay.stop()?;
         expired += started.elapsed();
         let share = on_large.arrivals().per_second / on_empty.arrivals().per_second * 100.0;
@@ -203,6 +217,9 @@ async fn growth() -> Result<()> {
             it.query_row("SELECT min(id) - 1, count(*) FROM events", [], |row| Ok((row.get(0)?, row.get(1)?)))
         });
         let (removed, stored): (i64, i64) = ends.map_err(std::io::Error::other)?;
+        if std::mem::replace(&mut removed_before, removed) == removed {
+            return Err(std::io::Error::other("retention removed nothing during the stretch"));
+        }
         println!("  {share:.0}% of the empty store's rate; {stored} stored, {removed} removed so far");
     }
     Ok(())

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader};
 use std::net::SocketAddr;
 use std::path::Path;
-use std::process::{Child, ChildStderr, Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use base64::prelude::*;
@@ -16,7 +16,6 @@ pub struct Relay {
     pub address: SocketAddr,
     admin: SocketAddr,
     child: Child,
-    _log: BufReader<ChildStderr>,
 }
 
 impl Relay {
@@ -39,7 +38,9 @@ impl Relay {
             let listener =
                 |name| said.split_once(&format!("\"{name}\":\""))?.1.split('"').next()?.parse().ok();
             if let (Some(address), Some(admin)) = (listener("ingest"), listener("admin")) {
-                return Ok(Self { address, admin, child, _log: log });
+                // A full pipe would stall the relay.
+                std::thread::spawn(move || io::copy(&mut log, &mut io::sink()));
+                return Ok(Self { address, admin, child });
             }
         }
         Err(io::Error::other(format!("the relay did not start: {said}")))
@@ -74,18 +75,11 @@ impl Relay {
         Ok(kib.ok_or(io::ErrorKind::InvalidData)? / 1024.0)
     }
 
-    /// Of the threads that it has now.
+    /// In user and kernel mode together, to 10 ms.
     pub fn cpu_time(&self) -> io::Result<Duration> {
-        let mut nanoseconds = 0;
-        for thread in std::fs::read_dir(format!("/proc/{}/task", self.child.id()))? {
-            let stat = std::fs::read_to_string(thread?.path().join("schedstat"))?;
-            nanoseconds += stat
-                .split(' ')
-                .next()
-                .and_then(|it| it.parse::<u64>().ok())
-                .ok_or(io::ErrorKind::InvalidData)?;
-        }
-        Ok(Duration::from_nanos(nanoseconds))
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.child.id()))?;
+        let ticks: Result<u64, _> = stat.split(' ').skip(13).take(2).map(str::parse::<u64>).sum();
+        Ok(Duration::from_millis(ticks.map_err(io::Error::other)? * 10))
     }
 }
 
