@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 use std::sync::LazyLock;
 
-use metrics::{describe_counter, describe_histogram};
+use metrics::{describe_counter, describe_gauge, describe_histogram};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -50,6 +50,7 @@ fn describe() {
     describe_counter!("hookhold_requests_refused_total", "Requests refused, by error code.");
     describe_counter!("hookhold_connections_evicted_total", "Connections closed to make room for new ones.");
     describe_counter!("hookhold_attempts_total", "Delivery attempts, by outcome.");
+    describe_gauge!("hookhold_reload_failed", "1 if the last reload left the old config in force.");
     describe_histogram!("hookhold_ack_duration_seconds", "From a request's headers to its acknowledgement.");
     describe_histogram!("hookhold_commit_duration_seconds", "One commit, with its sync.");
     describe_histogram!("hookhold_attempt_duration_seconds", "One request to a target.");

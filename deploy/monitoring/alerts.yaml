@@ -42,6 +42,14 @@ groups:
           summary: "The store is nearly full"
           description: "A full store refuses every source. `hookhold status` shows what each target holds."
 
+      - alert: HookholdReloadFailed
+        expr: hookhold_reload_failed == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "hookhold is running on its old config"
+          description: "A restart would fail. Its log gives the cause."
+
       - alert: HookholdBacklog
         expr: max by (job, target) (hookhold_oldest_pending_seconds) > 900
         for: 5m

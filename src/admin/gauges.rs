@@ -43,6 +43,7 @@ pub async fn scrape(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
 /// A series that is born at 1 hides its first increase.
 fn start_counters(admin: &Admin) {
     counter!("hookhold_connections_evicted_total").increment(0);
+    gauge!("hookhold_reload_failed").increment(0);
     for name in admin.ingest.settings().sources.iter().map(|source| &source.name) {
         let labels = [("source", name.clone())];
         counter!("hookhold_events_accepted_total", &labels).increment(0);

@@ -62,7 +62,9 @@ fn load(args: &Serve, starting: bool) -> Result<Config, Error> {
 }
 
 fn reload(relay: &Relay, args: &Serve) {
-    match load(args, false) {
+    let loaded = load(args, false);
+    metrics::gauge!("hookhold_reload_failed").set(u8::from(loaded.is_err()));
+    match loaded {
         Ok(config) => {
             relay.reload(config);
             tracing::info!("reloaded the config");

@@ -21,7 +21,8 @@ async fn a_backlog_uses_the_new_header_and_a_broken_file_changes_nothing() {
     relay.drain().await;
 
     // All of this file is good but its last target.
-    setup.with(&format!("sources.omnara.secrets = ['{NEW_SECRET}']\ntargets.z.url = 'nonsense'")).write();
+    let broken = format!("sources.omnara.secrets = ['{NEW_SECRET}']\ntargets.z.url = 'nonsense'");
+    setup.clone().with(&broken).write();
     relay.signal(Signal::HUP);
     until("it has said why not", async || {
         relay.log().contains("the old config stays in force: hookhold.toml:")
@@ -30,6 +31,10 @@ async fn a_backlog_uses_the_new_header_and_a_broken_file_changes_nothing() {
     ids.extend(relay.accept_many(1).await);
     relay.drain().await;
     assert_eq!(app.taken_ids(), ids);
+
+    assert_eq!(relay.metric("hookhold_reload_failed").await, Some(1.0));
+    relay.reload(&setup).await;
+    assert_eq!(relay.metric("hookhold_reload_failed").await, Some(0.0));
 }
 
 #[tokio::test]
