@@ -37,7 +37,7 @@ impl Greeting {
                     .unwrap_or_else(|_| settings.file())
                     .display()
                     .to_string(),
-                Location::Postgres(settings) => settings.place(),
+                Location::Postgres(settings) => format!("PostgreSQL at {}", settings.address()),
             },
         }
     }
@@ -58,10 +58,14 @@ impl Greeting {
             return tracing::info!(version, %ingest, %admin, data = self.data, "listening");
         }
         let next = self.omnara.as_ref().map(|(path, secret)| {
+            let to = match self.scheme {
+                "https" => Some(format!("https://<a name in the certificate>:{}{path}", ingest.port())),
+                _ => args.overrides.listen.is_some().then(|| format!("http://{ingest}{path}")),
+            };
             format!(
                 "In Omnara, add a webhook whose URL is https://<a public name for this listener>{path},\n\
                  and whose signing secret is the value in {secret}.\nTo try it now: {}\n",
-                send_command(args, &format!("{}://{ingest}{path}", self.scheme))
+                send_command(args, to)
             )
         });
         let greeting = format!(
@@ -74,14 +78,14 @@ impl Greeting {
 }
 
 /// The `send` that finds this relay and its secret.
-fn send_command(args: &Serve, url: &str) -> String {
+fn send_command(args: &Serve, to: Option<String>) -> String {
     let data_dir = args.overrides.data_dir.as_ref().filter(|_| args.forward.is_some());
     let paths = [("--config", args.config.as_ref()), ("--data-dir", data_dir)];
     let mut command = String::from("hookhold send");
     for (flag, path) in paths.into_iter().filter_map(|(flag, path)| Some((flag, path?.to_string_lossy()))) {
         command += &format!(" {flag} '{}'", path.replace('\'', r"'\''"));
     }
-    if args.overrides.listen.is_some() {
+    if let Some(url) = to {
         command += &format!(" --to {url}");
     }
     command

@@ -15,7 +15,7 @@ use crate::Clock;
 use crate::config::{self, DEFAULT_DIR, SECRET_FILE, SECRET_VARIABLE};
 use crate::event::random_id;
 use crate::net::Endpoint;
-use crate::net::client::Client;
+use crate::net::client::{Client, Failure};
 use crate::signing::{Key, Secret, standard};
 
 /// As long as Omnara waits.
@@ -79,8 +79,17 @@ pub async fn post(client: &Client, key: Option<&Key>, id: &str, body: Bytes) -> 
         request = request.header("webhook-signature", standard::sign(key, id, timestamp, &body));
     }
     let request = request.body(body).map_err(|_| usage("--id must be one line of text"))?;
-    let failed = |cause| {
-        anyhow!("{}: {cause}. Start the relay with `hookhold serve`, or name it with --to", client.endpoint)
+    let failed = |cause: Failure| {
+        let remedy = match &cause {
+            Failure::NotSent(why) if why.contains("certificate") => {
+                "Give --to a name that the certificate has, and --ca-file its root if that is private"
+            }
+            Failure::NotSent(_) => "Start the relay with `hookhold serve`, or name it with --to",
+            Failure::Unanswered(_) => {
+                "Check that --to names the relay's ingest listener, with the right scheme"
+            }
+        };
+        anyhow!("{}: {cause}. {remedy}", client.endpoint)
     };
     let (mut answer, mut said) =
         (client.send(|| request.clone(), PATIENCE).await.map_err(failed)?, Vec::new());

@@ -96,7 +96,7 @@ impl<'a> Reader<'a> {
     fn at_offset(&self, offset: usize, problem: impl Display) -> Error {
         let Some(path) = self.path else { return self.whole(problem) };
         let line = self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1;
-        Error::misconfigured(format!("{}:{line}: {problem} (line {line})", path.display()))
+        Error::misconfigured(format!("{}:{line}: {problem}", path.display()))
     }
 
     fn base(&self) -> &Path {

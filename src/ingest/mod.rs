@@ -185,12 +185,13 @@ impl Ingest {
             })?
             .map_err(|cause| Refusal::new(Code::Unavailable, cause.to_string()))?;
         self.acks.record(started.elapsed());
-        for event in &accepted {
-            match event.duplicate {
-                false => metrics::counter!("hookhold_events_accepted_total", "source" => source.name.clone()),
-                true => metrics::counter!("hookhold_events_duplicate_total", "source" => source.name.clone()),
-            }
-            .increment(1);
+        let duplicates = accepted.iter().filter(|event| event.duplicate).count();
+        let name = || source.name.clone();
+        metrics::counter!("hookhold_events_accepted_total", "source" => name())
+            .increment((accepted.len() - duplicates) as u64);
+        if duplicates > 0 {
+            metrics::counter!("hookhold_events_duplicate_total", "source" => name())
+                .increment(duplicates as u64);
         }
         Ok(answer::accepted(source.kind.dialect, &accepted))
     }

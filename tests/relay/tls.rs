@@ -92,16 +92,10 @@ async fn ingest_serves_https_with_either_http_and_takes_a_renewed_certificate_on
         (post_trusting(&relay, &first).await, post_trusting(&relay, &renewed).await),
         (None, Some(200))
     );
-    setup
-        .run(&[
-            "send",
-            "--to",
-            &format!("https://{}/webhooks/omnara", relay.ingest),
-            "--ca-file",
-            "relay.pem",
-        ])
-        .await
-        .ok();
+    let url = format!("https://{}/webhooks/omnara", relay.ingest);
+    setup.run(&["send", "--to", &url, "--ca-file", "relay.pem"]).await.ok();
+    let untrusting = setup.run(&["send", "--to", &url]).await;
+    assert!(untrusting.code == 1 && untrusting.stderr.contains("and --ca-file its root"), "{untrusting:?}");
 
     certificate(&setup, "other");
     let mismatched = setup.with("ingest.tls.key = 'other.key'").run(&["check"]).await;

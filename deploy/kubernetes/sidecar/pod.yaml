@@ -8,7 +8,8 @@ spec:
   # The pod is not ready while the app is down, which is when the relay is needed.
   publishNotReadyAddresses: true
   ports:
-    - { name: webhooks, port: 8080, targetPort: webhooks }
+    # A number, since older versions of Kubernetes do not look for a port's name in a sidecar.
+    - { name: webhooks, port: 8080, targetPort: 8080 }
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -98,4 +99,4 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: { storage: 10Gi }
+          requests: { storage: 20Gi }

@@ -70,4 +70,4 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: { storage: 10Gi }
+          requests: { storage: 20Gi }

@@ -44,8 +44,9 @@ pub fn open(settings: &PostgresSettings, board: Board) -> Result<(Database, Post
     let server = Server { config: Arc::new((*settings.config).clone()), tls };
     let opened =
         PostgresEngine::new(server.clone()).and_then(|mut engine| migrate(&mut engine).map(|()| engine));
-    let engine =
-        opened.map_err(|cause| Error::Failed(format!("cannot open {}: {cause}", settings.place())))?;
+    let engine = opened.map_err(|cause| {
+        Error::Failed(format!("cannot open the store at {}: {cause}", settings.address()))
+    })?;
     if settings.trusts_the_network() {
         tracing::warn!("PostgreSQL's identity is not checked: add sslmode=verify-full to the store's url");
     }

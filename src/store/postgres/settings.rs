@@ -74,13 +74,13 @@ impl PostgresSettings {
     }
 
     /// Where it is, with no credentials.
-    pub fn place(&self) -> String {
+    pub fn address(&self) -> String {
         let host = self.config.get_hosts().first().map_or_else(String::new, |host| match host {
             Host::Tcp(name) => name.clone(),
             Host::Unix(dir) => dir.display().to_string(),
         });
         let port = self.config.get_ports().first().unwrap_or(&5432);
-        format!("PostgreSQL at {host}:{port}/{}", self.config.get_dbname().unwrap_or_default())
+        format!("{host}:{port}/{}", self.config.get_dbname().unwrap_or_default())
     }
 
     /// Whether it would talk across a network to whatever answers at that address.
@@ -108,7 +108,7 @@ mod tests {
             assert!(PostgresSettings::new(&format!("postgres://{rest}"), None).unwrap_err().contains("%40"));
         }
         for url in ["postgres://me:hid%40den@db/hooks", "postgres://me@db/hooks?password=hid"] {
-            assert_eq!(PostgresSettings::new(url, None).unwrap().place(), "PostgreSQL at db:5432/hooks");
+            assert_eq!(PostgresSettings::new(url, None).unwrap().address(), "db:5432/hooks");
         }
     }
 
