@@ -37,7 +37,7 @@ impl Greeting {
                     .unwrap_or_else(|_| settings.file())
                     .display()
                     .to_string(),
-                Location::Postgres(settings) => format!("PostgreSQL at {}", settings.address()),
+                Location::Postgres(settings) => settings.place(),
             },
         }
     }

@@ -22,7 +22,7 @@ pub async fn run(Migrate { from, to, ca_file }: Migrate) -> Result<()> {
             from.file().display()
         )));
     }
-    let place = format!("PostgreSQL at {}", to.address());
+    let place = to.place();
     let from = Store::open(&Location::Sqlite(from), Clock::default()).await?;
     let to = Store::open(&Location::Postgres(to), Clock::default()).await?;
 

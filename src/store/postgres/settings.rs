@@ -73,8 +73,12 @@ impl PostgresSettings {
         Ok(Self { config: Box::new(config), trust: Trust { check, roots } })
     }
 
-    /// Where it is, with no credentials.
-    pub fn address(&self) -> String {
+    /// What and where it is, with no credentials.
+    pub fn place(&self) -> String {
+        format!("PostgreSQL at {}", self.address())
+    }
+
+    pub(super) fn address(&self) -> String {
         let host = self.config.get_hosts().first().map_or_else(String::new, |host| match host {
             Host::Tcp(name) => name.clone(),
             Host::Unix(dir) => dir.display().to_string(),
@@ -108,7 +112,7 @@ mod tests {
             assert!(PostgresSettings::new(&format!("postgres://{rest}"), None).unwrap_err().contains("%40"));
         }
         for url in ["postgres://me:hid%40den@db/hooks", "postgres://me@db/hooks?password=hid"] {
-            assert_eq!(PostgresSettings::new(url, None).unwrap().address(), "db:5432/hooks");
+            assert_eq!(PostgresSettings::new(url, None).unwrap().place(), "PostgreSQL at db:5432/hooks");
         }
     }
 
