@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::enqueue::{self, Entry};
+use super::era::era;
 use super::sql::{Row, Sql, params};
 use super::tally::{self, Numbers};
-use super::timeline::{Agents, era};
+use super::timeline::Agents;
 use super::writer::Txn;
 use super::{Error, Result, Store, order};
 use crate::clock::Millis;

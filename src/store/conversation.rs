@@ -1,8 +1,8 @@
 //! One page of an agent's timeline, for people to read.
 
 use super::browse::{self, History};
+use super::era::Eras;
 use super::sql::params;
-use super::timeline::era;
 use super::{EventRecord, Result, Store};
 use crate::clock::Millis;
 use crate::event::{TIMELINE_TYPES, TOOL_CALL_UPDATE};
@@ -59,11 +59,10 @@ impl Store {
                 },
             )?;
             let agent = known.into_iter().find(|it| source.as_ref().is_none_or(|source| *source == it.0));
-            let oldest = sql.value::<i64>("SELECT id FROM events ORDER BY id LIMIT 1", &[])?;
-            Ok(agent.map(|agent| (agent, oldest.unwrap_or(i64::MAX))))
+            let Some((source, [agent, highest, first, last])) = agent else { return Ok(None) };
+            Ok(Some((source, agent, highest, Eras::between(first, last).all(sql)?)))
         });
-        let Some(((source, [agent, highest, first, last]), oldest)) = found.await? else { return Ok(None) };
-        let eras = Vec::from_iter(era(first.max(oldest))..=era(last));
+        let Some((source, agent, highest, eras)) = found.await? else { return Ok(None) };
 
         // A sequence may be held once by each type, and a page never ends between two such events.
         let mut nearest = self.nearest(&eras, agent, side, limit + TIMELINE_TYPES.len()).await?;

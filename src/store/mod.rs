@@ -11,6 +11,7 @@ mod committer;
 mod conversation;
 mod engine;
 mod enqueue;
+mod era;
 mod error;
 mod lanes;
 mod lease;

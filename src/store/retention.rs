@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
 
+use super::era::Eras;
 use super::sql::{Sql, params};
 use super::writer::Txn;
 use super::{Lease, Result, Store, tally, timeline};
@@ -191,9 +192,10 @@ fn forget(txn: &mut Txn, agent: i64, source: &Arc<str>, cutoff: Millis) -> Resul
     let statement = "SELECT first_event, last_event FROM agents WHERE id = ?1 AND seen_at < ?2";
     let span = txn.sql.one(statement, &params![agent, cutoff], |row| Ok((row.take()?, row.take()?)))?;
     let Some((first, last)) = span else { return Ok(()) };
+    let eras = Eras::between(first, last).all(&mut txn.sql)?;
     let kept = txn.sql.all_each(
         "SELECT id FROM events WHERE era = ?1 AND agent = ?2 LIMIT 1",
-        (timeline::era(first)..=timeline::era(last)).map(|era| params![era, agent]),
+        eras.into_iter().map(|era| params![era, agent]),
         |row| row.take::<i64>(),
     )?;
     if kept.is_empty() {

@@ -5,8 +5,8 @@ use std::fmt::Write;
 use std::ops::RangeInclusive;
 
 use super::Result;
+use super::era::era;
 use super::sql::{Param, Sql, Value, params};
-use super::timeline::era;
 use crate::clock::Millis;
 use crate::event::{State, event_id, event_number, usable_webhook_id};
 

@@ -3,18 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::era::Eras;
 use super::sql::{Sql, params};
 use super::tally::{self, Numbers};
 use super::writer::Txn;
 use super::{Error, Result};
 use crate::clock::Millis;
-
-const ERA_BITS: u32 = 12;
-
-/// The run of event numbers that an event falls in. The schema says why.
-pub fn era(event: i64) -> i64 {
-    event >> ERA_BITS
-}
 
 pub struct Agent {
     pub id: i64,
@@ -118,20 +112,20 @@ impl Agent {
     /// The stored event at this place on the timeline. The newest eras are tried first, since a
     /// repeat seldom comes long after its original.
     pub fn event_at(&self, sql: &mut Sql, sequence: i64, event_type: &str) -> Result<Option<i64>> {
-        let (mut last, mut step) = (Some(self.last_event).filter(|_| sequence <= self.highest), 2);
-        while let Some(newest) = last.filter(|&event| event >= self.first_event).map(era) {
-            let oldest = era(self.first_event).max(newest - step + 1);
+        if sequence > self.highest {
+            return Ok(None);
+        }
+        let (mut eras, mut step) = (Eras::between(self.first_event, self.last_event), 2);
+        while let Some(run) = eras.older(sql, step)? {
             let found = sql.all_each(
                 "SELECT id FROM events WHERE era = ?1 AND agent = ?2 AND sequence = ?3 AND type = ?4",
-                (oldest..=newest).rev().map(|era| params![era, self.id, sequence, event_type]),
+                run.rev().map(|era| params![era, self.id, sequence, event_type]),
                 |row| row.take(),
             )?;
             if let Some(&(_, event)) = found.first() {
                 return Ok(Some(event));
             }
-            // One dead letter can outlive any number of eras that retention has emptied.
-            let before = "SELECT id FROM events WHERE id < ?1 ORDER BY id DESC LIMIT 1";
-            (last, step) = (sql.value(before, &params![oldest << ERA_BITS])?, 256);
+            step = 256;
         }
         Ok(None)
     }

@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use serde_json::json;
 
 use crate::support::{
-    Receiver, Relay, SECRET, Setup, Store, Webhook, on_both_stores, timeline_event, tool_call_update,
+    Receiver, Relay, SECRET, Setup, Store, Webhook, http, on_both_stores, timeline_event, tool_call_update,
 };
 
 on_both_stores!(
@@ -128,4 +128,5 @@ async fn a_position_is_found_across_a_trillion_events_that_retention_has_removed
 
     assert_eq!(original(&relay, &at("tool_result", 1)).await, first);
     assert_ne!(relay.accept(&at("model_output", 1)).await, first);
+    assert!(http::get(relay.admin, "/agent?id=agt_1").await.text().contains(&first));
 }
