@@ -176,10 +176,6 @@ impl Api {
     fn explain(&self, failure: &Failure) -> String {
         let relay = &self.client.endpoint;
         match failure {
-            Failure::NotSent(cause) if cause.contains("CaUsedAsEndEntity") => format!(
-                "the certificate of the relay at {relay} is marked as an authority's, so it cannot identify a server. \
-                 Make it again with -addext basicConstraints=CA:FALSE"
-            ),
             Failure::NotSent(cause) if cause.contains("certificate") => format!(
                 "cannot trust the relay at {relay} ({cause}). Use a host name from its certificate, and give \
                  --ca-file or HOOKHOLD_CA_FILE if its root is private"

@@ -46,7 +46,7 @@ pub fn settings(
         .directory
         .clone()
         .unwrap_or_else(|| LETS_ENCRYPT.to_owned().into());
-    let directory = reader.client(&url, &table.ca_file, "the ACME directory")?;
+    let directory = reader.client(&url, table.connection(), "the ACME directory")?;
     if !directory.endpoint.is_https() {
         return Err(reader.error_at(&url, "the ACME directory must start with https://"));
     }

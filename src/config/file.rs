@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::connection::with_connection_options;
 use super::values::{Address, At, Size, Span, Time};
 
 /// hookhold's settings. A secret, token, URL or header value may be written `env:NAME` or `file:PATH`.
@@ -35,18 +36,18 @@ pub struct Ingest {
     pub acme: Option<Acme>,
 }
 
-/// Serve HTTPS with a certificate that the relay obtains and renews. This agrees to the authority's terms.
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Acme {
-    /// The names to certify. Port 443 of each must reach the ingest listener.
-    pub domains: At<Vec<At<String>>>,
-    /// An email address for the authority's notices.
-    pub contact: Option<At<String>>,
-    /// The URL of the authority's ACME directory. Default: Let's Encrypt's.
-    pub directory: Option<At<String>>,
-    /// The root certificates to trust for `directory`, in place of the system's.
-    pub ca_file: Option<At<String>>,
+with_connection_options! {
+    /// Serve HTTPS with a certificate that the relay obtains and renews. This agrees to the authority's terms.
+    #[derive(Deserialize, JsonSchema)]
+    #[serde(deny_unknown_fields)]
+    pub struct Acme {
+        /// The names to certify. Port 443 of each must reach the ingest listener.
+        pub domains: At<Vec<At<String>>>,
+        /// An email address for the authority's notices.
+        pub contact: Option<At<String>>,
+        /// The URL of the authority's ACME directory. Default: Let's Encrypt's.
+        pub directory: Option<At<String>>,
+    }
 }
 
 /// Serve HTTPS. Both files are PEM, and are read again on SIGHUP.
@@ -212,88 +213,89 @@ pub enum TimeUnit {
     Ms,
 }
 
-/// Fetch events from Omnara's API that did not arrive as webhooks.
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Backfill {
-    /// Default "https://api.omnara.com/v1".
-    pub api_url: Option<At<String>>,
-    /// The root certificates to trust in place of the system's.
-    pub ca_file: Option<At<String>>,
-    /// An API key that may read the project.
-    pub token: At<String>,
-    pub org: At<String>,
-    pub project: At<String>,
-    /// The agent profile of a subscription with profile scope.
-    pub profile: Option<At<String>>,
-    /// The time between sweeps. Default "60s", or "1s" with `poll`.
-    pub interval: Option<At<Span>>,
-    /// Skip events newer than this, because their webhooks may still arrive. Default "2m", or "0s" with `poll`.
-    pub grace: Option<At<Span>>,
-    /// Skip events created before this time. Default: when backfill first ran.
-    pub since: Option<Time>,
-    /// The most API requests to make in a second. Default 2.5, which is under a tenth of Omnara's limit, or 20 with `poll`.
-    pub rate_limit: Option<At<f64>>,
+with_connection_options! {
+    /// Fetch events from Omnara's API that did not arrive as webhooks.
+    #[derive(Default, Deserialize, JsonSchema)]
+    #[serde(deny_unknown_fields)]
+    pub struct Backfill {
+        /// Default "https://api.omnara.com/v1".
+        pub api_url: Option<At<String>>,
+        /// An API key that may read the project.
+        pub token: At<String>,
+        pub org: At<String>,
+        pub project: At<String>,
+        /// The agent profile of a subscription with profile scope.
+        pub profile: Option<At<String>>,
+        /// The time between sweeps. Default "60s", or "1s" with `poll`.
+        pub interval: Option<At<Span>>,
+        /// Skip events newer than this, because their webhooks may still arrive. Default "2m", or "0s" with `poll`.
+        pub grace: Option<At<Span>>,
+        /// Skip events created before this time. Default: when backfill first ran.
+        pub since: Option<Time>,
+        /// The most API requests to make in a second. Default 2.5, which is under a tenth of Omnara's limit, or 20 with `poll`.
+        pub rate_limit: Option<At<f64>>,
+    }
 }
 
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Target {
-    #[serde(default)]
-    pub kind: TargetKind,
-    /// Required, except for kind "pull".
-    pub url: Option<At<String>>,
-    /// The root certificates to trust in place of the system's.
-    pub ca_file: Option<At<String>>,
-    /// The sources whose events this target gets. Required if there is more than one source. `*` is a wildcard.
-    pub sources: Option<At<Vec<String>>>,
-    /// The event types that this target gets. `*` is a wildcard. Default: all.
-    pub events: Option<At<Vec<String>>>,
-    /// Also send events that arrived without a signature. They are forwarded unsigned.
-    #[serde(default)]
-    pub accept_unverified: bool,
-    /// The secrets to sign requests with. They are in the Standard Webhooks format. Default: each source's own, in its sender's scheme.
-    pub secrets: Option<At<Vec<At<String>>>>,
-    #[serde(default)]
-    pub headers: BTreeMap<At<String>, At<String>>,
-    /// The most requests in flight at once. Default 32.
-    pub concurrency: Option<At<usize>>,
-    /// The time limit for one request. Default "30s".
-    pub timeout: Option<At<Span>>,
-    /// The most requests to send in a second.
-    pub rate_limit: Option<At<f64>>,
-    #[serde(default)]
-    pub retry: Retry,
-    pub order: Option<At<Order>>,
-    /// An expression. Events for which it has the same value are sent one at a time, in order of receipt.
-    pub order_by: Option<At<String>>,
-    /// Append the request's query string to `url`. Default false, except for a sender that signs the URL.
-    pub forward_query: Option<bool>,
-    /// For a sender that signs the URL: the URL that this target verifies against. Default: the one that the sender signed.
-    pub signed_url: Option<At<String>>,
-    /// How long an ordered target waits for a missing event. Default "10s".
-    pub order_wait: Option<At<Span>>,
-    /// A minijinja expression over the body's top-level fields and `hookhold`. The target takes events for which it is true.
-    pub when: Option<At<String>>,
-    /// A minijinja template for the JSON to send. Values render as JSON.
-    pub body: Option<At<String>>,
-    /// For kind "omnara-tools": the names of the tools that it serves. `*` is a wildcard. Default: every custom tool.
-    pub tools: Option<At<Vec<String>>>,
-    pub omnara: Option<OmnaraApi>,
-    /// For kind "omnara-tools": whether a call that timed out may be run again. Default false.
-    pub idempotent: Option<At<bool>>,
+with_connection_options! {
+    #[derive(Default, Deserialize, JsonSchema)]
+    #[serde(deny_unknown_fields)]
+    pub struct Target {
+        #[serde(default)]
+        pub kind: TargetKind,
+        /// Required, except for kind "pull".
+        pub url: Option<At<String>>,
+        /// The sources whose events this target gets. Required if there is more than one source. `*` is a wildcard.
+        pub sources: Option<At<Vec<String>>>,
+        /// The event types that this target gets. `*` is a wildcard. Default: all.
+        pub events: Option<At<Vec<String>>>,
+        /// Also send events that arrived without a signature. They are forwarded unsigned.
+        #[serde(default)]
+        pub accept_unverified: bool,
+        /// The secrets to sign requests with. They are in the Standard Webhooks format. Default: each source's own, in its sender's scheme.
+        pub secrets: Option<At<Vec<At<String>>>>,
+        #[serde(default)]
+        pub headers: BTreeMap<At<String>, At<String>>,
+        /// The most requests in flight at once. Default 32.
+        pub concurrency: Option<At<usize>>,
+        /// The time limit for one request. Default "30s".
+        pub timeout: Option<At<Span>>,
+        /// The most requests to send in a second.
+        pub rate_limit: Option<At<f64>>,
+        #[serde(default)]
+        pub retry: Retry,
+        pub order: Option<At<Order>>,
+        /// An expression. Events for which it has the same value are sent one at a time, in order of receipt.
+        pub order_by: Option<At<String>>,
+        /// Append the request's query string to `url`. Default false, except for a sender that signs the URL.
+        pub forward_query: Option<bool>,
+        /// For a sender that signs the URL: the URL that this target verifies against. Default: the one that the sender signed.
+        pub signed_url: Option<At<String>>,
+        /// How long an ordered target waits for a missing event. Default "10s".
+        pub order_wait: Option<At<Span>>,
+        /// A minijinja expression over the body's top-level fields and `hookhold`. The target takes events for which it is true.
+        pub when: Option<At<String>>,
+        /// A minijinja template for the JSON to send. Values render as JSON.
+        pub body: Option<At<String>>,
+        /// For kind "omnara-tools": the names of the tools that it serves. `*` is a wildcard. Default: every custom tool.
+        pub tools: Option<At<Vec<String>>>,
+        pub omnara: Option<OmnaraApi>,
+        /// For kind "omnara-tools": whether a call that timed out may be run again. Default false.
+        pub idempotent: Option<At<bool>>,
+    }
 }
 
-/// For kind "omnara-tools": how to reach Omnara's API. Each key defaults to the source's `backfill` table.
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct OmnaraApi {
-    pub api_url: Option<At<String>>,
-    pub ca_file: Option<At<String>>,
-    /// An API key with the operator role in the project.
-    pub token: Option<At<String>>,
-    pub org: Option<At<String>>,
-    pub project: Option<At<String>>,
+with_connection_options! {
+    /// For kind "omnara-tools": how to reach Omnara's API. Each key defaults to the source's `backfill` table.
+    #[derive(Default, Deserialize, JsonSchema)]
+    #[serde(deny_unknown_fields)]
+    pub struct OmnaraApi {
+        pub api_url: Option<At<String>>,
+        /// An API key with the operator role in the project.
+        pub token: Option<At<String>>,
+        pub org: Option<At<String>>,
+        pub project: Option<At<String>>,
+    }
 }
 
 #[derive(Default, Deserialize, JsonSchema, PartialEq)]

@@ -49,6 +49,7 @@ pub fn forwarding(
             token: "env:OMNARA_API_KEY".to_owned().into(),
             org: "env:OMNARA_ORG_ID".to_owned().into(),
             project: "env:OMNARA_PROJECT_ID".to_owned().into(),
+            proxy: Some("env".to_owned().into()),
             ..Default::default()
         }),
         ..Default::default()

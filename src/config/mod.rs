@@ -4,6 +4,8 @@
 //! reload can therefore apply a new `Config` completely, or keep the old one untouched.
 
 mod acme;
+mod clients;
+mod connection;
 mod file;
 mod flags;
 mod listeners;

@@ -41,9 +41,9 @@ fn project(
     };
     let api_url = own.api_url.clone().or_else(|| backfill?.api_url.clone());
     let api_url = api_url.unwrap_or_else(|| HOSTED_API.to_owned().into());
-    let ca_file = own.ca_file.clone().or_else(|| backfill?.ca_file.clone());
+    let inherited = backfill.map(file::Backfill::connection).unwrap_or_default();
     Ok(Some(Project {
-        client: reader.client(&api_url, &ca_file, "api_url")?,
+        client: reader.client(&api_url, own.connection().or(inherited), "api_url")?,
         token: reader.token(token, token_name)?,
         token_name,
         org: id(reader, org)?,

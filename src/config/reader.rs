@@ -12,7 +12,6 @@ use super::mistakes;
 use super::values::{At, Span};
 use crate::error::Error;
 use crate::http::Endpoint;
-use crate::http::client::Client;
 use crate::text;
 
 pub struct Reader<'a> {
@@ -248,19 +247,6 @@ impl<'a> Reader<'a> {
             return Err(self.error_at(written, format!("{what} is empty, or is not one line of ASCII: give it a value such as `openssl rand -hex 32` prints")));
         }
         Ok(token.into())
-    }
-
-    pub fn client(
-        &self,
-        url: &At<String>,
-        ca_file: &Option<At<String>>,
-        what: &str,
-    ) -> Result<Client, Error> {
-        let endpoint = Endpoint::new(&self.resolve(url, what)?)
-            .map_err(|problem| self.error_at(url, format!("{what} {problem}")))?;
-        let roots = ca_file.as_ref().map(|file| self.path(file, "ca_file"));
-        Client::new(endpoint, roots.as_deref())
-            .map_err(|cause| self.error_at(ca_file.as_ref().unwrap_or(url), cause))
     }
 
     pub fn positive(

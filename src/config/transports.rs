@@ -131,6 +131,9 @@ impl TargetTable<'_> {
         let written = [
             ("url", table.url.is_some()),
             ("ca_file", table.ca_file.is_some()),
+            ("client_cert", table.client_cert.is_some()),
+            ("proxy", table.proxy.is_some()),
+            ("socket", table.socket.is_some()),
             ("headers", !table.headers.is_empty()),
             ("concurrency", table.concurrency.is_some()),
             ("timeout", table.timeout.is_some()),
@@ -191,11 +194,11 @@ pub fn http_transport(
     })?;
     let client = reader.client(
         url,
-        &table.ca_file,
+        table.connection(),
         &format!("the url of target \"{}\"", **name),
     )?;
     let mut headers = HeaderMap::new();
-    let mut redactions = client.endpoint.redactions();
+    let mut redactions = client.redactions();
     for (header, written) in &table.headers {
         let parsed = reader.header_name(header)?;
         if is_reserved_header(parsed.as_str()) {

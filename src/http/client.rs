@@ -1,33 +1,31 @@
-//! A pooled HTTP/1.1 client for one origin, with or without TLS. It never follows a redirect.
+//! A pooled HTTP client for one origin, with or without TLS. It never follows a redirect.
 //!
 //! The pool is our own because a relay must know what a general one hides: whether a request that failed was
 //! sent, whether its connection was reused, and how old that connection is.
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, HOST, USER_AGENT};
-use http::{HeaderValue, Request};
+use http::header::{AUTHORIZATION, CONNECTION, HOST, PROXY_AUTHORIZATION, USER_AGENT};
+use http::{HeaderValue, Request, StatusCode};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper::client::conn::http1::{self, SendRequest};
-use hyper_rustls::HttpsConnector;
-use hyper_util::client::legacy::connect::HttpConnector;
 use parking_lot::Mutex;
-use tokio_util::task::AbortOnDropHandle;
-use tower_service::Service;
 
+use super::connector::{Connector, Options, Protocol};
 use super::endpoint::Endpoint;
+use super::session::{ExchangeError, LARGEST_HEAD, MOST_HEADERS, Session};
 use super::tls;
 use crate::text;
 use crate::time::{Timestamp, millis};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// An older connection is not reused, so that traffic follows a host name whose address has changed.
 const MAX_CONNECTION_AGE: Duration = Duration::from_secs(30);
-const LARGEST_HEAD: usize = 128 << 10;
+/// A request body up to this size fits into the socket's buffers, whether or not the server reads it.
+const LARGEST_BUFFERED_BODY: usize = 64 << 10;
 const AGENT: &str = concat!("hookhold/", env!("CARGO_PKG_VERSION"));
 
 #[derive(Debug, thiserror::Error)]
@@ -56,57 +54,64 @@ pub enum Connection {
 #[derive(Clone)]
 pub struct Client {
     pub endpoint: Endpoint,
-    connector: HttpsConnector<HttpConnector>,
-    idle: Arc<Mutex<Vec<Open>>>,
+    connector: Connector,
+    pool: Arc<Pool>,
 }
 
-/// An open connection.
-struct Open {
-    sender: SendRequest<Full<Bytes>>,
-    opened: Instant,
-    _driver: AbortOnDropHandle<hyper::Result<()>>,
+#[derive(Default)]
+struct Pool {
+    idle: Mutex<Vec<Session>>,
+    /// Once the server has answered, a broken connection no longer suggests that the URL's scheme is wrong.
+    has_answered: AtomicBool,
 }
 
 /// A response whose body has yet to be read. Its connection is reused only if the body is read to its end.
 pub struct Response {
     pub head: http::response::Parts,
     body: Incoming,
-    connection: Option<Open>,
-    idle: Arc<Mutex<Vec<Open>>>,
+    session: Option<Session>,
+    reuse: Reuse,
+    pool: Arc<Pool>,
 }
 
-enum ExchangeError {
-    /// The connection closed before any of the request was written.
-    Unwritten(Box<Request<Full<Bytes>>>),
-    Broken(hyper::Error),
-    TimedOut,
+#[derive(Clone, Copy)]
+enum Reuse {
+    Never,
+    AtOnce,
+    /// The server may have answered before reading the request. It has this long to read the rest.
+    OnceWritten(Duration),
 }
 
 impl Client {
+    /// A client that connects directly.
     pub fn new(endpoint: Endpoint, ca_file: Option<&Path>) -> Result<Self, String> {
-        // Loading the system's roots takes a megabyte, which plain HTTP has no use for.
-        let tls = if endpoint.is_https() || ca_file.is_some() {
-            tls::client(ca_file)?
-        } else {
-            tls::trusting(rustls::RootCertStore::empty())?
+        let options = Options {
+            ca_file: ca_file.map(Into::into),
+            ..Options::default()
         };
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
+        Self::with_options(endpoint, options)
+    }
+
+    pub fn with_options(endpoint: Endpoint, options: Options) -> Result<Self, String> {
         Ok(Self {
+            connector: Connector::new(options, Protocol::Http, endpoint.is_https())?,
             endpoint,
-            connector: HttpsConnector::from((tcp, tls)),
-            idle: Arc::default(),
+            pool: Arc::default(),
         })
     }
 
-    /// A client for another origin that trusts the same roots.
+    /// A client for another origin, with the same connection options.
     pub fn with_endpoint(&self, endpoint: Endpoint) -> Self {
         Self {
             endpoint,
             connector: self.connector.clone(),
-            idle: Arc::default(),
+            pool: Arc::default(),
         }
+    }
+
+    /// The secrets in the URLs of the server and the proxy, which must be hidden if a response echoes them.
+    pub fn redactions(&self) -> Vec<String> {
+        [self.endpoint.redactions(), self.connector.redactions()].concat()
     }
 
     /// As [`Self::send_once`], but makes the request again if a reused connection closes.
@@ -131,31 +136,36 @@ impl Client {
         connection: Connection,
         timeout: Duration,
     ) -> Result<Response, Failure> {
-        let mut request = self.with_default_headers(request).map(Full::new);
+        let reuse = if request.headers().contains_key(CONNECTION) {
+            Reuse::Never
+        } else if request.body().len() > LARGEST_BUFFERED_BODY {
+            Reuse::OnceWritten(timeout)
+        } else {
+            Reuse::AtOnce
+        };
+        let mut request = self
+            .for_proxy(self.with_default_headers(request))
+            .map(Full::new);
         loop {
             let idle = self.take_idle(connection);
             let reused = idle.is_some();
-            let open = match idle {
-                Some(open) => open,
-                None => self.connect(timeout).await?,
+            let mut session = match idle {
+                Some(session) => session,
+                // Without the box, every request's future would be as large as a TLS handshake.
+                None => Box::pin(self.connect(timeout)).await?,
             };
-            let exchange = tokio::time::timeout(timeout, self.exchange(open, request)).await;
+            let exchange = tokio::time::timeout(timeout, session.exchange(request)).await;
             return Err(match exchange.unwrap_or(Err(ExchangeError::TimedOut)) {
-                Ok(response) => return Ok(response),
+                Ok(response) => return self.accept(response, session, reuse),
                 Err(ExchangeError::Unwritten(unwritten)) if reused => {
                     request = *unwritten;
                     continue;
                 }
-                Err(ExchangeError::Unwritten(_)) => Failure::NotSent(
-                    "cannot connect: the server closed the connection at once".into(),
-                ),
-                Err(ExchangeError::Broken(error)) if reused && !error.is_parse() => {
-                    Failure::ReusedConnectionClosed(format!(
-                        "a reused connection closed before the response: {}",
-                        text::causes(&error)
-                    ))
-                }
-                Err(ExchangeError::Broken(error)) => broken(error),
+                Err(ExchangeError::Unwritten(_)) => Failure::NotSent(format!(
+                    "cannot connect: the server closed the connection at once{}",
+                    self.hint_before_first_answer()
+                )),
+                Err(ExchangeError::Broken(error)) => self.explain(&error, reused),
                 Err(ExchangeError::TimedOut) => Failure::TimedOut(format!(
                     "timed out: no answer in {}",
                     humantime::format_duration(timeout)
@@ -166,9 +176,79 @@ impl Client {
 
     /// Opens a connection, and leaves it in the pool for the next request.
     pub async fn connect_idle(&self, timeout: Duration) -> Result<(), Failure> {
-        let open = self.connect(timeout).await?;
-        self.idle.lock().push(open);
+        let session = self.connect(timeout).await?;
+        self.pool.idle.lock().push(session);
         Ok(())
+    }
+
+    fn accept(
+        &self,
+        response: http::Response<Incoming>,
+        session: Session,
+        reuse: Reuse,
+    ) -> Result<Response, Failure> {
+        let (head, body) = response.into_parts();
+        let server = &self.endpoint.address;
+        if head.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED
+            && let Some(proxy) = self.connector.forwarding_proxy(server)
+        {
+            return Err(cannot_connect(&proxy.refusal(head.status, server)));
+        }
+        self.pool.has_answered.store(true, Ordering::Relaxed);
+        Ok(Response {
+            head,
+            body,
+            session: Some(session),
+            reuse,
+            pool: self.pool.clone(),
+        })
+    }
+
+    fn explain(&self, error: &hyper::Error, reused: bool) -> Failure {
+        let cause = text::causes(error);
+        if tls::is_refusal_of_client(&cause) {
+            cannot_connect(&tls::explain(&cause, "http://"))
+        } else if error.is_parse_too_large() {
+            Failure::Unanswered(format!(
+                "the response has over {MOST_HEADERS} headers, or over {} KiB of them: have the server send fewer",
+                LARGEST_HEAD >> 10
+            ))
+        } else if reused && !error.is_parse() {
+            Failure::ReusedConnectionClosed(format!(
+                "a reused connection closed before the response: {cause}"
+            ))
+        } else {
+            Failure::Unanswered(format!(
+                "the connection broke: {cause}{}",
+                self.hint_before_first_answer()
+            ))
+        }
+    }
+
+    fn hint_before_first_answer(&self) -> &'static str {
+        if self.pool.has_answered.load(Ordering::Relaxed) {
+            ""
+        } else if self.endpoint.is_https() {
+            ". If the server needs a client certificate, check `client_cert`"
+        } else {
+            ". If this port serves HTTPS, use https://"
+        }
+    }
+
+    /// A proxy that forwards a request needs the whole URL in it.
+    fn for_proxy(&self, mut request: Request<Bytes>) -> Request<Bytes> {
+        let Some(proxy) = self.connector.forwarding_proxy(&self.endpoint.address) else {
+            return request;
+        };
+        if let Ok(uri) = format!("{}{}", self.endpoint, request.uri()).parse() {
+            *request.uri_mut() = uri;
+        }
+        if let Some(authorization) = &proxy.authorization {
+            request
+                .headers_mut()
+                .insert(PROXY_AUTHORIZATION, authorization.clone());
+        }
+        request
     }
 
     fn with_default_headers(&self, mut request: Request<Bytes>) -> Request<Bytes> {
@@ -187,10 +267,9 @@ impl Client {
         request
     }
 
-    fn take_idle(&self, connection: Connection) -> Option<Open> {
-        let mut idle = self.idle.lock();
-        let is_usable =
-            |open: &Open| !open.sender.is_closed() && open.opened.elapsed() < MAX_CONNECTION_AGE;
+    fn take_idle(&self, connection: Connection) -> Option<Session> {
+        let mut idle = self.pool.idle.lock();
+        let is_usable = |it: &Session| !it.is_closed() && it.opened.elapsed() < MAX_CONNECTION_AGE;
         if connection == Connection::New {
             // Without this, the pool of a caller that never reuses a connection would grow without limit.
             idle.retain(is_usable);
@@ -199,54 +278,18 @@ impl Client {
         std::iter::from_fn(|| idle.pop()).find(is_usable)
     }
 
-    async fn connect(&self, timeout: Duration) -> Result<Open, Failure> {
-        let not_sent = |error: &dyn std::error::Error| {
-            Failure::NotSent(format!(
-                "cannot connect: {}",
-                text::causes(error).replace("tcp connect error: ", "")
-            ))
-        };
-        let connecting = self.connector.clone().call(self.endpoint.origin.clone());
-        let stream = tokio::time::timeout(CONNECT_TIMEOUT.min(timeout), connecting).await;
-        let stream = stream
-            .map_err(|_| Failure::NotSent("cannot connect: timed out".into()))?
-            .map_err(|error| not_sent(&*error))?;
-        let handshake = http1::Builder::new()
-            .max_buf_size(LARGEST_HEAD)
-            .handshake(stream)
+    async fn connect(&self, timeout: Duration) -> Result<Session, Failure> {
+        let connected = self
+            .connector
+            .connect(&self.endpoint.address, timeout)
             .await;
-        let (sender, driver) = handshake.map_err(|error| not_sent(&error))?;
-        Ok(Open {
-            sender,
-            opened: Instant::now(),
-            _driver: AbortOnDropHandle::new(tokio::spawn(driver)),
-        })
+        let session = Session::start(connected.map_err(|cause| cannot_connect(&cause))?).await;
+        session.map_err(|error| cannot_connect(&text::causes(&error)))
     }
+}
 
-    async fn exchange(
-        &self,
-        mut open: Open,
-        request: Request<Full<Bytes>>,
-    ) -> Result<Response, ExchangeError> {
-        if open.sender.ready().await.is_err() {
-            return Err(ExchangeError::Unwritten(request.into()));
-        }
-        let response =
-            open.sender
-                .try_send_request(request)
-                .await
-                .map_err(|mut error| match error.take_message() {
-                    Some(unwritten) => ExchangeError::Unwritten(unwritten.into()),
-                    None => ExchangeError::Broken(error.into_error()),
-                })?;
-        let (head, body) = response.into_parts();
-        Ok(Response {
-            head,
-            body,
-            connection: Some(open),
-            idle: self.idle.clone(),
-        })
-    }
+fn cannot_connect(cause: &str) -> Failure {
+    Failure::NotSent(format!("cannot connect: {cause}"))
 }
 
 fn broken(error: hyper::Error) -> Failure {
@@ -260,8 +303,26 @@ impl Response {
                 return Ok(Some(data));
             }
         }
-        self.idle.lock().extend(self.connection.take());
+        self.release();
         Ok(None)
+    }
+
+    fn release(&mut self) {
+        let Some(mut session) = self.session.take() else {
+            return;
+        };
+        match self.reuse {
+            Reuse::Never => {}
+            Reuse::AtOnce => self.pool.idle.lock().push(session),
+            Reuse::OnceWritten(timeout) => {
+                let pool = self.pool.clone();
+                tokio::spawn(async move {
+                    if tokio::time::timeout(timeout, session.ready()).await == Ok(true) {
+                        pool.idle.lock().push(session);
+                    }
+                });
+            }
+        }
     }
 
     /// As [`Self::chunk`], for a body that never ends, and whose connection is dead if it stays silent.

@@ -9,10 +9,12 @@ use http::{HeaderValue, Uri};
 use percent_encoding::percent_decode_str;
 use url::{Host, Position, Url};
 
+use super::address::Address;
+
 /// It is displayed as its origin only, because a path or a query can be a secret, as in Slack's incoming webhooks.
 #[derive(Clone, PartialEq)]
 pub struct Endpoint {
-    pub(super) origin: Uri,
+    pub address: Address,
     pub(super) host: HeaderValue,
     /// The `Authorization` header for the URL's user and password.
     pub(super) authorization: Option<HeaderValue>,
@@ -24,6 +26,9 @@ impl Endpoint {
     /// The error completes "the URL …", and never quotes it.
     pub fn new(text: &str) -> Result<Self, String> {
         let example = "write it like http://127.0.0.1:3000/webhooks";
+        if text.starts_with("unix:") || text.starts_with("http+unix:") {
+            return Err("names a Unix socket: write it like http://localhost/webhooks, and put the socket's path in `socket`".into());
+        }
         if !["http://", "https://"]
             .iter()
             .any(|scheme| text.to_ascii_lowercase().starts_with(scheme))
@@ -35,6 +40,7 @@ impl Endpoint {
         let unreadable = |error: &dyn fmt::Display| format!("cannot be read ({error}): {example}");
         let url = Url::parse(text).map_err(|error| unreadable(&error))?;
         let host = &url[Position::BeforeHost..Position::AfterPort];
+        http::uri::Authority::try_from(host).map_err(|error| unreadable(&error))?;
         let authorization = (url.has_authority()
             && !(url.username().is_empty() && url.password().is_none()))
         .then(|| {
@@ -45,9 +51,11 @@ impl Endpoint {
             )
         });
         Ok(Self {
-            origin: format!("{}://{host}", url.scheme())
-                .parse()
-                .map_err(|error| unreadable(&error))?,
+            address: Address {
+                host: url.host_str().unwrap_or_default().into(),
+                port: url.port_or_known_default().unwrap_or_default(),
+                uses_tls: url.scheme() == "https",
+            },
             host: host.parse().map_err(|error| unreadable(&error))?,
             authorization: authorization.and_then(|value| value.parse().ok()),
             path_and_query: url[Position::BeforePath..Position::AfterQuery]
@@ -72,7 +80,7 @@ impl Endpoint {
     }
 
     pub fn is_https(&self) -> bool {
-        self.url.scheme() == "https"
+        self.address.uses_tls
     }
 
     /// Whether the host is certainly this machine. A name other than `localhost` is not looked up.

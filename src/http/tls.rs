@@ -1,5 +1,6 @@
 //! Builds rustls configurations for clients and servers, from PEM files or the system's root certificates.
 
+use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -7,7 +8,12 @@ use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::ResolvesServerCert;
-use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ClientConfig, ConfigBuilder, RootCertStore, ServerConfig, WantsVerifier};
+use x509_cert::Certificate;
+use x509_cert::der::{Decode, Encode};
+
+use super::trust::Verifier;
 
 const HTTP_PROTOCOLS: [&[u8]; 2] = [b"h2", b"http/1.1"];
 
@@ -36,33 +42,134 @@ pub fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, String>
     Ok(found)
 }
 
-/// Trusts the certificates in `ca_file` alone, or else the system's.
-pub fn client(ca_file: Option<&Path>) -> Result<ClientConfig, String> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match ca_file {
-        Some(file) => certificates(file)?,
-        None => rustls_native_certs::load_native_certs().certs,
-    });
-    trusting(roots)
+fn private_key(file: &Path) -> Result<PrivateKeyDer<'static>, String> {
+    PrivateKeyDer::from_pem_slice(&read(file)?).map_err(|_| {
+        format!(
+            "{} holds no private key: it must be PEM, with no passphrase",
+            file.display()
+        )
+    })
 }
 
-pub(super) fn trusting(roots: RootCertStore) -> Result<ClientConfig, String> {
-    let builder =
-        ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
-    Ok(builder
-        .map_err(|error| error.to_string())?
+/// A client's certificate, with its key.
+#[derive(Clone)]
+pub struct Identity(Arc<SingleCertAndKey>);
+
+impl Identity {
+    pub fn load(cert: &Path, key: &Path) -> Result<Self, String> {
+        let unusable = |cause: &dyn Display| {
+            format!(
+                "{} is not a usable key for {}: {cause}",
+                key.display(),
+                cert.display()
+            )
+        };
+        let chain = certificates(cert)?;
+        let signer = provider().key_provider.load_private_key(private_key(key)?);
+        let signer = signer.map_err(|error| unusable(&error))?;
+        // rustls's own comparison cannot read the version 1 certificates that `openssl x509 -req` makes.
+        let certified = Certificate::from_der(&chain[0])
+            .and_then(|it| it.tbs_certificate.subject_public_key_info.to_der());
+        if certified.map_err(|error| unusable(&error))?
+            != signer.public_key().as_deref().unwrap_or_default()
+        {
+            return Err(unusable(&"the certificate is for another key"));
+        }
+        Ok(Self(Arc::new(CertifiedKey::new(chain, signer).into())))
+    }
+}
+
+/// Trusts the certificates in `ca_file` alone, or else the system's, by rustls's own rules.
+pub fn client(ca_file: Option<&Path>) -> Result<ClientConfig, String> {
+    let roots = verifier(ca_file, ca_file.is_none())?.roots;
+    Ok(client_builder()?
         .with_root_certificates(roots)
         .with_no_client_auth())
 }
 
+/// Trusts the certificates in `ca_file`, and perhaps the system's, by the rules of [`super::trust`].
+pub(super) fn trusting(
+    ca_file: Option<&Path>,
+    system_roots: bool,
+    identity: Option<&Identity>,
+) -> Result<ClientConfig, String> {
+    let verifier = Arc::new(verifier(ca_file, system_roots)?);
+    let builder = client_builder()?
+        .dangerous()
+        .with_custom_certificate_verifier(verifier);
+    Ok(match identity {
+        Some(Identity(certificate)) => builder.with_client_cert_resolver(certificate.clone()),
+        None => builder.with_no_client_auth(),
+    })
+}
+
+fn client_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, String> {
+    ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .map_err(|error| error.to_string())
+}
+
+fn verifier(ca_file: Option<&Path>, system_roots: bool) -> Result<Verifier, String> {
+    let named = ca_file.map(certificates).transpose()?.unwrap_or_default();
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(named.iter().cloned());
+    if system_roots {
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    }
+    Ok(Verifier {
+        roots,
+        named,
+        algorithms: provider().signature_verification_algorithms,
+    })
+}
+
+/// Whether this error is a server's refusal of the client's certificate. In TLS 1.3 that arrives after the
+/// handshake, as the answer to the first request, which the server has then not read.
+pub(super) fn is_refusal_of_client(cause: &str) -> bool {
+    let alert = cause.split_once("received fatal alert: ");
+    alert.is_some_and(|(_, alert)| {
+        ["Certificate", "UnknownCA", "AccessDenied", "DecryptError"]
+            .iter()
+            .any(|it| alert.contains(it))
+    })
+}
+
+/// Adds the remedy to the message of a TLS error. `plain_scheme` is what a URL has for a server without TLS.
+///
+/// It works on text, because HTTP/2 and the NATS client pass these errors on as text.
+pub fn explain(cause: &str, plain_scheme: &str) -> String {
+    let has = |texts: &[&str]| texts.iter().any(|text| cause.contains(text));
+    let remedy = if has(&["corrupt message"]) {
+        return format!(
+            "this port does not speak TLS. Use {plain_scheme}, or the server's TLS port ({cause})"
+        );
+    } else if has(&["handshake eof"]) {
+        &format!("If this port does not speak TLS, use {plain_scheme}")
+    } else if is_refusal_of_client(cause) {
+        "The server needs a client certificate that it trusts: check `client_cert`"
+    } else if has(&[
+        "HandshakeFailure",
+        "ProtocolVersion",
+        "peer is incompatible",
+    ]) {
+        "The server may need `client_cert`, or may lack TLS 1.2 or 1.3 with ECDHE and AES-GCM or ChaCha20"
+    } else if has(&["UnknownIssuer", "BadSignature"]) {
+        "Name the server's certificate or its root in `ca_file`, and check that the server sends its whole chain"
+    } else if has(&["not valid for name"]) {
+        "Use a host name from the certificate in the URL, or add this one to its subjectAltName"
+    } else if has(&["certificate expired", "not valid yet"]) {
+        "Renew the certificate, or check this machine's clock"
+    } else if has(&["invalid peer certificate"]) {
+        "Name the server's own certificate in `ca_file`, or issue a new one for server authentication"
+    } else {
+        return cause.into();
+    };
+    format!("{cause}. {remedy}")
+}
+
 pub fn server(cert: &Path, key: &Path) -> Result<Arc<ServerConfig>, String> {
     let chain = certificates(cert)?;
-    let private = PrivateKeyDer::from_pem_slice(&read(key)?).map_err(|_| {
-        format!(
-            "{} holds no private key: it must be PEM, with no passphrase",
-            key.display()
-        )
-    })?;
+    let private = private_key(key)?;
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .and_then(|builder| {

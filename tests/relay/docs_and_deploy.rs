@@ -74,7 +74,7 @@ fn substitute_local_values(key: &str, value: &mut toml::Value) {
                 "url" if text.to_uppercase().contains("DATABASE") => {
                     "postgres://relay@127.0.0.1/relay"
                 }
-                "url" => "http://127.0.0.1:3000/",
+                "url" | "proxy" => "http://127.0.0.1:3000/",
                 _ => SECRET,
             };
             *text = local.into();

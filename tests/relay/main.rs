@@ -33,6 +33,7 @@ mod limits;
 mod listen;
 mod listen_target;
 mod migrate;
+mod networks;
 mod order;
 mod order_by;
 mod outages;

@@ -5,15 +5,14 @@ use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::crypto::WebPkiSupportedAlgorithms;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 use tokio_postgres_rustls::MakeRustlsConnect;
-use x509_cert::der::Decode;
-use x509_cert::{Certificate, Version};
 
 use crate::http::tls;
+use crate::http::trust::{verify_tls12_signature, verify_tls13_signature};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Check {
@@ -66,33 +65,6 @@ struct Verifier {
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl Verifier {
-    /// Checks a handshake signature made with the key of a version 1 certificate, which rustls cannot parse.
-    /// `openssl x509 -req` makes such certificates, and PostgreSQL's manual uses that command.
-    fn verify_with_version_1(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signed: &DigitallySignedStruct,
-    ) -> Option<HandshakeSignatureValid> {
-        let fields = Certificate::from_der(certificate).ok()?.tbs_certificate;
-        let key = fields
-            .subject_public_key_info
-            .subject_public_key
-            .raw_bytes();
-        let (_, algorithms) = self
-            .algorithms
-            .mapping
-            .iter()
-            .find(|(scheme, _)| *scheme == signed.scheme)?;
-        let valid = algorithms.iter().any(|it| {
-            it.verify_signature(key, message, signed.signature())
-                .is_ok()
-        });
-        (valid && fields.version == Version::V1).then(HandshakeSignatureValid::assertion)
-    }
-}
-
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
@@ -126,10 +98,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms).or_else(|error| {
-            self.verify_with_version_1(message, certificate, signature)
-                .ok_or(error)
-        })
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn verify_tls13_signature(
@@ -138,10 +107,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms).or_else(|error| {
-            self.verify_with_version_1(message, certificate, signature)
-                .ok_or(error)
-        })
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -14,6 +14,7 @@ pub mod proxy;
 mod receiver;
 mod relay;
 pub mod senders;
+pub mod server;
 mod signed;
 pub mod sse;
 pub mod webdriver;

@@ -1,0 +1,71 @@
+//! Validates a table's connection options, and builds the HTTP client for its URL.
+
+use super::connection::ConnectionKeys;
+use super::reader::Reader;
+use super::values::At;
+use crate::error::Error;
+use crate::http::client::Client;
+use crate::http::connector::{Options, Route};
+use crate::http::tls::Identity;
+use crate::http::{Address, Endpoint, Proxy};
+
+impl Reader<'_> {
+    /// `what` names the URL in errors.
+    pub fn client(
+        &self,
+        url: &At<String>,
+        keys: ConnectionKeys,
+        what: &str,
+    ) -> Result<Client, Error> {
+        let endpoint = Endpoint::new(&self.resolve(url, what)?)
+            .map_err(|problem| self.error_at(url, format!("{what} {problem}")))?;
+        let options = self.connection_options(keys, &endpoint.address)?;
+        Client::with_options(endpoint, options)
+            .map_err(|cause| self.error_at(keys.ca_file.unwrap_or(url), cause))
+    }
+
+    pub fn connection_options(
+        &self,
+        keys: ConnectionKeys,
+        server: &Address,
+    ) -> Result<Options, Error> {
+        let identity = keys.client_cert.map(|files| {
+            if !server.uses_tls {
+                self.warn_at(
+                    &files.cert,
+                    "client_cert has no effect, because the URL's scheme does not use TLS",
+                );
+            }
+            let cert = self.path(&files.cert, "client_cert.cert");
+            Identity::load(&cert, &self.path(&files.key, "client_cert.key"))
+                .map_err(|cause| self.error_at(&files.cert, cause))
+        });
+        Ok(Options {
+            ca_file: keys.ca_file.map(|file| self.path(file, "ca_file")),
+            identity: identity.transpose()?,
+            route: self.route(keys, server)?,
+        })
+    }
+
+    fn route(&self, keys: ConnectionKeys, server: &Address) -> Result<Route, Error> {
+        let written = match (keys.proxy, keys.socket) {
+            (Some(written), None) => written,
+            (None, None) => return Ok(Route::Unset),
+            (None, Some(socket)) => return Ok(Route::Socket(self.path(socket, "socket"))),
+            (Some(_), Some(socket)) => {
+                return Err(self.error_at(
+                    socket,
+                    "a connection goes through `proxy` or to `socket`, but not both: remove one",
+                ));
+            }
+        };
+        let proxy = match &*self.resolve(written, "the proxy")? {
+            "" => Ok(None),
+            "env" => Proxy::from_environment(server),
+            url => Proxy::new(url).map(Some),
+        };
+        let proxy =
+            proxy.map_err(|problem| self.error_at(written, format!("the proxy {problem}")))?;
+        Ok(proxy.map_or(Route::Direct, |proxy| Route::Proxy(proxy.into())))
+    }
+}

@@ -1,0 +1,124 @@
+//! One open HTTP connection, of version 1.1 or 2.
+//!
+//! It carries one request at a time in either version, so that a timeout or a broken connection concerns one
+//! request, and a load balancer sees the same number of connections.
+
+use std::time::Instant;
+
+use bytes::Bytes;
+use http::header::{CONNECTION, HOST};
+use http::uri::Scheme;
+use http::{Request, Response, Uri};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper::client::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::connector::Connected;
+
+pub(super) const LARGEST_HEAD: usize = 320 << 10;
+pub(super) const MOST_HEADERS: usize = 2000;
+
+pub(super) struct Session {
+    sender: Sender,
+    pub opened: Instant,
+    _driver: AbortOnDropHandle<hyper::Result<()>>,
+}
+
+enum Sender {
+    Http1(http1::SendRequest<Full<Bytes>>),
+    Http2(http2::SendRequest<Full<Bytes>>),
+}
+
+pub(super) enum ExchangeError {
+    /// The connection closed before any of the request was written.
+    Unwritten(Box<Request<Full<Bytes>>>),
+    Broken(hyper::Error),
+    TimedOut,
+}
+
+impl Session {
+    pub async fn start(connected: Connected) -> hyper::Result<Self> {
+        let stream = TokioIo::new(connected.stream);
+        let (sender, driver) = if connected.is_http2 {
+            let (sender, driver) = http2::Builder::new(TokioExecutor::new())
+                .max_header_list_size(LARGEST_HEAD as u32)
+                .handshake(stream)
+                .await?;
+            (Sender::Http2(sender), tokio::spawn(driver))
+        } else {
+            // The status decides whether an event was delivered, so a malformed header must not hide it.
+            let (sender, driver) = http1::Builder::new()
+                .max_buf_size(LARGEST_HEAD)
+                .max_headers(MOST_HEADERS)
+                .allow_obsolete_multiline_headers_in_responses(true)
+                .allow_spaces_after_header_name_in_responses(true)
+                .ignore_invalid_headers_in_responses(true)
+                .handshake(stream)
+                .await?;
+            (Sender::Http1(sender), tokio::spawn(driver))
+        };
+        Ok(Self {
+            sender,
+            opened: Instant::now(),
+            _driver: AbortOnDropHandle::new(driver),
+        })
+    }
+
+    pub fn is_closed(&self) -> bool {
+        match &self.sender {
+            Sender::Http1(sender) => sender.is_closed(),
+            Sender::Http2(sender) => sender.is_closed(),
+        }
+    }
+
+    /// Waits until another request can be written. Returns false if the connection has closed.
+    pub async fn ready(&mut self) -> bool {
+        match &mut self.sender {
+            Sender::Http1(sender) => sender.ready().await.is_ok(),
+            Sender::Http2(sender) => sender.ready().await.is_ok(),
+        }
+    }
+
+    pub async fn exchange(
+        &mut self,
+        mut request: Request<Full<Bytes>>,
+    ) -> Result<Response<Incoming>, ExchangeError> {
+        if !self.ready().await {
+            return Err(ExchangeError::Unwritten(request.into()));
+        }
+        match &mut self.sender {
+            Sender::Http1(sender) => {
+                let sent = sender.try_send_request(request).await;
+                sent.map_err(|mut error| match error.take_message() {
+                    Some(unwritten) => ExchangeError::Unwritten(unwritten.into()),
+                    None => ExchangeError::Broken(error.into_error()),
+                })
+            }
+            Sender::Http2(sender) => {
+                // The next connection may be of the other version, so the request is kept as it was given.
+                let original = Box::new(request.clone());
+                make_absolute(&mut request);
+                request.headers_mut().remove(HOST);
+                request.headers_mut().remove(CONNECTION);
+                let sent = sender.try_send_request(request).await;
+                sent.map_err(|mut error| match error.take_message() {
+                    Some(_) => ExchangeError::Unwritten(original),
+                    None => ExchangeError::Broken(error.into_error()),
+                })
+            }
+        }
+    }
+}
+
+/// Puts the scheme and the `Host` header into the request's URI, as HTTP/2 requires.
+fn make_absolute<B>(request: &mut Request<B>) {
+    let host = request.headers().get(HOST);
+    let mut parts = request.uri().clone().into_parts();
+    parts.scheme = Some(Scheme::HTTPS);
+    parts.authority = host.and_then(|host| host.as_bytes().try_into().ok());
+    if let Ok(uri) = Uri::from_parts(parts) {
+        *request.uri_mut() = uri;
+    }
+}
