@@ -27,6 +27,21 @@ pub fn line(text: &str, max_chars: usize) -> String {
     line
 }
 
+/// As [`line`], but it keeps line breaks, and removes the codes that colour text in a terminal.
+pub fn lines(text: &str, max_chars: usize) -> String {
+    let plain = console::strip_ansi_codes(text);
+    let lines = Vec::from_iter(plain.lines().map(|it| line(it, usize::MAX)));
+    let joined = lines.join("\n");
+    match joined.char_indices().nth(max_chars) {
+        Some(_) => joined
+            .chars()
+            .take(max_chars.saturating_sub(1))
+            .chain(['…'])
+            .collect(),
+        None => joined,
+    }
+}
+
 /// Joins an error and its chain of sources into one message, because a library's most useful detail is often
 /// in the innermost source.
 pub fn causes(error: &dyn Error) -> String {

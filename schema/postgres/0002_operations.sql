@@ -101,3 +101,12 @@ CREATE TABLE tool_results (
     body      BYTEA,
     PRIMARY KEY (event, target)
 );
+
+ALTER TABLE deliveries ADD COLUMN died_at BIGINT;
+
+CREATE TABLE submissions (
+    id         TEXT PRIMARY KEY,
+    started_at BIGINT NOT NULL,
+    outcome    TEXT,
+    shown      BIGINT NOT NULL DEFAULT 0
+);

@@ -101,3 +101,14 @@ CREATE TABLE tool_results (
     body      BLOB,
     PRIMARY KEY (event, target)
 );
+
+-- When a dead delivery died, so that a confirmed action can leave out those that died after it was shown.
+ALTER TABLE deliveries ADD COLUMN died_at INTEGER;
+
+-- The dashboard's recent forms, so that one that is sent twice is applied once. `outcome` is NULL while it runs.
+CREATE TABLE submissions (
+    id         TEXT PRIMARY KEY,
+    started_at INTEGER NOT NULL,
+    outcome    TEXT,
+    shown      INTEGER NOT NULL DEFAULT 0
+) WITHOUT ROWID;

@@ -126,12 +126,7 @@ fn ask_for_token(request: &Request) -> Response {
     let wants_html =
         header_text(request, header::ACCEPT).is_some_and(|types| types.contains("text/html"));
     if wants_html && !request.uri().path().starts_with("/api/") {
-        let page = request
-            .uri()
-            .path_and_query()
-            .filter(|_| request.method().is_safe());
-        let next = serde_urlencoded::to_string([("next", page.map_or("/", |page| page.as_str()))]);
-        return Redirect::to(&format!("/login?{}", next.unwrap_or_default())).into_response();
+        return Redirect::to(&login_page(request)).into_response();
     }
     let message = "the admin token is missing or wrong: send `Authorization: Bearer`, or set HOOKHOLD_ADMIN_TOKEN";
     (
@@ -139,6 +134,28 @@ fn ask_for_token(request: &Request) -> Response {
         Error::new(StatusCode::UNAUTHORIZED, "unauthorized", message),
     )
         .into_response()
+}
+
+/// After logging in, the user returns to the page that they asked for. A form is not sent again, so they return
+/// to the page that it was on, and are told that it was dropped.
+fn login_page(request: &Request) -> String {
+    let is_form = !request.method().is_safe();
+    let page = match is_form {
+        true => header_text(request, header::REFERER).and_then(|it| it.parse::<Uri>().ok()),
+        false => Some(request.uri().clone()),
+    };
+    let next = page.as_ref().and_then(Uri::path_and_query);
+    let query = [
+        ("next", Some(next.map_or("/", |page| page.as_str()))),
+        (
+            "dropped",
+            request.uri().path().rsplit('/').next().filter(|_| is_form),
+        ),
+    ];
+    format!(
+        "/login?{}",
+        serde_urlencoded::to_string(query).unwrap_or_default()
+    )
 }
 
 /// Refuses a caller whose role lacks the route's permission. It must run inside [`authenticate`].

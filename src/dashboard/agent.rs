@@ -1,41 +1,43 @@
 //! The page of one agent, which shows its timeline as a transcript in sequence order, with its gaps marked.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use askama::Template;
 use axum::extract::State;
 use serde::{Deserialize, Serialize};
 
-use super::error::{PageError, PageResult};
+use super::error::PageResult;
 use super::format;
-use super::page::{Layout, OpsState, User, link, render};
+use super::missing::{Gaps, MissingRange};
+use super::page::{Layout, OpsState, link, render};
 use super::params::Params;
+use super::timeline::Timeline;
 use super::tool_calls::{ToolCall, ToolCalls};
-use super::transcript::{self, Block, Message};
-use crate::model::EventId;
-use crate::ops::error::Error;
+use super::transcript::{Block, Message};
+use crate::ops::error::{Error, Result};
 use crate::ops::views::Event;
 use crate::ops::{Ops, queries};
 use crate::store::{Side, TimelinePage, TimelineQuery};
 
 const PAGE_SIZE: usize = 50;
-const MAX_BODY_BYTES: usize = 256 * 1024;
+/// An open page grows to this many events as new ones arrive. The rest are then behind its "Later" link.
+const GROWN_PAGE_SIZE: usize = 300;
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 pub struct AgentQuery {
     /// The id is in the query because a browser would normalize a path that contains an agent named `..`.
     id: String,
     source: Option<String>,
     before: Option<i64>,
     after: Option<i64>,
+    /// The first sequence of a page that is being refreshed. Keeping it fixed keeps the text from moving.
+    from: Option<i64>,
 }
 
 struct Entry {
     event: Event,
     message: Message,
-    /// For a tool result, the name of its tool.
-    tool: Option<String>,
-    missing_after: Option<MissingRange>,
+    missing_after: Vec<MissingRange>,
 }
 
 /// How an entry is labelled and styled.
@@ -56,14 +58,6 @@ impl Entry {
     }
 }
 
-/// Sequence ids with no stored event. They are either a gap, or events that retention removed.
-struct MissingRange {
-    from: i64,
-    to: i64,
-    class: &'static str,
-    reason: &'static str,
-}
-
 #[derive(Template)]
 #[template(path = "agent.html")]
 struct AgentPage {
@@ -71,30 +65,69 @@ struct AgentPage {
     name: String,
     source: String,
     entries: Vec<Entry>,
-    /// The calls that have updates but do not appear in any entry on this page.
-    other_calls: Vec<ToolCall>,
-    /// The event that holds each call's latest update, by its id.
-    updates: HashMap<EventId, Event>,
+    calls: ToolCalls,
     /// The first stored sequence, when that is on this page and is not 1.
     starts_at: Option<i64>,
     earlier: Option<String>,
     later: Option<String>,
+    refresh: String,
 }
 
 impl AgentPage {
-    fn update_of(&self, call: &ToolCall) -> Option<&Event> {
-        self.updates.get(&call.update?)
+    fn call(&self, id: &str) -> Option<&ToolCall> {
+        self.calls.0.get(id)
+    }
+
+    /// The call that an entry is the result of, unless the entry that made the call is on the page too.
+    fn call_from_elsewhere(&self, entry: &Entry) -> Option<&ToolCall> {
+        let id = entry.message.result_of.as_ref()?;
+        let is_here = self
+            .entries
+            .iter()
+            .flat_map(|it| it.message.calls())
+            .any(|it| it.id == *id);
+        self.call(id).filter(|_| !is_here)
+    }
+
+    fn tool_of(&self, entry: &Entry) -> Option<&str> {
+        self.call(entry.message.result_of.as_ref()?)?
+            .name
+            .as_deref()
+    }
+
+    /// On the last page, the calls that no entry mentions, newest first. One that has completed without trouble
+    /// belongs to another page, so it is omitted unless the agent has no timeline events.
+    fn other_calls(&self) -> Vec<(&String, &ToolCall)> {
+        let messages = self.entries.iter().map(|it| &it.message);
+        let shown = HashSet::<_>::from_iter(
+            messages.flat_map(|it| it.calls().map(|call| &call.id).chain(&it.result_of)),
+        );
+        let is_wanted = |(id, call): &(&String, &ToolCall)| {
+            let is_notable =
+                self.entries.is_empty() || !call.is_completed() || call.has_dead_update();
+            self.later.is_none() && !shown.contains(id) && !call.updates.is_empty() && is_notable
+        };
+        let mut calls = Vec::from_iter(self.calls.0.iter().filter(is_wanted));
+        calls.sort_by_key(|(_, call)| std::cmp::Reverse(call.updates.keys().next().copied()));
+        calls.truncate(PAGE_SIZE);
+        calls
     }
 }
 
-pub async fn show(
-    State(ops): OpsState,
-    user: User,
-    Params(query): Params<AgentQuery>,
-) -> PageResult {
-    let side = query
-        .after
-        .map_or(Side::Before(query.before.unwrap_or(i64::MAX)), Side::After);
+/// A page, and whether there are events on either side of it.
+struct Located {
+    page: TimelinePage,
+    has_earlier: bool,
+    has_later: bool,
+}
+
+async fn locate(ops: &Ops, query: &AgentQuery) -> Result<Located> {
+    let before = query.before.unwrap_or(i64::MAX);
+    let (side, limit) = match (query.from, query.after) {
+        (Some(from), _) => (Side::After(from.saturating_sub(1)), GROWN_PAGE_SIZE),
+        (_, Some(after)) => (Side::After(after), PAGE_SIZE),
+        _ => (Side::Before(before), PAGE_SIZE),
+    };
     let unknown = || {
         Error::not_found(format!(
             "no event has been received from agent {:?}",
@@ -102,184 +135,102 @@ pub async fn show(
         ))
     };
     // No stored agent id contains a NUL, and PostgreSQL refuses a query that does.
-    let name = Some(query.id.clone())
-        .filter(|name| !name.contains('\0'))
-        .ok_or_else(unknown)?;
-    let mut timeline = ops
+    if query.id.contains('\0') {
+        return Err(unknown());
+    }
+    let request = TimelineQuery {
+        agent: query.id.clone(),
+        source: query.source.clone(),
+        side,
+        limit,
+    };
+    let mut page = ops
         .store
-        .timeline_page(TimelineQuery {
-            agent: name,
-            source: query.source.clone(),
-            side,
-            limit: PAGE_SIZE,
-        })
+        .timeline_page(request)
         .await?
         .ok_or_else(unknown)?;
-
-    let mut calls = ToolCalls::default();
-    for ids in timeline.updates.chunks(PAGE_SIZE) {
-        let bodies = ops.store.bodies(ids.to_vec(), MAX_BODY_BYTES).await?;
-        for (&id, body) in ids.iter().zip(bodies) {
-            let body = body.unwrap_or_default();
-            if let Some(update) = transcript::parse_update(id, &String::from_utf8_lossy(&body)) {
-                calls.merge(update);
-            }
-        }
-    }
-    let mut entries = read_entries(&ops, &mut timeline).await?;
-    let shown = link_tool_calls(&mut entries, &mut calls);
-
-    let updates = ops
-        .store
-        .events_by_id(calls.0.iter().filter_map(|call| call.update).collect())
-        .await?;
-
-    let first = entries.first().and_then(|it| it.event.sequence);
-    let last = entries.last().and_then(|it| it.event.sequence);
-    let (has_earlier, has_later) = match side {
-        Side::Before(sequence) => (timeline.more, sequence <= timeline.highest),
-        Side::After(sequence) => (sequence > 0, timeline.more),
+    page.events.retain(|it| it.sequence < Some(before));
+    let last = page.events.last().and_then(|it| it.sequence);
+    page.gaps.retain(|gap| Some(gap.low - 1) <= last);
+    let (has_earlier, has_more) = match side {
+        Side::Before(_) => (page.more, false),
+        Side::After(sequence) => (sequence > 0, page.more),
     };
-    let page = |before, after| {
-        link(
-            "/agent",
-            AgentQuery {
-                before,
-                after,
-                ..query.clone()
-            },
-        )
-    };
-    // A completed call that is not on this page belongs to another page, so it is omitted unless the agent
-    // has no timeline events.
-    let is_open = |call: &ToolCall| first.is_none() || call.state.as_deref() != Some("completed");
-    let others = calls
-        .0
-        .into_iter()
-        .rev()
-        .filter(|call| !has_later && !shown.contains(&call.id) && is_open(call));
-    Ok(render(&AgentPage {
-        layout: Layout::new(&ops, &user, "/events"),
-        updates: updates
-            .into_iter()
-            .map(|it| (it.id, queries::event_view(it)))
-            .collect(),
-        other_calls: others.take(PAGE_SIZE).collect(),
-        starts_at: first.filter(|&first| first > 1 && !has_earlier),
-        earlier: has_earlier.then(|| page(first, None)),
-        later: has_later.then(|| page(None, last.or(Some(0)))),
-        name: query.id.clone(),
-        source: timeline.source,
-        entries,
-    }))
-}
-
-async fn read_entries(ops: &Ops, timeline: &mut TimelinePage) -> Result<Vec<Entry>, PageError> {
-    let records = std::mem::take(&mut timeline.events);
-    let bodies = ops
-        .store
-        .bodies(records.iter().map(|it| it.id).collect(), MAX_BODY_BYTES)
-        .await?;
-    let sequences = Vec::from_iter(records.iter().map(|it| it.sequence.unwrap_or_default()));
-    let entries = records
-        .into_iter()
-        .zip(bodies)
-        .enumerate()
-        .map(|(index, (record, body))| Entry {
-            event: queries::event_view(record),
-            message: body
-                .and_then(|body| Message::parse(&String::from_utf8_lossy(&body)))
-                .unwrap_or_else(|| {
-                    Message::note(
-                        "This event is too large to show here. Open its own page to see it.",
-                    )
-                }),
-            tool: None,
-            missing_after: missing_range(
-                ops,
-                timeline,
-                sequences[index] + 1,
-                sequences.get(index + 1).copied(),
-            ),
-        });
-    Ok(entries.collect())
-}
-
-/// Describes the range that is missing from sequence `from`, if any. `next` is the next sequence on the page.
-fn missing_range(
-    ops: &Ops,
-    timeline: &TimelinePage,
-    from: i64,
-    next: Option<i64>,
-) -> Option<MissingRange> {
-    if next.is_some_and(|next| next <= from) {
-        return None;
-    }
-    let Some(gap) = timeline.gaps.iter().find(|gap| gap.low == from) else {
-        return next.map(|next| MissingRange {
-            from,
-            to: next - 1,
-            class: "plain",
-            reason: "no longer stored",
-        });
-    };
-    let sources = &ops.ingest.settings().sources;
-    let tracks_gaps = sources
-        .iter()
-        .any(|it| *it.name == timeline.source && it.sees_whole_timelines());
-    let lost = queries::is_gap_lost(gap.opened_at, ops.clock.timestamp());
-    let (class, reason) = match (tracks_gaps, lost) {
-        (false, _) => (
-            "plain",
-            "not received, possibly because the subscription omits some event types",
-        ),
-        (true, false) => ("warn", "missing, and Omnara may still be retrying"),
-        (true, true) => (
-            "bad",
-            "lost: Omnara has stopped retrying, so only backfill can fill this",
-        ),
-    };
-    Some(MissingRange {
-        from,
-        to: gap.high,
-        class,
-        reason,
+    Ok(Located {
+        has_earlier,
+        has_later: has_more || before <= page.highest,
+        page,
     })
 }
 
-/// Sets the latest state of each call on the page, and the tool name of each result. Returns the ids of those
-/// calls.
-fn link_tool_calls(entries: &mut [Entry], calls: &mut ToolCalls) -> HashSet<String> {
-    let mut shown = HashSet::new();
-    for id in entries
-        .iter()
-        .filter_map(|entry| entry.message.result_of.clone())
-    {
-        calls.merge(ToolCall {
-            id,
-            state: Some("completed".into()),
-            ..ToolCall::default()
-        });
-    }
-    for entry in entries {
-        for block in &mut entry.message.blocks {
-            if let Block::Call(call) = block {
-                calls.merge(ToolCall {
-                    id: call.id.clone(),
-                    name: call.name.clone(),
-                    ..ToolCall::default()
-                });
-                let latest = calls.get(&call.id);
-                call.state = latest.and_then(|it| it.state.clone());
-                call.update = latest.and_then(|it| it.update);
-                shown.insert(call.id.clone());
-            }
-        }
-        entry.tool = entry
-            .message
-            .result_of
-            .as_ref()
-            .and_then(|id| calls.get(id)?.name.clone());
-    }
-    shown
+pub async fn show(
+    State(ops): OpsState,
+    layout: Layout,
+    Params(query): Params<AgentQuery>,
+) -> PageResult {
+    let Located {
+        page,
+        has_earlier,
+        has_later,
+    } = locate(&ops, &query).await?;
+    let timeline = Timeline {
+        ops: &ops,
+        agent: &query.id,
+        page: &page,
+    };
+    let messages = timeline.messages().await?;
+    let calls = timeline.tool_calls(&messages).await?;
+
+    let sources = &ops.ingest.settings().sources;
+    let gaps = Gaps {
+        rows: &page.gaps,
+        are_tracked: sources
+            .iter()
+            .any(|it| *it.name == page.source && it.sees_whole_timelines()),
+        now: layout.now,
+    };
+    let sequences = Vec::from_iter(page.events.iter().map(|it| it.sequence.unwrap_or_default()));
+    let entries =
+        page.events
+            .into_iter()
+            .zip(messages)
+            .enumerate()
+            .map(|(index, (record, message))| Entry {
+                event: queries::event_view(record),
+                message,
+                missing_after: gaps.after(sequences[index], sequences.get(index + 1).copied()),
+            });
+
+    let first = sequences.first().copied();
+    let last = sequences.last().copied();
+    let url = |from, before, after| {
+        link(
+            "/agent",
+            AgentQuery {
+                id: query.id.clone(),
+                source: Some(page.source.clone()),
+                before,
+                after,
+                from,
+            },
+        )
+    };
+    let start = query
+        .from
+        .or(query.after.map(|it| it.saturating_add(1)))
+        .or(first.filter(|_| has_earlier));
+    let end = query
+        .before
+        .or(last.filter(|_| has_later).map(|last| last + 1));
+    Ok(render(&AgentPage {
+        entries: entries.collect(),
+        calls,
+        starts_at: first.filter(|&first| first > 1 && !has_earlier),
+        earlier: has_earlier.then(|| url(None, first, None)),
+        later: has_later.then(|| url(None, None, last.or(Some(0)))),
+        refresh: url(start.or(Some(1)), end, None),
+        name: query.id.clone(),
+        source: page.source.clone(),
+        layout,
+    }))
 }

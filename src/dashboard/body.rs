@@ -4,8 +4,10 @@
 //! repeated keys appear as they were sent.
 
 use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
 
-use super::format;
+use super::{format, prose};
+use crate::json;
 
 /// A larger body is not validated. It is treated as JSON if it starts like JSON.
 const MAX_VALIDATED_BYTES: usize = 1 << 20;
@@ -24,11 +26,24 @@ pub struct FormattedBody {
 pub struct Segment {
     pub class: Option<&'static str>,
     pub text: String,
+    pub right_to_left: bool,
+}
+
+/// How the strings of a JSON body are shown.
+#[derive(Clone, Copy)]
+enum Strings {
+    AsSent,
+    /// Escapes are replaced by the characters that they stand for.
+    Decoded,
 }
 
 impl Segment {
     fn plain(text: String) -> Self {
-        Self { class: None, text }
+        Self {
+            class: None,
+            text,
+            right_to_left: false,
+        }
     }
 }
 
@@ -36,10 +51,10 @@ impl FormattedBody {
     /// Produces at most about `max_len` bytes of text, however large the body is.
     pub fn new(body: &[u8], max_len: usize) -> Self {
         match str::from_utf8(body) {
-            Ok(text) if is_json(text) => Self::json(text, max_len),
+            Ok(text) if is_json(text) => Self::json(text, max_len, Strings::AsSent),
             Ok(text) if !text.contains('\0') => {
                 let shown = &text[..text.floor_char_boundary(max_len)];
-                let segments = vec![Segment::plain(format::multiline(shown, max_len))];
+                let segments = vec![Segment::plain(format::with_escapes(shown))];
                 Self {
                     format: "text",
                     segments,
@@ -50,7 +65,22 @@ impl FormattedBody {
         }
     }
 
-    fn json(text: &str, max_len: usize) -> Self {
+    /// Formats JSON for reading, and not for checking what was sent.
+    pub fn readable(json: &RawValue, max_len: usize) -> Self {
+        Self::json(json.get(), max_len, Strings::Decoded)
+    }
+
+    /// Whether the body is too long to be shown unfolded among other things.
+    pub fn is_long(&self) -> bool {
+        let lines: usize = self
+            .segments
+            .iter()
+            .map(|it| it.text.matches('\n').count())
+            .sum();
+        self.truncated || lines > prose::UNFOLDED_LINES
+    }
+
+    fn json(text: &str, max_len: usize, strings: Strings) -> Self {
         let mut body = Self {
             format: "JSON",
             segments: Vec::new(),
@@ -85,11 +115,21 @@ impl FormattedBody {
                         (true, false) => "string",
                         (false, _) => "literal",
                     };
+                    let decoded = match strings {
+                        Strings::AsSent => None,
+                        Strings::Decoded => json::string(serde_json::from_str(token).ok())
+                            .map(|it| format!("\"{it}\"")),
+                    };
+                    let token = decoded.as_deref().unwrap_or(token);
                     let shown = &token[..token.floor_char_boundary(remaining)];
                     body.truncated = shown.len() < token.len();
                     Segment {
                         class: Some(class),
-                        text: format::multiline(shown, remaining),
+                        right_to_left: !shown.is_ascii() && prose::direction(shown) == Some("rtl"),
+                        text: match strings {
+                            Strings::AsSent => format::with_escapes(shown),
+                            Strings::Decoded => prose::readable(shown),
+                        },
                     }
                 }
             };
@@ -177,7 +217,7 @@ mod tests {
         /// A body that is too large to validate reaches the formatter even if it is not JSON.
         #[test]
         fn any_text_is_formatted_within_the_bound(sent in r#"[\[\]{},:"\\ é1\u{a0}]{0,200}"#, max_len in 0..300_usize) {
-            prop_assert!(text(&FormattedBody::json(&sent, max_len)).len() <= max_len + 2 * MAX_INDENT_DEPTH + 2);
+            prop_assert!(text(&FormattedBody::json(&sent, max_len, Strings::AsSent)).len() <= max_len + 2 * MAX_INDENT_DEPTH + 2);
         }
     }
 }

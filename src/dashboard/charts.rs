@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use super::format;
-use super::history::{MAX_AGE, SAMPLE_INTERVAL, Sample};
+use super::history::{MAX_AGE, Sample};
 use crate::time::{Uptime, millis};
 
 const MINUTE: Duration = Duration::from_mins(1);
@@ -30,52 +30,53 @@ struct Point {
     value: i64,
 }
 
-/// Draws accepted events, deliveries and the backlog. The backlog ends at `pending`, not at the last sample,
-/// so that it agrees with the rest of the page.
-pub fn draw_all(samples: &[Sample], now: Uptime, pending: i64) -> [Chart; 3] {
+/// Draws accepted events, deliveries and the backlog. Each ends at `latest`, so that it agrees with the rest of
+/// the page.
+pub fn draw_all(mut samples: Vec<Sample>, latest: Sample) -> [Chart; 3] {
+    samples.retain(|it| it.at < latest.at);
+    samples.push(latest);
     // The axis grows a minute at a time, so that the charts of a relay that just started are not mostly empty.
-    let age = now.since(samples.first().map_or(now, |first| first.at));
+    let age = latest.at.since(samples[0].at);
     let axis = Duration::from_mins(age.as_secs() / 60 + 1).min(MAX_AGE);
-    let rate = |name, total: fn(&Sample) -> i64| {
-        let points = Vec::from_iter(samples.array_windows().map(|[before, after]| {
-            let increase = (total(after) - total(before)).max(0);
-            let elapsed = millis(after.at.since(before.at)).max(1);
-            Point {
-                at: after.at,
-                value: increase * millis(MINUTE) / elapsed,
-            }
-        }));
-        let minute_ago = samples
-            .iter()
-            .find(|it| now.since(it.at) <= MINUTE + SAMPLE_INTERVAL);
-        let in_last_minute = minute_ago
-            .zip(samples.last())
-            .map_or(0, |(first, last)| total(last) - total(first));
-        Chart {
-            latest_unit: "in the last minute",
-            peak_unit: "/min",
-            ..draw(name, in_last_minute.max(0), &points, axis)
-        }
+    let rate = |name, total| Chart {
+        latest_unit: "in the last minute",
+        peak_unit: "/min",
+        ..draw(name, &counts_in_a_minute(&samples, total), axis)
     };
-    let mut backlog = Vec::from_iter(samples.iter().map(|it| Point {
+    let backlog = Vec::from_iter(samples.iter().map(|it| Point {
         at: it.at,
         value: it.pending,
     }));
-    backlog.push(Point {
-        at: now,
-        value: pending,
-    });
     [
         rate("Accepted", |it| it.accepted),
         rate("Deliveries", |it| it.delivered),
         Chart {
             latest_unit: "pending",
-            ..draw("Backlog", pending, &backlog, axis)
+            ..draw("Backlog", &backlog, axis)
         },
     ]
 }
 
-fn draw(name: &'static str, latest: i64, points: &[Point], axis: Duration) -> Chart {
+/// For each sample, how much the total rose in the minute before it. A short burst is not extrapolated, so no
+/// point is higher than the number of events that there have been.
+fn counts_in_a_minute(samples: &[Sample], total: fn(&Sample) -> i64) -> Vec<Point> {
+    let point = |end: &Sample| {
+        let in_minute = samples.partition_point(|it| end.at.since(it.at) > MINUTE);
+        let first = &samples[in_minute];
+        // The minute starts between two samples, and gets its share of the rise between them.
+        let share = samples[..in_minute].last().map_or(0, |before| {
+            let covered = millis(MINUTE - end.at.since(first.at));
+            (total(first) - total(before)) * covered / millis(first.at.since(before.at)).max(1)
+        });
+        Point {
+            at: end.at,
+            value: (total(end) - total(first) + share).max(0),
+        }
+    };
+    samples.iter().map(point).collect()
+}
+
+fn draw(name: &'static str, points: &[Point], axis: Duration) -> Chart {
     let end = points.last().map(|last| last.at).unwrap_or_default();
     let peak = points.iter().map(|it| it.value).max().unwrap_or_default();
     let x = |at| (WIDTH * (1.0 - end.since(at).div_duration_f64(axis))).max(0.0);
@@ -95,7 +96,7 @@ fn draw(name: &'static str, latest: i64, points: &[Point], axis: Duration) -> Ch
         .unwrap_or_default();
     Chart {
         name,
-        latest: format::number(latest),
+        latest: format::number(points.last().map_or(0, |it| it.value)),
         peak: format::number(peak),
         minutes: axis.as_secs() / 60,
         line,
@@ -107,25 +108,37 @@ fn draw(name: &'static str, latest: i64, points: &[Point], axis: Duration) -> Ch
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::dashboard::History;
+    use crate::dashboard::history::{History, SAMPLE_INTERVAL};
+
+    fn sample(number: i64, accepted: i64) -> Sample {
+        Sample {
+            at: Uptime::from_millis(number * millis(SAMPLE_INTERVAL)),
+            accepted,
+            delivered: accepted / 2,
+            pending: 7,
+        }
+    }
 
     #[test]
     fn a_day_of_samples_is_kept_as_fifteen_minutes_of_rates() {
         let history = History::default();
-        let after_samples = |count| Uptime::from_millis(count * millis(SAMPLE_INTERVAL));
         for n in 0..17_280 {
-            history.add(Sample {
-                at: after_samples(n),
-                accepted: n * 10,
-                delivered: n * 5,
-                pending: n * 5,
-            });
+            history.add(sample(n, n * 10));
         }
         assert_eq!(history.samples().len(), 181);
-        let charts = draw_all(&history.samples(), after_samples(17_280), 7);
+        let charts = draw_all(history.samples(), sample(17_280, 172_800));
         assert_eq!(
             charts.each_ref().map(|it| (&*it.latest, it.minutes)),
             [("120", 15), ("60", 15), ("7", 15)]
         );
+    }
+
+    #[test]
+    fn the_peak_of_a_burst_is_its_size() {
+        for (last, latest) in [(2, "412"), (30, "0")] {
+            let samples = (0..last).map(|n| sample(n, 412 * n.min(1)));
+            let [accepted, ..] = draw_all(samples.collect(), sample(last, 412));
+            assert_eq!((&*accepted.peak, &*accepted.latest), ("412", latest));
+        }
     }
 }

@@ -1,18 +1,18 @@
-//! The page of one event, with its metadata, deliveries, attempts and body, and its replay and cancel
-//! buttons.
+//! The page of one event, with its deliveries and their attempts, its body and its headers.
 
 use askama::Template;
 use axum::extract::{Path, State};
-use serde::Deserialize;
 
-use super::action::{Action, ActionReport};
 use super::body::FormattedBody;
+use super::button::Button;
+use super::curl::Curl;
 use super::error::PageResult;
+use super::event_actions;
 use super::format;
-use super::page::{Layout, OpsState, User, render};
-use super::params::Params;
-use crate::ops::requests::Selection;
-use crate::ops::views::Event;
+use super::page::{Layout, OpsState, agent_link, render};
+use super::prose;
+use crate::ops::views::{Attempt, Delivery, Event};
+use crate::ops::waits::Wait;
 use crate::payload;
 
 const MAX_BODY_SHOWN: usize = 128 * 1024;
@@ -21,23 +21,82 @@ const MAX_BODY_SHOWN: usize = 128 * 1024;
 #[template(path = "event.html")]
 struct EventPage {
     layout: Layout,
-    notice: Option<String>,
     event: Event,
+    deliveries: Vec<DeliveryCard>,
     headers: Vec<(String, String)>,
     body: FormattedBody,
+    curl: Curl,
 }
 
-pub async fn show(
-    State(ops): OpsState,
-    user: User,
-    Path(id): Path<String>,
-    Params(report): Params<ActionReport>,
-) -> PageResult {
+struct DeliveryCard {
+    delivery: Delivery,
+    /// Why a pending delivery has not been sent.
+    wait: Option<String>,
+    buttons: Vec<Button>,
+}
+
+/// A row of the table of attempts.
+enum HistoryRow<'a> {
+    Kept(&'a Attempt),
+    /// Attempts that were made, but whose details are not stored.
+    Omitted(String),
+}
+
+impl DeliveryCard {
+    fn history(&self) -> Vec<HistoryRow<'_>> {
+        let omitted = |first: i64, last: i64| match last - first {
+            ..0 => None,
+            0 => Some(HistoryRow::Omitted(format!("Attempt #{first} is omitted"))),
+            more => Some(HistoryRow::Omitted(format!(
+                "{} attempts are omitted, #{first} to #{last}",
+                format::number(more + 1)
+            ))),
+        };
+        let mut rows = Vec::new();
+        let mut next = 1;
+        for attempt in &self.delivery.attempts {
+            rows.extend(omitted(next, attempt.number - 1));
+            rows.push(HistoryRow::Kept(attempt));
+            next = attempt.number + 1;
+        }
+        rows.extend(omitted(next, self.delivery.attempt_count));
+        rows
+    }
+}
+
+pub async fn show(State(ops): OpsState, layout: Layout, Path(id): Path<String>) -> PageResult {
     let mut event = ops.event(&id).await?;
-    // Dead and pending deliveries come first, because they may need attention.
-    event
-        .deliveries
-        .sort_by_key(|it| (it.state != "dead", it.state != "pending"));
+    let status = ops.status().await?;
+    let waits = ops.waits(&event.id, &status).await?;
+    let card = |delivery: Delivery| {
+        let target = status.targets.get(&delivery.target);
+        let wait = waits
+            .get(&*delivery.target)
+            .copied()
+            .filter(|_| delivery.state == "pending");
+        let mut buttons =
+            event_actions::buttons(&event.id, &delivery, target.is_some_and(|it| it.configured));
+        if wait == Some(Wait::TargetPaused) {
+            let name = &delivery.target;
+            let resume = Button::new(
+                &format!("Resume {name}"),
+                "",
+                format!("/targets/{name}/resume"),
+            );
+            buttons.push(resume.field("back", format!("/events/{}#delivery-{name}", event.id)));
+        }
+        DeliveryCard {
+            wait: wait.map(|it| it.reason(&delivery.target, layout.now)),
+            buttons,
+            delivery,
+        }
+    };
+    // They stay in order of target, so that a card does not move when its state changes.
+    let deliveries = std::mem::take(&mut event.deliveries)
+        .into_iter()
+        .map(card)
+        .collect();
+
     let stored = ops.stored_event(&event.id).await?.event;
     let headers = stored
         .visible_headers()
@@ -49,34 +108,11 @@ pub async fn show(
     let body = payload::decompress(encoded.bytes, encoded.content_encoding)
         .unwrap_or(encoded.bytes.into());
     Ok(render(&EventPage {
-        layout: Layout::new(&ops, &user, "/events"),
-        notice: report.notice(),
-        event,
+        curl: Curl::new(&event.id, &stored),
         headers: headers.chain(query).collect(),
         body: FormattedBody::new(&body, MAX_BODY_SHOWN),
+        deliveries,
+        event,
+        layout,
     }))
-}
-
-#[derive(Deserialize)]
-pub struct ActionForm {
-    target: Option<String>,
-    #[serde(default)]
-    new_id: bool,
-}
-
-pub async fn apply(
-    State(ops): OpsState,
-    Path((id, action)): Path<(String, String)>,
-    Params(ActionForm { target, new_id }): Params<ActionForm>,
-) -> PageResult {
-    let action = Action::parse(&action)?;
-    let id = ops.event(&id).await?.id;
-    let selection = Selection {
-        ids: Some(vec![id.clone()]),
-        target,
-        new_id,
-        ..Selection::default()
-    };
-    let applied = action.apply(&ops, &selection).await?;
-    Ok(action.redirect_with_report(&applied, &format!("/events/{id}")))
 }

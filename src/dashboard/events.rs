@@ -1,16 +1,14 @@
-//! The page that lists events, and its search by id.
+//! The page that lists events, and the one that lists dead letters.
 
 use askama::Template;
 use axum::extract::State;
-use axum::response::{IntoResponse, Redirect};
-use serde::Deserialize;
+use axum::response::IntoResponse;
 
 use super::error::PageResult;
+use super::filters::Filters;
 use super::format;
 use super::listing::Listing;
-use super::page::{Layout, OpsState, User, render};
-use super::params::Params;
-use crate::ops::requests::EventQuery;
+use super::page::{Layout, OpsState, agent_link, render};
 
 #[derive(Template)]
 #[template(path = "events.html")]
@@ -19,21 +17,19 @@ struct EventsPage {
     list: Listing,
 }
 
-pub async fn list(
-    State(ops): OpsState,
-    user: User,
-    Params(query): Params<EventQuery>,
-) -> PageResult {
-    let list = Listing::read(&ops, "/events", query, None).await?;
-    let layout = Layout::new(&ops, &user, "/events");
+pub async fn list(State(ops): OpsState, layout: Layout, filters: Filters) -> PageResult {
+    let list = Listing::read(&ops, &layout, "/events", filters, None).await?;
     Ok((list.status(), render(&EventsPage { layout, list })).into_response())
 }
 
-#[derive(Deserialize)]
-pub struct Search {
-    id: String,
+#[derive(Template)]
+#[template(path = "dead.html")]
+struct DeadPage {
+    layout: Layout,
+    list: Listing,
 }
 
-pub async fn find(State(ops): OpsState, Params(search): Params<Search>) -> PageResult {
-    Ok(Redirect::to(&format!("/events/{}", ops.event(&search.id).await?.id)).into_response())
+pub async fn list_dead(State(ops): OpsState, layout: Layout, filters: Filters) -> PageResult {
+    let list = Listing::read(&ops, &layout, "/dead", filters, Some("dead")).await?;
+    Ok((list.status(), render(&DeadPage { layout, list })).into_response())
 }

@@ -44,31 +44,39 @@ pub fn sentence(message: &str) -> String {
         .collect()
 }
 
-pub fn label(untrusted: &str) -> String {
-    text::line(untrusted, 40)
-}
-
-pub fn line(untrusted: &str) -> String {
-    text::line(untrusted, 500)
-}
-
-/// Sanitizes text and truncates it to `max_len` characters. It keeps line breaks and tabs, and replaces
-/// characters that could reorder or hide the text of the page.
-pub fn multiline(untrusted: &str, max_len: usize) -> String {
-    let sanitize = |c| {
-        if text::is_unprintable(c) && c != '\n' && c != '\t' {
-            char::REPLACEMENT_CHARACTER
-        } else {
-            c
-        }
-    };
-    let mut rest = untrusted.chars().filter(|&c| c != '\r');
-    let shown: String = rest.by_ref().take(max_len).map(sanitize).collect();
-    if rest.next().is_some() {
-        shown + "…"
-    } else {
-        shown
+/// An event's type, short enough for a table. An empty one still needs text, because it is a link.
+pub fn event_type(untrusted: &str) -> String {
+    match text::line(&line(untrusted), 60) {
+        blank if blank.trim().is_empty() => "(no type)".into(),
+        name => name,
     }
+}
+
+/// One line of text. The style sheet isolates its direction from that of the text around it.
+pub fn line(untrusted: &str) -> String {
+    let start = &untrusted[..untrusted.floor_char_boundary(8000)];
+    text::line(
+        &console::strip_ansi_codes(start).replace(is_direction_control, ""),
+        500,
+    )
+}
+
+/// Whether this character starts or ends a run of text with a direction of its own.
+pub fn is_direction_control(c: char) -> bool {
+    matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Shows the characters that a browser would hide or act on as escapes, apart from line breaks and tabs.
+pub fn with_escapes(untrusted: &str) -> String {
+    let mut shown = String::with_capacity(untrusted.len());
+    for c in untrusted.replace("\r\n", "\n").chars() {
+        if text::is_unprintable(c) && c != '\n' && c != '\t' {
+            shown += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
 }
 
 pub fn outcome(attempt: &Attempt) -> String {
@@ -107,10 +115,9 @@ mod tests {
     }
 
     #[test]
-    fn multiline_text_keeps_its_lines_and_loses_its_control_characters() {
-        assert_eq!(
-            multiline("a\r\nb\u{202e}c\u{1b}defg", 7),
-            "a\nb\u{fffd}c\u{fffd}d…"
-        );
+    fn control_characters_are_removed_from_a_line_and_escaped_in_a_body() {
+        let sent = "a\r\nb\u{202e}c\u{1b}[31md";
+        assert_eq!(line(sent), "a  bcd");
+        assert_eq!(with_escapes(sent), "a\nb\\u202ec\\u001b[31md");
     }
 }

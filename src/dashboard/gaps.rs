@@ -1,13 +1,17 @@
-//! The page that lists the ranges missing from agents' timelines.
+//! The page that lists the ranges missing from agents' timelines, and dismisses those that are lost.
 
 use askama::Template;
 use axum::extract::State;
+use serde::Deserialize;
 
+use super::button::Button;
 use super::error::PageResult;
+use super::form::Form;
 use super::format;
-use super::page::{Layout, OpsState, Pager, User, render};
+use super::notice::Notice;
+use super::page::{Layout, OpsState, agent_link, render};
+use super::pager::{Pager, Position};
 use super::params::Params;
-use crate::ops::requests::PageQuery;
 use crate::ops::views::Gap;
 
 #[derive(Template)]
@@ -15,22 +19,78 @@ use crate::ops::views::Gap;
 struct GapsPage {
     layout: Layout,
     gaps: Vec<Gap>,
-    /// Whether any source subscribes to all the timeline types. Gaps cannot be detected otherwise.
-    tracks_gaps: bool,
+    /// The number of gaps on all pages. It is `None` unless a source subscribes to all the timeline types,
+    /// because gaps cannot be detected otherwise.
+    total: Option<i64>,
     pager: Pager,
+}
+
+impl GapsPage {
+    /// The focus returns to the next row, or else to the one before, since this one will be gone.
+    fn dismiss_one(&self, index: &usize) -> Button {
+        let gap = &self.gaps[*index];
+        let neighbour = self.gaps.get(index + 1).or(self.gaps[..*index].last());
+        let fragment = neighbour
+            .map(|it| format!("#gap-{}", it.key))
+            .unwrap_or_default();
+        let subject = format!("{} from {}", format::line(&gap.agent), gap.from);
+        let button = Button {
+            id: format!("dismiss-{}", gap.key),
+            ..Button::new("Dismiss", &subject, "/gaps/dismiss".into())
+        };
+        button
+            .field("gaps", &gap.key)
+            .field("back", format!("{}{fragment}", self.layout.url))
+    }
+
+    fn dismiss_all(&self) -> Option<Button> {
+        let lost = Vec::from_iter(self.gaps.iter().filter(|it| it.lost).map(|it| &*it.key));
+        let label = format!("Dismiss the {} lost gaps on this page", lost.len());
+        let button = Button::new(&label, "", "/gaps/dismiss".into());
+        (lost.len() > 1).then(|| {
+            button
+                .field("gaps", lost.join(","))
+                .field("back", &self.layout.url)
+        })
+    }
 }
 
 pub async fn list(
     State(ops): OpsState,
-    user: User,
-    Params(query): Params<PageQuery>,
+    layout: Layout,
+    Params(position): Params<Position>,
 ) -> PageResult {
-    let page = ops.gaps(&query).await?;
-    let sources = &ops.ingest.settings().sources;
+    let page = ops.gaps(&position.query()).await?;
+    let sources = ops.status().await?.sources;
     Ok(render(&GapsPage {
-        layout: Layout::new(&ops, &user, "/gaps"),
+        layout,
         gaps: page.data,
-        tracks_gaps: sources.iter().any(|source| source.sees_whole_timelines()),
-        pager: Pager::new("/gaps", &query, page.next_cursor),
+        total: sources
+            .values()
+            .filter_map(|it| it.gaps)
+            .reduce(|a, b| a + b),
+        pager: position.pager("/gaps", page.next_cursor),
     }))
+}
+
+#[derive(Deserialize)]
+pub struct Fields {
+    /// The keys of the gaps, joined by commas.
+    gaps: String,
+}
+
+pub async fn dismiss(State(ops): OpsState, Form(submit, fields): Form<Fields>) -> PageResult {
+    let run = async move {
+        let keys = Vec::from_iter(fields.gaps.split(','));
+        let dismissed = ops.dismiss_gaps(&keys).await?;
+        let done = format!("Dismissed {}.", format::counted(dismissed, "gap"));
+        Ok(match keys.len() - dismissed {
+            0 => Notice::done(done),
+            rest => Notice::warning(format!(
+                "{done} The other {} had been filled or dismissed, or may still be filled.",
+                format::counted(rest, "gap")
+            )),
+        })
+    };
+    submit.apply("/gaps", run).await
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::ops::Ops;
+use crate::ops::views::Status;
 use crate::time::Uptime;
 
 pub const SAMPLE_INTERVAL: Duration = Duration::from_secs(5);
@@ -22,6 +23,17 @@ pub struct Sample {
     pub pending: i64,
 }
 
+impl Sample {
+    pub fn of(status: &Status, at: Uptime) -> Self {
+        Self {
+            at,
+            accepted: status.sources.values().map(|it| it.accepted).sum(),
+            delivered: status.targets.values().map(|it| it.delivered_total).sum(),
+            pending: status.targets.values().map(|it| it.pending).sum(),
+        }
+    }
+}
+
 /// The samples of the last [`MAX_AGE`], oldest first.
 #[derive(Default)]
 pub struct History(Mutex<VecDeque<Sample>>);
@@ -30,17 +42,8 @@ impl History {
     /// Takes a sample every [`SAMPLE_INTERVAL`], for as long as it is polled.
     pub async fn sample(&self, ops: &Ops) {
         loop {
-            if let Ok(it) = ops.store.overview().await {
-                self.add(Sample {
-                    at: ops.clock.uptime(),
-                    accepted: it.sources.values().map(|source| source.accepted).sum(),
-                    delivered: it
-                        .targets
-                        .values()
-                        .map(|target| target.delivered_total)
-                        .sum(),
-                    pending: it.targets.values().map(|target| target.pending).sum(),
-                });
+            if let Ok(status) = ops.status().await {
+                self.add(Sample::of(&status, ops.clock.uptime()));
             }
             ops.clock.sleep(SAMPLE_INTERVAL).await;
         }

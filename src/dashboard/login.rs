@@ -8,14 +8,21 @@ use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 
 use super::error::PageResult;
-use super::page::{OpsState, render};
+use super::notice::{self, Notice};
+use super::page::{Layout, OpsState, local_path, new_nonce, render};
 use super::params::Params;
+
+/// The last segment of each form's path, which names its action.
+const ACTIONS: [&str; 8] = [
+    "pause", "resume", "replay", "cancel", "restore", "dismiss", "recover", "erase",
+];
 
 #[derive(Template)]
 #[template(path = "login.html")]
 struct LoginPage {
+    layout: Layout,
     refused: bool,
-    next: String,
+    form: LoginForm,
 }
 
 #[derive(Deserialize)]
@@ -23,54 +30,67 @@ pub struct LoginForm {
     /// The page to return to after logging in.
     #[serde(default)]
     next: String,
+    /// The action that the user tried after their session had ended.
+    dropped: Option<String>,
     #[serde(default)]
     token: String,
 }
 
 impl LoginForm {
-    /// Redirects to `next` only if it is a path on this listener. A browser would treat `//host` and `/\host`
-    /// as another site.
-    fn redirect(&self) -> Redirect {
-        let is_local = |path: &&str| {
-            !path.starts_with('/') && path.bytes().all(|it| it.is_ascii_graphic() && it != b'\\')
-        };
-        Redirect::to(&format!(
-            "/{}",
-            self.next
-                .strip_prefix('/')
-                .filter(is_local)
-                .unwrap_or_default()
+    fn dropped_message(&self) -> Option<String> {
+        let dropped = self.dropped.as_deref()?;
+        let action = ACTIONS
+            .into_iter()
+            .find(|&it| it == dropped)
+            .unwrap_or("act");
+        Some(format!(
+            "Your session had ended, so your request to {action} was not carried out, and nothing was changed."
         ))
+    }
+
+    fn page(self, refused: bool) -> Response {
+        render(&LoginPage {
+            layout: Layout::default(),
+            refused,
+            form: self,
+        })
     }
 }
 
 pub async fn show(State(ops): OpsState, Params(form): Params<LoginForm>) -> Response {
     if !ops.has_token() {
-        return form.redirect().into_response();
+        return Redirect::to(local_path(&form.next)).into_response();
     }
-    render(&LoginPage {
-        refused: false,
-        next: form.next,
-    })
+    form.page(false)
 }
 
 pub async fn log_in(State(ops): OpsState, Params(form): Params<LoginForm>) -> PageResult {
+    let mut next = local_path(&form.next).to_owned();
     if !ops.has_token() {
-        return Ok(form.redirect().into_response());
+        return Ok(Redirect::to(&next).into_response());
     }
     let Some(caller) = ops.caller_with_token(&form.token) else {
-        let page = LoginPage {
-            refused: true,
-            next: form.next,
-        };
-        return Ok((StatusCode::UNAUTHORIZED, render(&page)).into_response());
+        return Ok((StatusCode::UNAUTHORIZED, form.page(true)).into_response());
     };
     let cookie = ops.log_in(&caller).await?;
-    Ok(([(SET_COOKIE, cookie)], form.redirect()).into_response())
+    if let Some(message) = form.dropped_message() {
+        let id = new_nonce();
+        ops.store.start_submission(id.clone()).await?;
+        Notice::warning(message + " Try it again if you still want it.")
+            .save(&ops, &id)
+            .await?;
+        next = notice::link_to(&next, &id);
+    }
+    Ok(([(SET_COOKIE, cookie)], Redirect::to(&next)).into_response())
 }
 
 /// If the store cannot record the logout, the cookie is kept, so that the user sees that and can try again.
 pub async fn log_out(State(ops): OpsState, headers: HeaderMap) -> PageResult {
     let cookie = ops.log_out(&headers).await?;
     Ok(([(SET_COOKIE, cookie)], Redirect::to("/login")).into_response())
+}
+
+/// Every open page asks for this, and leaves if it is refused. Authentication does all the work.
+pub async fn check_session() -> StatusCode {
+    StatusCode::NO_CONTENT
 }

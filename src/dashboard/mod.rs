@@ -1,25 +1,37 @@
 //! The web dashboard, rendered on the server from [`crate::ops`].
 //!
-//! Every page works without JavaScript; the one script only refreshes it. Every change is a form's POST,
-//! followed by a redirect. Templates escape all values, because senders and targets control much of the text.
+//! Every page works without JavaScript; the scripts only refresh it, and add a few conveniences. Every change is
+//! a form's POST, followed by a redirect. Templates escape all values, because senders and targets control much
+//! of the text.
 
-mod action;
 mod agent;
+mod agents;
 mod body;
+mod button;
 mod charts;
-mod dead;
+mod confirm;
+mod curl;
 mod error;
 mod event;
+mod event_actions;
 mod events;
+mod filters;
+mod find;
+mod form;
 mod format;
 mod gaps;
 mod history;
 mod listing;
 mod login;
+mod missing;
+mod notice;
 mod overview;
 mod page;
+mod pager;
 mod params;
+mod prose;
 mod rejections;
+mod timeline;
 mod tool_calls;
 mod transcript;
 
@@ -32,27 +44,32 @@ use crate::ops::route::{PUBLIC, Route};
 pub use error::{PageError, no_such_page, wrong_method};
 pub use history::History;
 
-pub fn routes(history: Arc<History>) -> Vec<Route> {
+/// `ingest_url` is the scheme and the address of the ingest listener.
+pub fn routes(history: Arc<History>, ingest_url: String) -> Vec<Route> {
     let asset = |path, content_type: &'static str, text: &'static str| {
         Route::get(path, PUBLIC, ([(CONTENT_TYPE, content_type)], text))
     };
+    let script = |path, text| asset(path, "text/javascript; charset=utf-8", text);
     vec![
-        Route::get("/", Read, |ops, caller| {
-            overview::show(ops, caller, history)
+        Route::get("/", Read, |ops, layout| {
+            overview::show(ops, layout, history, ingest_url)
         }),
         Route::post("/targets/{name}/pause", Operate, overview::pause),
         Route::post("/targets/{name}/resume", Operate, overview::resume),
         Route::post("/ingest/resume", Admin, overview::resume_ingest),
         Route::get("/events", Read, events::list),
-        Route::get("/find", Read, events::find),
+        Route::get("/find", Read, find::find),
         Route::get("/events/{id}", Read, event::show),
-        Route::post("/events/{id}/{action}", Operate, event::apply),
-        Route::get("/dead", Read, dead::list),
-        Route::get("/dead/{action}", Operate, dead::confirm),
-        Route::post("/dead/{action}", Operate, dead::apply),
+        Route::post("/events/{id}/{action}", Operate, event_actions::apply),
+        Route::get("/dead", Read, events::list_dead),
+        Route::get("/dead/{action}", Operate, confirm::show),
+        Route::post("/dead/{action}", Operate, confirm::apply),
         Route::get("/rejections", Read, rejections::list),
         Route::get("/gaps", Read, gaps::list),
+        Route::post("/gaps/dismiss", Operate, gaps::dismiss),
+        Route::get("/agents", Read, agents::list),
         Route::get("/agent", Read, agent::show),
+        Route::get("/session", Read, login::check_session),
         Route::get("/login", PUBLIC, login::show),
         Route::post("/login", PUBLIC, login::log_in),
         Route::post("/logout", PUBLIC, login::log_out),
@@ -62,14 +79,16 @@ pub fn routes(history: Arc<History>) -> Vec<Route> {
             include_str!("assets/style.css"),
         ),
         asset(
-            "/assets/live.js",
-            "text/javascript; charset=utf-8",
-            include_str!("assets/live.js"),
-        ),
-        asset(
             "/assets/icon.svg",
             "image/svg+xml",
             include_str!("assets/icon.svg"),
+        ),
+        script("/assets/live.js", include_str!("assets/live.js")),
+        script("/assets/morph.js", include_str!("assets/morph.js")),
+        script("/assets/controls.js", include_str!("assets/controls.js")),
+        script(
+            "/assets/idiomorph.js",
+            include_str!("assets/vendor/idiomorph.min.js"),
         ),
     ]
 }

@@ -4,16 +4,18 @@ use std::sync::Arc;
 
 use askama::Template;
 use axum::extract::{Path, State};
-use axum::response::{IntoResponse, Redirect};
 
+use super::button::Button;
 use super::charts::{self, Chart};
 use super::error::PageResult;
+use super::form::Form;
 use super::format;
-use super::history::History;
-use super::page::{Layout, OpsState, User, link, render};
+use super::history::{History, Sample};
+use super::notice::Notice;
+use super::page::{Layout, OpsState, link, render};
 use crate::ops::diagnostics::{Condition, Remedy};
 use crate::ops::requests::PageQuery;
-use crate::ops::views::Status;
+use crate::ops::views::{LaneState, Status, TargetStatus};
 
 #[derive(Template)]
 #[template(path = "overview.html")]
@@ -23,10 +25,15 @@ struct OverviewPage {
     conditions: Vec<Condition>,
     charts: [Chart; 3],
     ever_accepted: bool,
+    ingest_url: String,
 }
 
-pub async fn show(State(ops): OpsState, user: User, history: Arc<History>) -> PageResult {
-    let layout = Layout::new(&ops, &user, "/");
+pub async fn show(
+    State(ops): OpsState,
+    layout: Layout,
+    history: Arc<History>,
+    ingest_url: String,
+) -> PageResult {
     let status = ops.status().await?;
     let rejections = ops
         .rejections(&PageQuery {
@@ -34,17 +41,31 @@ pub async fn show(State(ops): OpsState, user: User, history: Arc<History>) -> Pa
             cursor: None,
         })?
         .data;
-    let pending = status.targets.values().map(|target| target.pending).sum();
+    let latest = Sample::of(&status, ops.clock.uptime());
     Ok(render(&OverviewPage {
         conditions: status.conditions(&rejections, layout.now),
-        charts: charts::draw_all(&history.samples(), ops.clock.uptime(), pending),
+        charts: charts::draw_all(history.samples(), latest),
         ever_accepted: status.sources.values().any(|source| source.accepted > 0),
+        ingest_url,
         layout,
         status,
     }))
 }
 
 impl OverviewPage {
+    fn pause_or_resume(name: &str, target: &TargetStatus) -> Button {
+        match target.state {
+            LaneState::Paused => {
+                Button::new("Resume", name, format!("/targets/{name}/resume")).primary_if(true)
+            }
+            _ => Button::new("Pause", name, format!("/targets/{name}/pause")),
+        }
+    }
+
+    fn resume_ingest() -> Button {
+        Button::new("Accept events again", "", "/ingest/resume".into()).primary_if(true)
+    }
+
     /// The page that shows the details of a condition, if there is one.
     fn details_link(condition: &Condition) -> Option<String> {
         Some(match condition.remedy.as_ref()? {
@@ -67,17 +88,34 @@ impl OverviewPage {
     }
 }
 
-pub async fn pause(State(ops): OpsState, Path(target): Path<String>) -> PageResult {
-    ops.set_paused(&target, true).await?;
-    Ok(Redirect::to("/").into_response())
+pub async fn pause(ops: OpsState, Path(target): Path<String>, form: Form) -> PageResult {
+    let notice = Notice::done(format!(
+        "Paused {target}. Its events are kept until you resume it."
+    ));
+    set_paused(ops, target, form, true, notice).await
 }
 
-pub async fn resume(State(ops): OpsState, Path(target): Path<String>) -> PageResult {
-    ops.set_paused(&target, false).await?;
-    Ok(Redirect::to("/").into_response())
+pub async fn resume(ops: OpsState, Path(target): Path<String>, form: Form) -> PageResult {
+    let notice = Notice::done(format!("Resumed {target}."));
+    set_paused(ops, target, form, false, notice).await
 }
 
-pub async fn resume_ingest(State(ops): OpsState) -> Redirect {
-    ops.ingest.reopen();
-    Redirect::to("/")
+async fn set_paused(
+    State(ops): OpsState,
+    target: String,
+    Form(submit, _): Form,
+    paused: bool,
+    notice: Notice,
+) -> PageResult {
+    let back = format!("/#target-{target}");
+    let run = async move { ops.set_paused(&target, paused).await.map(|_| notice) };
+    submit.apply(&back, run).await
+}
+
+pub async fn resume_ingest(State(ops): OpsState, Form(submit, _): Form) -> PageResult {
+    let run = async move {
+        ops.ingest.reopen();
+        Ok(Notice::done("This relay is no longer being drained."))
+    };
+    submit.apply("/", run).await
 }

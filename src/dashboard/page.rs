@@ -3,19 +3,21 @@
 use std::sync::Arc;
 
 use askama::Template;
-use axum::Extension;
-use axum::extract::State;
+use axum::extract::{FromRequestParts, State};
 use axum::response::{Html, IntoResponse, Response};
 use http::StatusCode;
+use http::request::Parts;
 use serde::Serialize;
 
+use super::notice::{self, Notice};
 use crate::ops::Ops;
 use crate::ops::access::{Caller, Permission};
-use crate::ops::requests::PageQuery;
 use crate::time::Timestamp;
 
 pub type OpsState = State<Arc<Ops>>;
-pub type User = Extension<Caller>;
+
+/// The script sets this header when it fetches a page again. Its value is the nonce of the page that is shown.
+const REFRESH_HEADER: &str = "hookhold-refresh";
 
 /// An entry of the navigation bar.
 pub struct Section {
@@ -26,34 +28,80 @@ pub struct Section {
 /// The data that `base.html` needs.
 #[derive(Default)]
 pub struct Layout {
-    /// The path of the section that the page belongs to.
-    pub section: &'static str,
+    /// The page's path and query, without its notice. It is empty on an error page.
+    pub url: String,
     /// The name and the role of the token that the user logged in with.
     pub login: Option<String>,
     /// A page leaves out the controls that the user's role may not use.
     pub may_operate: bool,
     pub is_admin: bool,
     pub now: Timestamp,
+    pub notice: Option<Notice>,
+    /// Identifies the forms of this page. See [`super::form`].
+    pub nonce: String,
+    pub is_refresh: bool,
 }
 
-impl Layout {
-    pub fn new(ops: &Ops, caller: &Caller, section: &'static str) -> Self {
-        Self {
-            section,
+/// This takes the notice out of the request's query, so it must come before an extractor that reads the query.
+impl FromRequestParts<Arc<Ops>> for Layout {
+    type Rejection = StatusCode;
+
+    async fn from_request_parts(parts: &mut Parts, ops: &Arc<Ops>) -> Result<Self, StatusCode> {
+        let pairs = parts.uri.query().unwrap_or_default().split('&');
+        let notice_id = pairs.clone().find_map(notice::id_in).map(String::from);
+        let rest = Vec::from_iter(pairs.filter(|it| notice::id_in(it).is_none())).join("&");
+        let url = match &*rest {
+            "" => parts.uri.path().into(),
+            rest => format!("{}?{rest}", parts.uri.path()),
+        };
+        parts.uri = url.parse().map_err(|_| StatusCode::BAD_REQUEST)?;
+
+        let refresh = parts
+            .headers
+            .get(REFRESH_HEADER)
+            .and_then(|it| it.to_str().ok());
+        let notice = match notice_id.filter(|_| refresh.is_none()) {
+            Some(id) => Notice::take(ops, &id).await,
+            None => None,
+        };
+        let caller = parts
+            .extensions
+            .get::<Caller>()
+            .ok_or(StatusCode::UNAUTHORIZED)?;
+        Ok(Self {
+            url,
             login: caller.view().map(|it| format!("{} ({})", it.name, it.role)),
             may_operate: caller.role.allows(Permission::Operate),
             is_admin: caller.role.allows(Permission::Admin),
             now: ops.clock.timestamp(),
-        }
+            notice,
+            nonce: refresh.map_or_else(new_nonce, String::from),
+            is_refresh: refresh.is_some(),
+        })
     }
+}
 
-    pub fn sections(&self) -> [Section; 5] {
+impl Section {
+    /// Whether a page belongs to this section. An agent's page belongs to the list of agents.
+    pub fn contains(&self, url: &str) -> bool {
+        let name = |url: &str| {
+            url.split(['/', '?'])
+                .nth(1)
+                .map(|it| it.trim_end_matches('s').to_owned())
+        };
+        name(url) == name(self.path)
+    }
+}
+
+impl Layout {
+    pub fn sections(&self) -> Vec<Section> {
         let section = |path, name| Section { path, name };
-        [
+        vec![
             section("/", "Overview"),
             section("/events", "Events"),
             section("/dead", "Dead letters"),
             section("/rejections", "Rejections"),
+            section("/agents", "Agents"),
             section("/gaps", "Gaps"),
         ]
     }
@@ -83,19 +131,22 @@ pub fn link(path: &str, query: impl Serialize) -> String {
     }
 }
 
-/// The links under a list. Each is absent if there is no such page.
-pub struct Pager {
-    pub newest: Option<String>,
-    pub older: Option<String>,
+pub fn agent_link(agent: &str, source: &str) -> String {
+    link("/agent", [("id", agent), ("source", source)])
 }
 
-impl Pager {
-    pub fn new(path: &str, query: &PageQuery, next_cursor: Option<String>) -> Self {
-        let limit = query.limit;
-        let page = |cursor| link(path, PageQuery { limit, cursor });
-        Self {
-            newest: query.cursor.as_ref().map(|_| page(None)),
-            older: next_cursor.map(|cursor| page(Some(cursor))),
-        }
+/// Returns `path` if it is on this listener, and `/` otherwise. A browser would treat `//host` and `/\host` as
+/// another site.
+pub fn local_path(path: &str) -> &str {
+    let is_plain = path.bytes().all(|it| it.is_ascii_graphic() && it != b'\\');
+    if is_plain && path.starts_with('/') && !path.starts_with("//") {
+        path
+    } else {
+        "/"
     }
+}
+
+/// It only has to be unique. Access to a page or a form never depends on it.
+pub fn new_nonce() -> String {
+    format!("{:032x}", fastrand::u128(..))
 }

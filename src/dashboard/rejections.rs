@@ -5,9 +5,9 @@ use axum::extract::State;
 
 use super::error::PageResult;
 use super::format;
-use super::page::{Layout, OpsState, Pager, User, render};
+use super::page::{Layout, OpsState, render};
+use super::pager::{Pager, Position};
 use super::params::Params;
-use crate::ops::requests::PageQuery;
 use crate::ops::views::Rejection;
 
 #[derive(Template)]
@@ -20,13 +20,13 @@ struct RejectionsPage {
 
 pub async fn list(
     State(ops): OpsState,
-    user: User,
-    Params(query): Params<PageQuery>,
+    layout: Layout,
+    Params(position): Params<Position>,
 ) -> PageResult {
-    let page = ops.rejections(&query)?;
+    let page = ops.rejections(&position.query())?;
     Ok(render(&RejectionsPage {
-        layout: Layout::new(&ops, &user, "/rejections"),
+        layout,
         rejections: page.data,
-        pager: Pager::new("/rejections", &query, page.next_cursor),
+        pager: position.pager("/rejections", page.next_cursor),
     }))
 }

@@ -40,6 +40,16 @@ pub fn ready_key(call: &str) -> String {
     format!("ready\n{call}")
 }
 
+/// The dedupe key of a call's `completed` update.
+pub fn completed_key(call: &str) -> String {
+    format!("completed\n{call}")
+}
+
+/// The dedupe key of the first update of a call to arrive.
+pub fn series_key(call: &str) -> String {
+    format!("call\n{call}")
+}
+
 impl<'a> Webhook<'a> {
     /// Returns `None` unless `body` is a JSON object with a string `event` and an object `data`.
     pub fn parse(body: &'a str) -> Option<Self> {

@@ -63,6 +63,12 @@ impl Ops {
         self.apply("canceled", Action::Cancel, selection).await
     }
 
+    /// Undoes a cancel. `dead` says whether the deliveries were dead, and not pending, when they were canceled.
+    pub async fn restore(&self, selection: &Selection, dead: bool) -> Result<Matched> {
+        self.apply("restored", Action::Restore { dead }, selection)
+            .await
+    }
+
     async fn apply(
         &self,
         verb: &'static str,
@@ -80,6 +86,7 @@ impl Ops {
             limit: selection.limit.unwrap_or(usize::MAX),
             dry_run,
             more_follows: selection.more_follows,
+            died_by: selection.died_by,
         });
         if request.limit == 0 {
             return Err(Error::invalid("limit must be at least 1"));
@@ -103,6 +110,7 @@ impl Ops {
             filtered_out: applied.filtered_out,
             span,
             next_cursor,
+            coverage: applied.coverage,
         })
     }
 

@@ -8,6 +8,9 @@
 //! | [`status`] | The state of each target, each source and the store |
 //! | [`diagnostics`] | The problems that a status shows, each with a remedy |
 //! | [`queries`] | Events, rejections and gaps |
+//! | [`event_list`] | A page of events with a total, read within a time limit |
+//! | [`waits`] | Why a pending delivery has not been sent |
+//! | [`gaps`] | Dismissing lost gaps |
 //! | [`stream`] | Events as they are stored. [`copies`] adds what is needed to repeat their requests |
 //! | [`actions`] | Pause, replay, cancel, drain and backfill |
 //! | [`tool_calls`] | The steps of a tool call, and results that apps post later |
@@ -19,6 +22,8 @@ mod actions;
 mod copies;
 pub mod diagnostics;
 pub mod error;
+pub mod event_list;
+mod gaps;
 mod handle;
 mod open_streams;
 mod paging;
@@ -31,6 +36,7 @@ mod status;
 pub mod stream;
 mod tool_calls;
 pub mod views;
+pub mod waits;
 
 pub use crate::omnara::result::MAX_RESULT_BYTES;
 pub use handle::{Ops, Settings, TargetLabel};

@@ -136,6 +136,7 @@ fn gap_view(it: crate::store::Gap, now: Timestamp) -> Gap {
         opened_at: opened_at.to_string(),
         age_seconds: now.since(opened_at).as_secs().cast_signed(),
         lost: is_gap_lost(opened_at, now),
+        key: it.cursor.map(|it| it.to_string()).join("."),
     }
 }
 

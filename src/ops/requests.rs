@@ -119,6 +119,9 @@ with_filters! {
         /// wait for the last request, for up to 15 minutes, because it may replay earlier events of an agent.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub more_follows: bool,
+        /// Set by a confirmation in the dashboard, to leave out the deliveries that died after it was shown.
+        #[serde(skip)]
+        pub died_by: Option<Timestamp>,
     }
 }
 

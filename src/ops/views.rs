@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::source::Signing;
+use crate::store::Coverage;
 
 #[derive(Debug, Deserialize, Serialize, ToSchema)]
 pub struct ErrorBody {
@@ -343,6 +344,9 @@ pub struct Gap {
     pub age_seconds: i64,
     /// True if Omnara has stopped retrying, so that only backfill can fill the gap.
     pub lost: bool,
+    /// Names the gap when it is dismissed.
+    #[serde(skip)]
+    pub key: String,
 }
 
 #[derive(Debug, Default, Deserialize, Serialize, ToSchema)]
@@ -359,6 +363,8 @@ pub struct Matched {
     pub span: Option<String>,
     /// Set if `limit` stopped the action early. Pass it as `cursor` to continue.
     pub next_cursor: Option<String>,
+    #[serde(skip)]
+    pub coverage: Coverage,
 }
 
 #[derive(Debug, Deserialize, Serialize, ToSchema)]

@@ -100,6 +100,9 @@ const TABLE: &[(&str, &str, &[&str])] = &[
     ("GET /rejections", "", READERS),
     ("GET /gaps", "", READERS),
     ("GET /agent", "", READERS),
+    ("GET /agents", "", READERS),
+    ("GET /session", "", READERS),
+    ("POST /gaps/dismiss", "gaps=1.1.2", OPERATORS),
     ("POST /targets/{name}/pause", "", OPERATORS),
     ("POST /targets/{name}/resume", "", OPERATORS),
     ("POST /ingest/resume", "", ADMINS),
@@ -110,6 +113,9 @@ const TABLE: &[(&str, &str, &[&str])] = &[
     ("POST /login", "token=token-of-read", ANYONE),
     ("GET /assets/style.css", "", ANYONE),
     ("GET /assets/live.js", "", ANYONE),
+    ("GET /assets/morph.js", "", ANYONE),
+    ("GET /assets/controls.js", "", ANYONE),
+    ("GET /assets/idiomorph.js", "", ANYONE),
     ("GET /assets/icon.svg", "", ANYONE),
     // This is last, because it ends the sessions that the other rows use.
     ("POST /logout", "", ANYONE),
@@ -142,7 +148,7 @@ async fn send(client: &Client, request: Request<Bytes>) -> http::response::Parts
 
 #[test]
 fn the_table_has_exactly_the_routes_that_are_served() {
-    let served = admin_listener::routes(Default::default());
+    let served = admin_listener::routes(Default::default(), String::new());
     assert_eq!(
         BTreeSet::from_iter(TABLE.iter().map(|(route, ..)| route.to_string())),
         BTreeSet::from_iter(served.iter().map(|it| format!("{} {}", it.method, it.path)))

@@ -22,8 +22,12 @@ pub const MAX_CONNECTIONS: usize = 256;
 #[derive(Clone)]
 pub struct AdminRouter(pub(super) Router);
 
-pub fn routes(history: Arc<History>) -> Vec<Route> {
-    Vec::from_iter(api::routes().into_iter().chain(dashboard::routes(history)))
+pub fn routes(history: Arc<History>, ingest_url: String) -> Vec<Route> {
+    Vec::from_iter(
+        api::routes()
+            .into_iter()
+            .chain(dashboard::routes(history, ingest_url)),
+    )
 }
 
 /// Whether errors at this path are JSON. The others are pages.

@@ -148,7 +148,12 @@ impl Relay {
             _ = stop.run_until_cancelled(watched_store.stopped()).await
         });
         let history = Arc::new(History::default());
-        let router = AdminRouter::new(self.ops.clone(), admin_listener::routes(history.clone()));
+        let scheme = self.certificate.as_ref().map_or("http", |_| "https");
+        let routes = admin_listener::routes(
+            history.clone(),
+            format!("{scheme}://{}", self.ingest_address),
+        );
+        let router = AdminRouter::new(self.ops.clone(), routes);
         let ops = self.ops.clone();
         workers.spawn("monitoring", |stop| async move {
             let work = async { tokio::join!(telemetry::maintain_recorder(), history.sample(&ops)) };

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use super::refusal::{Code, Refusal};
 use super::request::{Authentication, EventMeta, Request};
 use crate::model::{DedupeKeys, derived_webhook_id, usable_webhook_id};
-use crate::omnara::webhook::{ToolCallUpdate, Webhook, ready_key};
+use crate::omnara::webhook::{ToolCallUpdate, Webhook, completed_key, ready_key, series_key};
 use crate::signature::standard;
 
 pub fn parse(request: &Request, authentication: &Authentication) -> Result<EventMeta, Refusal> {
@@ -45,7 +45,7 @@ fn describe(body: &str, verified: bool) -> Option<EventMeta> {
     if let Some(call) = &webhook.tool_call {
         meta.urgent = call.state == "ready";
         meta.keys = DedupeKeys {
-            series: Some(format!("call\n{}", call.id)),
+            series: Some(series_key(&call.id)),
             ..tool_call_keys(call)
         };
     }
@@ -70,7 +70,7 @@ fn position_key(meta: &EventMeta) -> Option<String> {
 /// Only `ready` is deduplicated by the call's id. If an earlier state had that key, `ready` would be dropped as its duplicate.
 fn tool_call_keys(update: &ToolCallUpdate) -> DedupeKeys {
     let call = &*update.id;
-    let completed = Some(format!("completed\n{call}"));
+    let completed = Some(completed_key(call));
     match &*update.state {
         "completed" => DedupeKeys {
             also: completed,

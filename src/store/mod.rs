@@ -50,12 +50,12 @@ use driver::AgentName;
 use health::SharedHealth;
 use notifier::Notifier;
 use query::events::History;
-use query::search::Direction;
 use rules::delivery::DeliveryId;
 use write::context::Context;
 use write::prune::CallsToPrune;
 
 pub use bulk::actions::{ActionRequest, ActionResult};
+pub use bulk::coverage::Coverage;
 pub use bulk::expiry::{Expired, Expiry};
 pub use bulk::lane_tasks::LaneTask;
 pub use bulk::plan::Action;
@@ -70,11 +70,14 @@ pub use query::events::{DeliveryRecord, EventRecord};
 pub use query::fetch::{FetchMode, FetchRequest, Fetched, Limit, Probe};
 pub use query::lanes::{LaneControl, LaneRow, LaneState};
 pub use query::overview::{Overview, SourceCounts, TargetCounts};
-pub use query::search::{Filter, StateFilter};
+pub use query::recent::RecentAgent;
+pub use query::search::{Direction, Filter, Found, StateFilter};
 pub use query::stream::{Position, StoredRequest};
+pub use query::submissions::Submission;
 pub use query::timeline_page::{Side, TimelinePage, TimelineQuery};
 pub use query::timelines::{Gap, Progress, Swept};
 pub use query::tool_results::UnpostedCall;
+pub use rules::gaps::GapRow;
 pub use sqlite::{SqliteSettings, create_private_dir, salvage, undelivered_in, verify_backup};
 pub use write::insert::Inserted;
 pub use write::lane::{CompletionBatch, LaneLease};
@@ -452,16 +455,6 @@ impl Store {
         Ok(read.await?.remove(&id))
     }
 
-    /// The body of each event, unless it is gone or larger than `largest`.
-    pub async fn bodies(&self, ids: Vec<EventId>, largest: usize) -> Result<Vec<Option<Bytes>>> {
-        let read = self
-            .backend
-            .read_in_background((ids, largest), |sql, (ids, largest)| {
-                query::events::bodies(sql, ids, *largest).boxed()
-            });
-        read.await
-    }
-
     /// Lists the gaps of these sources, newest first, starting after the gap with the cursor `before`.
     pub async fn gaps(
         &self,
@@ -551,6 +544,105 @@ impl Store {
                 query::stream::requests(sql, ids, *largest).boxed()
             });
         read.await
+    }
+}
+
+/// What the dashboard's lists use.
+impl Store {
+    /// Searches one window of a range, so that the caller can stop when its time is up.
+    pub async fn search_window(
+        &self,
+        filter: Arc<Filter>,
+        within: RangeInclusive<EventId>,
+        direction: Direction,
+        limit: usize,
+    ) -> Result<Found> {
+        let search = self.backend.read_in_background(
+            (filter, within, direction, limit),
+            |sql, (filter, within, direction, limit)| {
+                query::search::search(sql, filter, within, *direction, *limit).boxed()
+            },
+        );
+        search.await
+    }
+
+    /// Those of these events that are still stored, with the last attempt of each delivery.
+    pub async fn listed_events(&self, ids: Vec<EventId>) -> Result<Vec<EventRecord>> {
+        self.records(ids, History::Latest).await
+    }
+
+    /// The source's verified events that hold these dedupe keys.
+    pub async fn events_with_keys(
+        &self,
+        source: String,
+        keys: Vec<String>,
+    ) -> Result<Vec<EventId>> {
+        let read = self
+            .backend
+            .read_in_background((source, keys), |sql, (source, keys)| {
+                query::timeline_page::with_keys(sql, source, keys).boxed()
+            });
+        read.await
+    }
+
+    /// The types of a sample of the stored events, which favours new, pending and dead ones.
+    pub async fn recent_types(&self) -> Result<Vec<String>> {
+        let read = self
+            .backend
+            .read_in_background((), |sql, ()| query::recent::types(sql).boxed());
+        read.await
+    }
+
+    /// The recent agents whose names contain `text`, starting with the one that has the newest event.
+    pub async fn recent_agents(&self, text: String, limit: usize) -> Result<Vec<RecentAgent>> {
+        let read = self
+            .backend
+            .read_in_background((text, limit), |sql, (text, limit)| {
+                query::recent::agents(sql, text, *limit).boxed()
+            });
+        read.await
+    }
+
+    /// Removes the gaps with these cursors, and returns how many it removed.
+    pub async fn dismiss_gaps(&self, gaps: Vec<[i64; 3]>) -> Result<usize> {
+        let write = self
+            .backend
+            .write(gaps, |txn, gaps| write::gaps::dismiss(txn, gaps).boxed());
+        write.await
+    }
+}
+
+/// What the dashboard's forms use.
+impl Store {
+    /// Returns true to the one caller that must apply the form with this id.
+    pub async fn start_submission(&self, id: String) -> Result<bool> {
+        let write = self
+            .backend
+            .write(id, |txn, id| write::submissions::start(txn, id).boxed());
+        write.await
+    }
+
+    /// Records a form's outcome, or forgets the form if it has none.
+    pub async fn finish_submission(&self, id: String, outcome: Option<String>) -> Result<()> {
+        let write = self.backend.write((id, outcome), |txn, (id, outcome)| {
+            async move { write::submissions::finish(txn, id, outcome.as_deref()) }.boxed()
+        });
+        write.await
+    }
+
+    pub async fn submission(&self, id: String) -> Result<Submission> {
+        let read = self
+            .backend
+            .read_in_background(id, |sql, id| query::submissions::state(sql, id).boxed());
+        read.await
+    }
+
+    /// Returns a form's outcome once for each time that the form was sent.
+    pub async fn take_outcome(&self, id: String) -> Result<Option<String>> {
+        let write = self.backend.write(id, |txn, id| {
+            write::submissions::take_outcome(txn, id).boxed()
+        });
+        write.await
     }
 }
 

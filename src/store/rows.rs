@@ -170,8 +170,8 @@ pub fn read_order_head(row: &mut Row) -> Result<OrderHead> {
 pub const DELIVERY_COLUMNS: &str = "event, target, state, size, urgent, routing, generation, attempts, \
     due_at, scheduled_at, failures, failing_since, retry_at, not_before, delayed_at, early_retry, \
     was_unavailable, new_id, order_rule, order_key, sequence, finished_at, first_at, first_duration_ms, \
-    first_status, first_answer, stage, gave_up, replayed_at, leased_at, leased_until";
-pub const DELIVERY_COLUMN_COUNT: usize = 31;
+    first_status, first_answer, stage, gave_up, replayed_at, leased_at, leased_until, died_at";
+pub const DELIVERY_COLUMN_COUNT: usize = 32;
 
 pub fn delivery_values(row: &DeliveryRow) -> [Value<'_>; DELIVERY_COLUMN_COUNT] {
     let first = row.first_success.as_ref();
@@ -207,6 +207,7 @@ pub fn delivery_values(row: &DeliveryRow) -> [Value<'_>; DELIVERY_COLUMN_COUNT] 
         row.replayed_at,
         row.lease.map(|lease| lease.taken_at),
         row.lease.map(|lease| lease.until),
+        row.died_at,
     ]
 }
 
@@ -243,6 +244,7 @@ pub fn read_delivery(row: &mut Row) -> Result<DeliveryRow> {
         gave_up: row.take()?,
         replayed_at: row.take()?,
         lease: read_lease(row)?,
+        died_at: row.take()?,
     })
 }
 

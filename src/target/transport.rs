@@ -125,7 +125,7 @@ impl HttpTransport {
         Exchange {
             attempt: Attempt {
                 status: Some(status),
-                answer: Some(text::line(start.trim(), KEPT_CHARACTERS))
+                answer: Some(text::lines(start.trim(), KEPT_CHARACTERS))
                     .filter(|start| !start.is_empty()),
                 error: self.describe_failure(&response),
                 ..Attempt::default()

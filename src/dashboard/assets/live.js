@@ -1,138 +1,135 @@
-// Refreshes the elements marked `data-live` whenever the relay's stream reports a change, by fetching the page
-// again and patching the DOM.
-// Anything that the user has focused, selected or expanded is left unchanged.
+// Keeps the page true. It fetches the page again whenever the relay's stream reports a change, says so when it
+// cannot, and leaves for the login form when the session ends. Only the "Live" button stops the refreshing.
 
-const SHORTEST_INTERVAL_MS = 1000;
-const RECONNECT_DELAY_MS = 3000;
-const TIMEOUT_MS = 15000;
+import { morph } from "./morph.js";
+
+const SHORTEST_PAUSE_MS = 1000;
+/** A page that is slow to make, such as a search, pauses this many times as long as it took. */
+const PAUSE_FACTOR = 4;
+const CHECK_INTERVAL_MS = 3000;
+const CHECK_TIMEOUT_MS = 5000;
+const REFRESH_TIMEOUT_MS = 30000;
+/** Times such as "5s ago" change without any message from the relay. */
+const LONGEST_AGE_MS = 10000;
 
 const toggle = document.getElementById("live");
 const warning = document.getElementById("stale");
+const logouts = new BroadcastChannel("logout");
+const { nonce = "", url = "/" } = document.body.dataset;
+
 let stopped = false;
-/** Whether the last refresh skipped an element because the user was interacting with it. */
-let skipped = false;
+let reachable = true;
+let refreshFailed = false;
 /** Whether the page may be out of date. */
 let changed = false;
 let refreshing = false;
+let refreshedAt = performance.now();
 /** @type {EventSource | null} */
 let stream = null;
 
-/**
- * Summarizes a node's children. Nodes with equal summaries can be patched one child at a time.
- * @param {Node} node
- * @returns {string}
- */
-function childSummary(node) {
-  const names = Array.from(node.childNodes, (child) => child.nodeName + (child instanceof Element ? child.id : ""));
-  return names.join();
-}
-
-/**
- * A list under the pointer counts as in use, because moving its rows could make a click open the wrong event.
- * @param {Element} element
- * @returns {boolean}
- */
-function isInUse(element) {
-  const selection = getSelection();
-  const selected = selection !== null && !selection.isCollapsed && selection.containsNode(element, true);
-  return selected || element.contains(document.activeElement) || element.matches("#list tbody:hover");
-}
-
-/**
- * Updates `shown` to match `fresh`, with as few changes as possible.
- * @param {ChildNode} shown
- * @param {ChildNode} fresh
- */
-function patch(shown, fresh) {
-  // A focused button is never changed, so that Pause cannot become Resume just before it is pressed.
-  if (shown.isEqualNode(fresh) || shown === document.activeElement) return;
-  if (!(shown instanceof Element && fresh instanceof Element)) {
-    shown.nodeValue = fresh.nodeValue;
-    return;
-  }
-  if (shown instanceof HTMLFormElement || childSummary(shown) !== childSummary(fresh)) {
-    if (isInUse(shown)) skipped = true;
-    else shown.replaceWith(fresh);
-    return;
-  }
-  for (const name of shown.getAttributeNames()) {
-    if (!fresh.hasAttribute(name)) shown.removeAttribute(name);
-  }
-  for (const { name, value } of fresh.attributes) shown.setAttribute(name, value);
-  const children = Array.from(fresh.childNodes);
-  Array.from(shown.childNodes).forEach((child, index) => patch(child, children[index]));
-}
-
-/** @returns {Promise<boolean>} Whether the page is now up to date. */
-async function refresh() {
-  const response = await fetch(location.href, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-  if (response.status === 401) location.reload();
-  if (!response.ok) return false;
-  const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  for (const open of document.querySelectorAll("details[open]")) {
-    page.getElementById(open.id)?.setAttribute("open", "");
-  }
-  skipped = false;
-  for (const part of document.querySelectorAll("[data-live]")) {
-    const fresh = page.getElementById(part.id);
-    if (fresh) patch(part, fresh);
-  }
-  return true;
-}
-
-function showState() {
-  if (!toggle) return;
-  toggle.classList.toggle("stopped", stopped || skipped);
-  if (stopped) toggle.textContent = "Refresh off";
-  else toggle.textContent = skipped ? "Refresh deferred" : "Live";
+/** @returns {string | undefined} The URL to refresh from. A page that never changes has none. */
+function refreshUrl() {
+  return document.getElementById("content")?.dataset.refresh;
 }
 
 function isWatching() {
-  return !stopped && !document.hidden;
+  return refreshUrl() !== undefined && !stopped && !document.hidden;
 }
 
-/** Refreshes until the page is up to date. A refresh that failed, or that skipped an element, is repeated. */
+function showState() {
+  const isLive = refreshUrl() !== undefined;
+  const isStale = isLive && !stopped && (refreshFailed || !reachable);
+  warning?.toggleAttribute("hidden", !isStale);
+  if (!toggle) return;
+  const state = stopped ? "Refresh off" : isStale ? "Offline" : "Live";
+  toggle.hidden = !isLive;
+  if (toggle.dataset.state !== state) toggle.textContent = toggle.dataset.state = state;
+}
+
+/**
+ * If the session has ended, the page is emptied at once, because the login form may be slow to load.
+ * @param {string} path
+ * @param {number} timeout
+ * @returns {Promise<Response>}
+ */
+async function get(path, timeout) {
+  const response = await fetch(path, { headers: { "hookhold-refresh": nonce }, signal: AbortSignal.timeout(timeout) });
+  if (response.status === 401) {
+    document.title = "hookhold";
+    document.body.replaceChildren();
+    location.replace(`/login?${new URLSearchParams({ next: url })}`);
+  }
+  return response;
+}
+
+/**
+ * A page that says "not found" is shown too, since that is now the truth.
+ * @returns {Promise<boolean>} Whether the page is up to date.
+ */
+async function refresh() {
+  const response = await get(refreshUrl() ?? url, REFRESH_TIMEOUT_MS);
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  const shown = document.getElementById("content");
+  const fresh = page.getElementById("content");
+  if (response.status >= 500 || !shown || !fresh) return false;
+  if (!stopped) morph(shown, fresh);
+  return true;
+}
+
+/** Refreshes until the page is up to date. A refresh that failed is repeated. */
 async function onChange() {
   changed = true;
   if (refreshing) return;
   refreshing = true;
   while (changed && isWatching()) {
     changed = false;
-    const upToDate = await refresh().catch(() => false);
-    changed ||= skipped || !upToDate;
-    warning?.toggleAttribute("hidden", upToDate);
+    const startedAt = performance.now();
+    refreshFailed = !(await refresh().catch(() => false));
+    refreshedAt = performance.now();
+    changed ||= refreshFailed;
     showState();
-    await new Promise((resolve) => setTimeout(resolve, SHORTEST_INTERVAL_MS));
+    const pause = refreshFailed ? 0 : PAUSE_FACTOR * (refreshedAt - startedAt);
+    await new Promise((resolve) => setTimeout(resolve, Math.max(SHORTEST_PAUSE_MS, pause)));
   }
   refreshing = false;
 }
 
 /** A hidden tab closes its stream, because a browser opens only six HTTP/1.1 connections to one server. */
 function updateStream() {
-  stream?.close();
-  stream = null;
-  if (!isWatching()) return;
-  const opened = new EventSource("/api/v1/stream?content=changes");
-  opened.addEventListener("change", onChange);
-  // An EventSource does not say why it failed. The refresh finds out whether the session or the relay is gone.
-  opened.addEventListener("error", () => {
-    opened.close();
-    setTimeout(() => {
-      if (stream !== opened) return;
-      updateStream();
-      void onChange();
-    }, RECONNECT_DELAY_MS);
-  });
-  stream = opened;
+  if (!isWatching() || stream?.readyState !== EventSource.OPEN) {
+    stream?.close();
+    stream = isWatching() ? new EventSource("/api/v1/stream?content=changes") : null;
+    stream?.addEventListener("change", onChange);
+  }
 }
 
-if (toggle && document.querySelector("[data-live]")) {
-  toggle.hidden = false;
-  toggle.addEventListener("click", () => {
+/**
+ * Runs on every page, even one that is not being refreshed. A stream cannot take its place: it does not say why
+ * it failed, and on a network that has silently gone away it does not fail at all.
+ */
+async function check() {
+  reachable = await get("/session", CHECK_TIMEOUT_MS).then((response) => response.ok, () => false);
+  showState();
+  const isOld = performance.now() - refreshedAt > LONGEST_AGE_MS;
+  if (!refreshing && (isOld || stream?.readyState !== EventSource.OPEN)) void onChange();
+  updateStream();
+}
+
+if (document.getElementById("token")) {
+  // Other tabs may be hidden, and a browser runs their timers only once a minute.
+  logouts.postMessage(null);
+} else if (nonce) {
+  toggle?.addEventListener("click", () => {
     stopped = !stopped;
     showState();
     updateStream();
   });
-  document.addEventListener("visibilitychange", updateStream);
+  logouts.addEventListener("message", check);
+  document.addEventListener("visibilitychange", check);
+  document.addEventListener("resume", check);
+  // A page that the browser kept for Back has an old notice, and forms that have been used.
+  addEventListener("pageshow", (event) => event.persisted && location.reload());
+  setInterval(check, CHECK_INTERVAL_MS);
+  showState();
   updateStream();
 }

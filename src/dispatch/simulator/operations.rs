@@ -67,5 +67,6 @@ pub fn cancel_or_replay(event: usize, replay: bool, config: &Config) -> ActionRe
         limit: usize::MAX,
         dry_run: false,
         more_follows: false,
+        died_by: None,
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 
+use super::coverage::Coverage;
 use super::plan::{Action, Planner};
 use crate::model::{Event, EventId, State, StoredEvent};
 use crate::route::Router;
@@ -18,6 +19,7 @@ use crate::store::query::{fetch, lanes};
 use crate::store::sql::Sql;
 use crate::store::write::actions::{self, Step, StepKind};
 use crate::store::write::transaction::Hold;
+use crate::time::Timestamp;
 
 const BATCH: usize = 500;
 /// How long a cancel waits for the results of the requests that were in flight.
@@ -35,6 +37,8 @@ pub struct ActionRequest {
     pub dry_run: bool,
     /// The caller will go on from [`ActionResult::rest`], so ordered targets must wait for that too.
     pub more_follows: bool,
+    /// Deliveries that died after this time are left alone. See [`Coverage::last_death`].
+    pub died_by: Option<Timestamp>,
 }
 
 #[derive(Debug, Default)]
@@ -48,6 +52,7 @@ pub struct ActionResult {
     pub span: Option<RangeInclusive<EventId>>,
     /// The ids that have not been searched yet.
     pub rest: Option<RangeInclusive<EventId>>,
+    pub coverage: Coverage,
     /// The events that were canceled for each target, in ascending order.
     canceled: BTreeMap<Arc<str>, Vec<EventId>>,
 }
@@ -64,6 +69,7 @@ impl ActionRequest {
             filter: &self.filter,
             action: &self.action,
             router: &self.router,
+            died_by: self.died_by,
         }
     }
 
@@ -148,7 +154,10 @@ async fn apply_batches(backend: &Backend, request: &Arc<ActionRequest>) -> Resul
             .await?;
         result.rest.clone_from(&batch.rest);
         let planning = request.clone();
-        let steps = Arc::new(backend.compute(move || planning.plan(&batch)).await?);
+        let (steps, batch) = backend
+            .compute(move || (planning.plan(&batch), batch))
+            .await?;
+        let steps = Arc::new(steps);
         // A later batch can contain an earlier sequence of the same agent, which must be sent first.
         let hold = match request.action {
             Action::Replay { .. } if result.rest.is_some() => Hold::Start,
@@ -165,6 +174,7 @@ async fn apply_batches(backend: &Backend, request: &Arc<ActionRequest>) -> Resul
                 .await?
         };
         result.count(&steps, &applied, request.dry_run);
+        result.coverage.add(&batch.records, &steps, &applied);
     }
     Ok(result)
 }
@@ -176,7 +186,7 @@ impl ActionResult {
             let event = step.id.event;
             self.span = Some(self.span.as_ref().map_or(event, |span| *span.start())..=event);
             let cancels = matches!(step.kind, StepKind::Cancel);
-            if !cancels && !step.replays() {
+            if step.is_filtered_out() {
                 self.filtered_out += 1;
             } else if applied {
                 self.deliveries += 1;

@@ -4,6 +4,7 @@
 //! batch holds a lock or the SQLite writer for long, so acknowledgements stay fast while these run.
 
 pub mod actions;
+pub mod coverage;
 pub mod expiry;
 pub mod lane_tasks;
 pub mod plan;

@@ -6,10 +6,15 @@ use crate::store::query::events::EventRecord;
 use crate::store::query::search::{Filter, StateFilter};
 use crate::store::rules::delivery::{DeliveryId, DeliveryRow, Routing};
 use crate::store::write::actions::{Step, StepKind};
+use crate::time::Timestamp;
 
 #[derive(Clone, Debug)]
 pub enum Action {
     Cancel,
+    /// Undoes a cancel. The deliveries become dead again if `dead` is set, and pending otherwise.
+    Restore {
+        dead: bool,
+    },
     /// Applies today's filters to each delivery, unless it is being given to the target `to`.
     Replay {
         new_id: bool,
@@ -21,13 +26,13 @@ pub struct Planner<'a> {
     pub filter: &'a Filter,
     pub action: &'a Action,
     pub router: &'a Router,
+    pub died_by: Option<Timestamp>,
 }
 
 impl Planner<'_> {
     /// Whether planning needs the event's body.
     pub fn needs_body(&self, event: &EventRecord) -> bool {
-        let replaying = matches!(self.action, Action::Replay { .. });
-        replaying
+        !matches!(self.action, Action::Cancel)
             && (event.deliveries.is_empty()
                 || event.event_type == UNKNOWN_TYPE
                 || self
@@ -47,13 +52,27 @@ impl Planner<'_> {
             planned_from: record.delivery_to(target).map(|it| it.row.clone()),
             kind,
         };
-        let Action::Replay { new_id, to } = self.action else {
-            let open = self
-                .selected(record)
-                .filter(|row| matches!(row.state, State::Pending | State::Dead));
-            return open
-                .map(|row| step(&row.id.target, StepKind::Cancel))
-                .collect();
+        let (new_id, to) = match self.action {
+            Action::Replay { new_id, to } => (new_id, to),
+            Action::Cancel => {
+                let open = self
+                    .selected(record)
+                    .filter(|row| matches!(row.state, State::Pending | State::Dead));
+                return open
+                    .map(|row| step(&row.id.target, StepKind::Cancel))
+                    .collect();
+            }
+            &Action::Restore { dead } => {
+                let restore = |row: &DeliveryRow| {
+                    let route = self.router.route_to(&row.id.target);
+                    let order = route.and_then(|it| it.unfiltered(event, record.received_at).order);
+                    step(&row.id.target, StepKind::Restore { dead, order })
+                };
+                let canceled = self
+                    .selected(record)
+                    .filter(|row| row.state == State::Canceled);
+                return canceled.map(restore).collect();
+            }
         };
         let replay = |destination: Destination, routing| {
             let target = destination.target.clone();
@@ -138,6 +157,7 @@ impl Planner<'_> {
                 .state
                 .is_none_or(|state| state == StateFilter::Delivery(row.state));
             in_state
+                && self.died_by.is_none_or(|limit| row.died_at <= Some(limit))
                 && self.names_target(&row.id.target)
                 && !(skip_delivered && row.state == State::Delivered)
         })

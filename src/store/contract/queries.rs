@@ -103,11 +103,6 @@ async fn events_are_listed_newest_first_by_every_filter(store: Fixture) {
             "{filter:?}"
         );
     }
-    let bodies = store
-        .bodies(vec![first[1].id, first[0].id, EventId::LAST], 11)
-        .await
-        .unwrap();
-    assert_eq!(bodies, [None, Some(r#"{"id":"a1"}"#.into()), None]);
 }
 
 async fn a_timeline_page_is_in_order_of_sequence(store: Fixture) {

@@ -276,6 +276,7 @@ impl Fixture {
             limit: usize::MAX,
             dry_run: false,
             more_follows: false,
+            died_by: None,
         }
     }
 

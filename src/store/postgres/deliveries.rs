@@ -22,7 +22,7 @@ const ARRAYS: &str = "unnest($1::bigint[], $2::text[], $3::text[], $4::bigint[],
     $7::bigint[], $8::bigint[], $9::bigint[], $10::bigint[], $11::bigint[], $12::bigint[], $13::bigint[],
     $14::bigint[], $15::bigint[], $16::bigint[], $17::bigint[], $18::text[], $19::bigint[], $20::bigint[],
     $21::bigint[], $22::bigint[], $23::bigint[], $24::bigint[], $25::bigint[], $26::text[],
-    $27::bigint[], $28::bigint[], $29::bigint[], $30::bigint[], $31::bigint[])";
+    $27::bigint[], $28::bigint[], $29::bigint[], $30::bigint[], $31::bigint[], $32::bigint[])";
 
 static INSERT: LazyLock<String> =
     LazyLock::new(|| format!("INSERT INTO deliveries ({DELIVERY_COLUMNS}) SELECT * FROM {ARRAYS}"));
@@ -41,7 +41,7 @@ static UPDATE: LazyLock<String> = LazyLock::new(|| {
              first_at = excluded.first_at, first_duration_ms = excluded.first_duration_ms,
              first_status = excluded.first_status, first_answer = excluded.first_answer,
              stage = excluded.stage, gave_up = excluded.gave_up, replayed_at = excluded.replayed_at,
-             leased_at = excluded.leased_at, leased_until = excluded.leased_until",
+             leased_at = excluded.leased_at, leased_until = excluded.leased_until, died_at = excluded.died_at",
         *INSERT
     )
 });

@@ -221,17 +221,6 @@ pub async fn next_ids(
     Ok(found.into_iter().take(count).map(|(id, _)| id).collect())
 }
 
-/// The body of each event, unless the event is gone or its body is larger than `largest`.
-pub async fn bodies(sql: &mut Sql, ids: &[EventId], largest: usize) -> Result<Vec<Option<Bytes>>> {
-    let statement = format!(
-        "SELECT id, body FROM events JOIN bodies ON event = id WHERE id IN ({}) AND size <= $1",
-        id_list(ids.iter().copied())
-    );
-    let read = |row: &mut Row| Ok((row.take::<EventId>()?, row.take::<Bytes>()?));
-    let found = HashMap::<_, _>::from_iter(sql.all(&statement, &params![largest], read).await?);
-    Ok(ids.iter().map(|id| found.get(id).cloned()).collect())
-}
-
 pub async fn has_body(sql: &mut Sql, id: EventId, body: &Bytes) -> Result<bool> {
     let statement = "SELECT 1 FROM bodies WHERE event = $1 AND body = $2";
     Ok(sql

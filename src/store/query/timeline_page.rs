@@ -4,14 +4,16 @@ use super::events::{self, EventRecord, History};
 use super::id_buckets::IdBuckets;
 use crate::model::{AgentId, EventId, TIMELINE_TYPES, TOOL_CALL_UPDATE};
 use crate::store::error::Result;
-use crate::store::rows::{self, AGENT_COLUMNS, GAP_COLUMNS};
+use crate::store::rows::{self, AGENT_COLUMNS, GAP_COLUMNS, id_bucket};
 use crate::store::rules::gaps::GapRow;
-use crate::store::sql::{Row, Sql, id_list, params};
+use crate::store::sql::{Row, Sql, Value, id_list, params, placeholder_list};
 
 const BUCKETS_AT_ONCE: usize = 128;
 /// Tool-call updates have no sequence, so a page takes those that arrived around its events.
 const UPDATES_BEFORE: usize = 200;
 const UPDATES_AFTER: usize = 1000;
+const MAX_GAPS: usize = 1000;
+const KEYS_AT_ONCE: usize = 500;
 
 /// Locates a page by a sequence that is next to it, but not on it.
 #[derive(Clone, Copy)]
@@ -37,7 +39,7 @@ pub struct TimelinePage {
     pub events: Vec<EventRecord>,
     /// There are more events in the direction that the page was read in.
     pub more: bool,
-    /// The gaps that start directly after one of `events`.
+    /// The gaps between `events`, and the one that starts directly after the last of them, in order.
     pub gaps: Vec<GapRow>,
     /// Verified tool-call updates, in order of receipt.
     pub updates: Vec<EventId>,
@@ -89,9 +91,9 @@ pub async fn timeline_page(sql: &mut Sql, query: &TimelineQuery) -> Result<Optio
 
     let ids = Vec::from_iter(entries.iter().map(|it| it.event));
     let oldest = ids.iter().copied().min().unwrap_or(EventId::LAST);
+    let [first, last] = [entries.first(), entries.last()].map(|it| it.map_or(-1, |it| it.sequence));
     let statement = format!(
-        "SELECT {GAP_COLUMNS} FROM gaps WHERE agent = $1 AND low IN ({})",
-        id_list(entries.iter().map(|it| it.sequence + 1))
+        "SELECT {GAP_COLUMNS} FROM gaps WHERE agent = $1 AND low > $2 AND low <= $3 ORDER BY low LIMIT $4"
     );
     Ok(Some(TimelinePage {
         source: agent.source.to_string(),
@@ -99,10 +101,29 @@ pub async fn timeline_page(sql: &mut Sql, query: &TimelineQuery) -> Result<Optio
         events: events::records(sql, &ids, History::None).await?,
         more: beyond.is_some(),
         gaps: sql
-            .all(&statement, &params![agent.id], rows::read_gap)
+            .all(
+                &statement,
+                &params![agent.id, first, last + 1, MAX_GAPS],
+                rows::read_gap,
+            )
             .await?,
         updates: updates_around(sql, &buckets, agent.id, oldest).await?,
     }))
+}
+
+/// The source's verified events that hold these dedupe keys.
+pub async fn with_keys(sql: &mut Sql, source: &str, keys: &[String]) -> Result<Vec<EventId>> {
+    let mut events = Vec::new();
+    for keys in keys.chunks(KEYS_AT_ONCE) {
+        let statement = format!(
+            "SELECT event FROM keys WHERE source = $1 AND verified = 1 AND key IN ({})",
+            placeholder_list(2, keys.len())
+        );
+        let mut params = vec![Value::Text(source)];
+        params.extend(keys.iter().map(|key| Value::Text(key)));
+        events.extend(sql.column::<EventId>(&statement, &params).await?);
+    }
+    Ok(events)
 }
 
 /// The entries closest to `side`, nearest first. Every bucket is searched, since a late event can be in any.
@@ -143,31 +164,47 @@ async fn nearest(
     Ok(nearest)
 }
 
+/// Reads outwards from `event`, in runs of buckets that double, so that a busy agent needs only a few buckets.
 async fn updates_around(
     sql: &mut Sql,
     buckets: &[i64],
     agent: AgentId,
     event: EventId,
 ) -> Result<Vec<EventId>> {
-    let mut updates = Vec::<EventId>::new();
-    for buckets in buckets.chunks(BUCKETS_AT_ONCE) {
-        let statement = format!(
-            "SELECT id FROM events
-             WHERE id_bucket IN ({}) AND agent = $1 AND sequence IS NULL AND verified = 1 AND type = $2",
-            id_list(buckets.iter().copied())
-        );
-        updates.extend(
-            sql.column::<EventId>(&statement, &params![agent, TOOL_CALL_UPDATE])
-                .await?,
-        );
-        updates.sort_unstable();
-        let before = updates.partition_point(|&id| id < event);
-        let complete = updates.len() - before >= UPDATES_AFTER;
-        updates.truncate(before + UPDATES_AFTER);
-        updates.drain(..before.saturating_sub(UPDATES_BEFORE));
-        if complete {
-            break;
+    let earlier = buckets.iter().rev().filter(|&&it| it <= id_bucket(event));
+    let later = buckets.iter().filter(|&&it| it >= id_bucket(event));
+    let sides = [
+        (
+            Vec::from_iter(earlier),
+            "id + 0 < $3 ORDER BY id + 0 DESC",
+            UPDATES_BEFORE,
+        ),
+        (
+            Vec::from_iter(later),
+            "id + 0 >= $3 ORDER BY id + 0",
+            UPDATES_AFTER,
+        ),
+    ];
+    let mut updates = Vec::new();
+    for (buckets, condition, mut wanted) in sides {
+        let mut searched = 0;
+        while wanted > 0 && searched < buckets.len() {
+            let end = buckets
+                .len()
+                .min(searched + BUCKETS_AT_ONCE.min(searched + 1));
+            // The `+ 0` keeps the database from reading the whole table in order of id.
+            let statement = format!(
+                "SELECT id FROM events WHERE id_bucket IN ({}) AND agent = $1 AND sequence IS NULL
+                 AND verified = 1 AND type = $2 AND {condition} LIMIT $4",
+                id_list(buckets[searched..end].iter().map(|&&it| it))
+            );
+            let params = params![agent, TOOL_CALL_UPDATE, event, wanted];
+            let found = sql.column::<EventId>(&statement, &params).await?;
+            wanted -= found.len();
+            updates.extend(found);
+            searched = end;
         }
     }
+    updates.sort_unstable();
     Ok(updates)
 }

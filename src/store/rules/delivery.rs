@@ -83,6 +83,8 @@ pub struct DeliveryRow {
     pub replayed_at: Option<Timestamp>,
     /// It stays if the delivery is canceled or expires, so that the worker's answer is still recorded.
     pub lease: Option<WorkerLease>,
+    /// Set while the delivery is dead, unless it died in storage format 1.
+    pub died_at: Option<Timestamp>,
 }
 
 #[derive(Debug)]
@@ -119,6 +121,7 @@ impl DeliveryRow {
             gave_up: None,
             replayed_at: None,
             lease: None,
+            died_at: None,
         };
         row.set_order(event, destination.order);
         row
@@ -289,6 +292,29 @@ impl DeliveryRow {
         applies
     }
 
+    /// Undoes a cancel, and returns whether the delivery was canceled. `dead` says which state it was in.
+    ///
+    /// Unlike a replay, this keeps the delivery's webhook id, its age and the stage of its tool call.
+    pub fn restore(
+        &mut self,
+        dead: bool,
+        event: &EventSummary,
+        order: Option<Order>,
+        now: Timestamp,
+    ) -> bool {
+        if self.state != State::Canceled {
+            return false;
+        }
+        if dead {
+            self.finish(State::Dead, now);
+        } else {
+            self.state = State::Pending;
+            self.finished_at = None;
+            self.set_order(event, order);
+        }
+        true
+    }
+
     /// Makes the delivery pending, with no backoff.
     ///
     /// One that is pending already keeps its generation, so that a request that is in flight still counts,
@@ -306,6 +332,7 @@ impl DeliveryRow {
         self.state = State::Pending;
         self.generation += 1;
         self.finished_at = None;
+        self.died_at = None;
         self.new_id = None;
         self.set_order(event, order);
     }
@@ -391,6 +418,7 @@ impl DeliveryRow {
     fn finish(&mut self, state: State, now: Timestamp) {
         self.state = state;
         self.finished_at = (state != State::Dead).then_some(now);
+        self.died_at = (state == State::Dead).then_some(now);
         self.due_at = None;
         self.scheduled_at = None;
         self.backoff = Backoff::default();

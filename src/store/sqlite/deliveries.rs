@@ -89,7 +89,7 @@ impl DeliveryDriver for SqliteDriver {
                  delayed_at = ?15, early_retry = ?16, was_unavailable = ?17, new_id = ?18, order_rule = ?19,
                  order_key = ?20, sequence = ?21, finished_at = ?22, first_at = ?23, first_duration_ms = ?24,
                  first_status = ?25, first_answer = ?26, stage = ?27, gave_up = ?28, replayed_at = ?29,
-                 leased_at = ?30, leased_until = ?31
+                 leased_at = ?30, leased_until = ?31, died_at = ?32
              WHERE event = ?1 AND target = ?2",
             rows.iter().map(rows::delivery_values),
         )

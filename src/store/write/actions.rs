@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use super::transaction::{Change, Hold, Txn};
-use crate::model::{Attempt, Destination, EventId, State, random_id};
+use crate::model::{Attempt, Destination, EventId, Order, State, random_id};
 use crate::store::driver::Growth;
 use crate::store::error::Result;
 use crate::store::query::events::{self, History};
@@ -54,6 +54,10 @@ pub struct Step {
 
 pub enum StepKind {
     Cancel,
+    Restore {
+        dead: bool,
+        order: Option<Order>,
+    },
     /// The destination has a filter error if the target's filter fails on the event.
     Replay {
         destination: Destination,
@@ -70,6 +74,11 @@ impl Step {
         matches!(&self.kind, StepKind::Replay { destination, .. } if destination.filter_error.is_none())
     }
 
+    /// Whether the step is a replay that the target's filters have prevented.
+    pub fn is_filtered_out(&self) -> bool {
+        matches!(self.kind, StepKind::Replay { .. } | StepKind::Exclude) && !self.replays()
+    }
+
     /// Returns the delivery's new row, with the attempt that explains it if it needs one. Returns `None`
     /// if the step does not apply.
     fn apply(
@@ -84,6 +93,11 @@ impl Step {
             StepKind::Cancel => {
                 let mut row = current?.clone();
                 row.cancel(now).then_some((row, None))
+            }
+            StepKind::Restore { dead, order } => {
+                let mut row = current?.clone();
+                row.restore(*dead, &self.event, *order, now)
+                    .then_some((row, None))
             }
             // A delivery that never passed the filter was never wanted, so it leaves the dead letters.
             StepKind::Exclude => {

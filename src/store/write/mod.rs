@@ -7,12 +7,14 @@
 pub mod actions;
 pub mod backfill;
 pub mod context;
+pub mod gaps;
 pub mod import;
 pub mod insert;
 pub mod insert_queue;
 pub mod lane;
 pub mod prune;
 pub mod sessions;
+pub mod submissions;
 pub mod tool_results;
 pub mod transaction;
 pub mod worker_leases;

@@ -5,6 +5,7 @@ pub mod http;
 pub mod https;
 pub mod listener;
 pub mod omnara;
+pub mod pages;
 pub mod pebble;
 pub mod pgbouncer;
 pub mod port;
@@ -53,11 +54,15 @@ pub async fn until(what: &str, mut check: impl AsyncFnMut() -> bool) {
 }
 
 /// Declares a SQLite test and a PostgreSQL test for each `async fn name(store: Store)`, so that both stores
-/// are held to the same behaviour.
+/// are held to the same behaviour. The list may start with an attribute for the SQLite tests, in brackets.
 macro_rules! on_both_stores {
     ($($name:ident),* $(,)?) => {
+        $crate::support::on_both_stores!([cfg(test)] $($name),*);
+    };
+    ([$attribute:meta] $($name:ident),* $(,)?) => {
         mod on_sqlite {
             $(#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            #[$attribute]
             async fn $name() {
                 super::$name($crate::support::Store::Sqlite).await;
             })*

@@ -15,6 +15,7 @@ use super::{eventually, until};
 
 const ELEMENT: &str = "element-6066-11e4-a52e-4f735466cecf";
 pub const ENTER: &str = "\u{e007}";
+pub const TAB: &str = "\u{e004}";
 
 pub struct Browser {
     driver: Child,
@@ -109,10 +110,10 @@ impl Browser {
         .await;
     }
 
-    /// Clicks the link or button with this text.
+    /// Clicks the link, button or summary with this text.
     pub async fn click(&self, text: &str) {
         self.on_element(
-            &format!("(//a|//button)[normalize-space()='{text}']"),
+            &format!("(//a|//button|//summary)[normalize-space()='{text}']"),
             "click",
             json!({}),
         )
@@ -134,6 +135,78 @@ impl Browser {
         self.command("/execute/sync", script)
             .await
             .unwrap_or_default()
+    }
+
+    /// Waits until a JavaScript expression is true.
+    pub async fn wait_until(&self, expression: &str) {
+        until(expression, async || self.evaluate(expression).await == true).await;
+    }
+
+    pub async fn focus(&self, selector: &str) {
+        let element = format!("document.querySelector('{selector}')");
+        self.wait_until(&format!(
+            "{element}.focus(), {element} === document.activeElement"
+        ))
+        .await;
+    }
+
+    /// Presses a key on whatever has the focus.
+    pub async fn press(&self, key: &str) {
+        let strokes = ["keyDown", "keyUp"].map(|kind| json!({ "type": kind, "value": key }));
+        let actions =
+            json!({ "actions": [{ "type": "key", "id": "keyboard", "actions": strokes }] });
+        self.command("/actions", actions).await.unwrap();
+    }
+
+    /// Sends `back` or `refresh`.
+    pub async fn navigate(&self, command: &str) {
+        self.command(&format!("/{command}"), json!({}))
+            .await
+            .unwrap();
+    }
+
+    /// Sends a command of the Chrome DevTools Protocol.
+    pub async fn devtools(&self, command: &str, params: Value) {
+        self.command(
+            "/goog/cdp/execute",
+            json!({ "cmd": command, "params": params }),
+        )
+        .await
+        .unwrap();
+    }
+
+    pub async fn emulate_phone(&self) {
+        let screen = json!({ "width": 320, "height": 640, "deviceScaleFactor": 1, "mobile": true });
+        self.devtools("Emulation.setDeviceMetricsOverride", screen)
+            .await;
+    }
+
+    /// Returns the handle of a new tab, without switching to it.
+    pub async fn new_tab(&self) -> Value {
+        self.command("/window/new", json!({ "type": "tab" }))
+            .await
+            .unwrap()["handle"]
+            .take()
+    }
+
+    pub async fn switch_to(&self, tab: &Value) {
+        self.command("/window", json!({ "handle": tab }))
+            .await
+            .unwrap();
+    }
+
+    /// The rules of axe-core that the page breaks, each with the elements that break it.
+    pub async fn accessibility_violations(&self) -> Value {
+        let path = concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/.ci/web/node_modules/axe-core/axe.min.js"
+        );
+        let axe =
+            std::fs::read_to_string(path).expect("axe-core is missing: run `npm ci` in .ci/web");
+        let report = "it => it.violations.map(rule => [rule.id, rule.nodes.map(node => node.failureSummary + node.html)])";
+        let script =
+            json!({ "script": format!("{axe};return axe.run().then({report})"), "args": [] });
+        self.command("/execute/sync", script).await.unwrap()
     }
 
     pub async fn wait_for_text(&self, selector: &str, text: &str) {

@@ -1,0 +1,131 @@
+//! Applies a form once, however often it is sent, and redirects to its outcome.
+//!
+//! Each page has a random nonce, which its forms carry. A form that comes again with the same nonce and the same
+//! fields, as it does after a double click, gets the outcome of the first. A form with no nonce is always applied.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{FromRequest, Request};
+use axum::response::{IntoResponse, Redirect};
+use bytes::Bytes;
+use futures_util::FutureExt;
+use http::StatusCode;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
+
+use super::error::{PageError, PageResult};
+use super::notice::{self, Notice};
+use super::page::{local_path, new_nonce};
+use crate::ops::Ops;
+use crate::ops::error::{Error, Result};
+use crate::store::{self, Submission};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const LONGEST_WAIT: Duration = Duration::from_mins(2);
+/// A refresh between two clicks can change these fields, although the user means the same action.
+const CHANGING_FIELDS: [&str; 2] = ["state", "back"];
+
+pub struct Form<T = NoFields>(pub Submit, pub T);
+
+#[derive(Deserialize)]
+pub struct NoFields {}
+
+#[derive(Deserialize)]
+struct CommonFields {
+    nonce: Option<String>,
+    back: Option<String>,
+}
+
+/// The right to apply one form.
+pub struct Submit {
+    ops: Arc<Ops>,
+    id: String,
+    /// The page to return to, if the form names one.
+    back: Option<String>,
+}
+
+impl<T: DeserializeOwned> FromRequest<Arc<Ops>> for Form<T> {
+    type Rejection = PageError;
+
+    async fn from_request(
+        request: Request,
+        ops: &Arc<Ops>,
+    ) -> std::result::Result<Self, PageError> {
+        let uri = request.uri().to_string();
+        let body = Bytes::from_request(request, ops).await;
+        let body = body.map_err(|rejection| Error::invalid(rejection.body_text()))?;
+        let invalid = |error: serde_urlencoded::de::Error| Error::invalid(error.to_string());
+        let common: CommonFields = serde_urlencoded::from_bytes(&body).map_err(invalid)?;
+        let mut identity = Vec::from_iter(url::form_urlencoded::parse(&body));
+        identity.retain(|(name, _)| !CHANGING_FIELDS.contains(&&**name));
+        let submit = Submit {
+            ops: ops.clone(),
+            id: match common.nonce {
+                Some(_) => hex::encode(&Sha256::digest(format!("{uri} {identity:?}"))[..16]),
+                None => new_nonce(),
+            },
+            back: common.back.map(|path| local_path(&path).into()),
+        };
+        Ok(Self(
+            submit,
+            serde_urlencoded::from_bytes(&body).map_err(invalid)?,
+        ))
+    }
+}
+
+impl Submit {
+    /// Runs `action`, unless this form has been sent before, and redirects to `back` with its notice.
+    ///
+    /// The action has its own task, because a second click closes the connection of the first. One that fails
+    /// is forgotten, so that it can be tried again.
+    pub async fn apply(
+        self,
+        back: &str,
+        action: impl Future<Output = Result<Notice>> + Send + 'static,
+    ) -> PageResult {
+        let location = notice::link_to(self.back.as_deref().unwrap_or(back), &self.id);
+        let action = action.boxed();
+        let task = tokio::spawn(async move {
+            if !self.start().boxed().await? {
+                return Ok(());
+            }
+            // The action's own result matters more than a failure to record it.
+            match action.await {
+                Ok(notice) => _ = notice.save(&self.ops, &self.id).await,
+                Err(error) => {
+                    _ = self.ops.store.finish_submission(self.id, None).await;
+                    return Err(error);
+                }
+            }
+            Ok(())
+        });
+        task.await.unwrap_or(Err(store::Error::Stopped.into()))?;
+        Ok(Redirect::to(&location).into_response())
+    }
+
+    /// Returns true if the form must be applied, or false once an earlier copy of it has been.
+    async fn start(&self) -> Result<bool> {
+        let store = &self.ops.store;
+        let wait = async {
+            while !store.start_submission(self.id.clone()).await? {
+                loop {
+                    match store.submission(self.id.clone()).await? {
+                        Submission::Finished => return Ok(false),
+                        Submission::Unknown => break,
+                        Submission::Running => tokio::time::sleep(POLL_INTERVAL).await,
+                    }
+                }
+            }
+            Ok(true)
+        };
+        tokio::time::timeout(LONGEST_WAIT, wait).await.unwrap_or_else(|_| {
+            Err(Error::new(
+                StatusCode::CONFLICT,
+                "conflict",
+                "this form was sent before, and that action is still running or was interrupted: look at its events before you repeat it",
+            ))
+        })
+    }
+}

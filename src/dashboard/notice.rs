@@ -1,0 +1,66 @@
+//! The message that reports the outcome of an action.
+//!
+//! It is kept in the store, and the redirect's URL only names it. A crafted link therefore cannot make the
+//! dashboard say anything, any replica can show it, and it does not return on a reload or on Back.
+
+use serde::{Deserialize, Serialize};
+
+use super::button::Button;
+use crate::ops::Ops;
+use crate::ops::error::Result;
+
+/// The query parameter that names a notice.
+pub const PARAMETER: &str = "notice";
+
+#[derive(Deserialize, Serialize)]
+pub struct Notice {
+    pub text: String,
+    /// Set if the action did less than the user would expect.
+    pub is_warning: bool,
+    pub undo: Option<Button>,
+}
+
+impl Notice {
+    pub fn done(text: impl Into<String>) -> Self {
+        Self {
+            text: text.into(),
+            is_warning: false,
+            undo: None,
+        }
+    }
+
+    pub fn warning(text: impl Into<String>) -> Self {
+        Self {
+            is_warning: true,
+            ..Self::done(text)
+        }
+    }
+
+    /// Saves this as the outcome of a submission that has been started.
+    pub async fn save(&self, ops: &Ops, id: &str) -> Result<()> {
+        let outcome = serde_json::to_string(self).ok();
+        Ok(ops.store.finish_submission(id.into(), outcome).await?)
+    }
+
+    pub async fn take(ops: &Ops, id: &str) -> Option<Self> {
+        let outcome = ops.store.take_outcome(id.into()).await.ok()??;
+        serde_json::from_str(&outcome).ok()
+    }
+}
+
+/// Adds a notice to a page's URL. The URL's fragment, or else the notice itself, gets the focus.
+pub fn link_to(page: &str, id: &str) -> String {
+    let (page, fragment) = page.split_once('#').unwrap_or((page, "notice"));
+    let (path, query) = page.split_once('?').unwrap_or((page, ""));
+    let notice = format!("{PARAMETER}={id}");
+    let pairs = query
+        .split('&')
+        .filter(|it| !it.is_empty() && id_in(it).is_none());
+    let query = Vec::from_iter(pairs.chain([&*notice])).join("&");
+    format!("{path}?{query}#{fragment}")
+}
+
+/// The id in one `name=value` pair of a query, if that pair names a notice.
+pub fn id_in(pair: &str) -> Option<&str> {
+    pair.strip_prefix(PARAMETER)?.strip_prefix('=')
+}

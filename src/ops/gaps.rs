@@ -1,0 +1,20 @@
+//! Dismisses gaps whose events will never arrive.
+
+use super::error::Result;
+use super::handle::Ops;
+use super::paging::parse_cursor;
+use super::queries::is_gap_lost;
+use crate::time::Timestamp;
+
+impl Ops {
+    /// Takes the `key` of each gap, and returns how many it dismissed. A gap that may still be filled stays.
+    pub async fn dismiss_gaps(&self, keys: &[&str]) -> Result<usize> {
+        let now = self.clock.timestamp();
+        let mut gaps = Vec::new();
+        for &key in keys {
+            gaps.extend(parse_cursor(&Some(key.into()))?);
+        }
+        gaps.retain(|&[opened_at, _, _]| is_gap_lost(Timestamp::from_millis(opened_at), now));
+        Ok(self.store.dismiss_gaps(gaps).await?)
+    }
+}

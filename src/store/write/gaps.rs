@@ -1,0 +1,45 @@
+//! Removes the gaps that an operator has dismissed.
+//!
+//! As with a gap that has expired, its sequences then count as received. Backfill stops looking for them, and
+//! an ordered target stops waiting for them. An event that arrives after all is still accepted.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::transaction::{Hold, Txn};
+use crate::model::AgentId;
+use crate::store::error::Result;
+use crate::store::rows::{self, GAP_COLUMNS};
+use crate::store::sql::{Row, id_list, params};
+
+/// Each gap is named by its [cursor](crate::store::query::timelines::Gap::cursor). Returns how many were removed.
+/// A gap stays if another transaction is storing an event of its agent.
+pub async fn dismiss(txn: &mut Txn<'_>, gaps: &[[i64; 3]]) -> Result<usize> {
+    let agents = BTreeSet::from_iter(gaps.iter().map(|&[_, agent, _]| AgentId(agent)));
+    let locked = txn.db.try_lock_agents(&Vec::from_iter(agents)).await?;
+    let statement = format!(
+        "SELECT order_key, target FROM order_heads WHERE order_key IN ({})",
+        id_list(locked.iter().copied())
+    );
+    let queues = txn.sql().all(&statement, &[], rows::read_queue_id).await?;
+    txn.lock_queues(queues)?;
+
+    let statement = format!(
+        "DELETE FROM gaps WHERE opened_at = $1 AND agent = $2 AND low = $3 AND low > 1 RETURNING {GAP_COLUMNS}, source"
+    );
+    let read = |row: &mut Row| Ok((rows::read_gap(row)?, row.take::<Arc<str>>()?));
+    let mut removed = 0;
+    for &[opened_at, agent, low] in gaps {
+        if locked.contains(&AgentId(agent))
+            && let Some((gap, source)) = txn
+                .sql()
+                .one(&statement, &params![opened_at, agent, low], read)
+                .await?
+        {
+            gap.count(&source, -1, &mut txn.counters);
+            removed += 1;
+        }
+    }
+    txn.advance_queues(Hold::Keep).await?;
+    Ok(removed)
+}

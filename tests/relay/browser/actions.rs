@@ -1,0 +1,155 @@
+//! Actions, taken with a mouse or a keyboard.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::sync::Semaphore;
+
+use super::{open, url};
+use crate::support::pages::{GIVES_UP, TOKEN, event};
+use crate::support::webdriver::{Browser, ENTER, TAB};
+use crate::support::*;
+
+super::in_a_browser!(
+    an_operator_logs_in_finds_a_dead_event_replays_it_and_sees_it_delivered,
+    a_double_click_over_a_slow_link_acts_once_and_says_what_it_did,
+    after_an_action_the_focus_stays_in_place_and_its_notice_does_not_return,
+);
+
+async fn an_operator_logs_in_finds_a_dead_event_replays_it_and_sees_it_delivered(store: Store) {
+    let app = Receiver::start();
+    app.reply_with(422);
+    let setup = Setup::to(&app)
+        .with(&format!("admin.token = '{TOKEN}'"))
+        .with(GIVES_UP);
+    let relay = setup.on(&store).start().await;
+    let markup = "</pre><img src=x onerror=alert(1)>";
+    let webhook = event("model_output", json!({ "note": markup }));
+    relay.accept(&webhook).await;
+    relay.wait_for("/targets/app/dead", 1).await;
+
+    let browser = open(&relay, "/").await;
+    browser.type_into("token", &format!("{TOKEN}{ENTER}")).await;
+    browser
+        .wait_for_text("#health", "app has 1 dead event")
+        .await;
+    browser
+        .type_into("q", &format!("{}{ENTER}", webhook.id))
+        .await;
+    browser.wait_for_text("#deliveries", "422").await;
+    browser.wait_for_text("pre", markup).await;
+
+    browser
+        .devtools(
+            "Browser.grantPermissions",
+            json!({ "permissions": ["clipboardReadWrite", "clipboardSanitizedWrite"] }),
+        )
+        .await;
+    browser.click("Copy as curl").await;
+    browser.wait_for_text("#copy-status", "Copied").await;
+    let copied = browser.evaluate("navigator.clipboard.readText()").await;
+    assert!(
+        copied
+            .as_str()
+            .is_some_and(|it| it.starts_with("curl ") && it.contains(markup))
+    );
+
+    // The response is delayed until the page has loaded, so only the script can show the delivery.
+    let gate = Arc::new(Semaphore::new(0));
+    let delayed = Reply::from(200).gated_by(&gate);
+    app.reply(move |_| delayed.clone());
+    browser.click("Replay").await;
+    browser.wait_for_text("#deliveries .badge", "pending").await;
+    gate.add_permits(1);
+    browser
+        .wait_for_text("#deliveries .badge", "delivered")
+        .await;
+    assert_eq!(app.delivered_ids(), [webhook.id].into());
+    assert_eq!(browser.errors().await, json!([]));
+}
+
+async fn a_double_click_over_a_slow_link_acts_once_and_says_what_it_did(store: Store) {
+    let app = Receiver::start();
+    app.reply_with(422);
+    let relay = Setup::to(&app).with(GIVES_UP).on(&store).start().await;
+    let id = relay.accept(&Webhook::unique()).await;
+    relay.accept_many(2).await;
+    relay.wait_for("/targets/app/dead", 3).await;
+    app.reply_with(200);
+    let slow = proxy::delayed(relay.admin, Duration::from_millis(400));
+    let browser = Browser::start().await;
+
+    // A second `click` is ignored by the script. A `submit` goes past it, so the relay gets the form twice.
+    for (path, button, again, notice, delivered) in [
+        (
+            "/dead/replay".into(),
+            "main .primary",
+            "form.submit()",
+            "Replayed 3 events",
+            3,
+        ),
+        (
+            format!("/events/{id}"),
+            "#Replay-app-delivered",
+            "form.submit()",
+            "Replayed 1 event",
+            4,
+        ),
+        (
+            format!("/events/{id}"),
+            "#Replay-app-delivered",
+            "click()",
+            "Replayed 1 event",
+            5,
+        ),
+    ] {
+        browser.open(&format!("http://{slow}{path}")).await;
+        let button = format!("document.querySelector('{button}')");
+        browser
+            .evaluate(&format!(
+                "{button}.click(), setTimeout(() => {button}.{again}, 200)"
+            ))
+            .await;
+        browser.wait_for_text("#notice", notice).await;
+        relay.drain().await;
+        assert_eq!(app.delivered().len(), delivered);
+    }
+}
+
+async fn after_an_action_the_focus_stays_in_place_and_its_notice_does_not_return(store: Store) {
+    let targets = String::from_iter((0..30).map(|n| format!("targets.t{n:02}.kind = 'pull'\n")));
+    let relay = Setup::without_targets()
+        .with(&targets)
+        .on(&store)
+        .start()
+        .await;
+    let browser = open(&relay, "/").await;
+    browser.focus("#target-t25 button").await;
+    browser.press(ENTER).await;
+    browser.wait_for_text("#notice", "Paused t25").await;
+    browser
+        .wait_until("document.activeElement.id === 'target-t25'")
+        .await;
+    let is_in_view = |id| {
+        format!(
+            "(it => it.top >= 0 && it.bottom < innerHeight)(document.getElementById('{id}').getBoundingClientRect())"
+        )
+    };
+    for id in ["notice", "target-t25"] {
+        browser.wait_until(&is_in_view(id)).await;
+    }
+    browser.press(TAB).await;
+    assert_eq!(
+        browser.evaluate("document.activeElement.ariaLabel").await,
+        "Resume t25"
+    );
+
+    let has_no_notice =
+        "document.getElementById('targets') !== null && document.getElementById('notice') === null";
+    browser.open(&url(&relay, "/gaps")).await;
+    for command in ["back", "refresh"] {
+        browser.navigate(command).await;
+        browser.wait_until(has_no_notice).await;
+    }
+}

@@ -1,0 +1,26 @@
+//! The dashboard in a real browser.
+
+mod accessibility;
+mod actions;
+mod live;
+
+use crate::support::Relay;
+use crate::support::webdriver::Browser;
+
+/// As [`on_both_stores`](crate::support::on_both_stores), for tests that need a browser too.
+macro_rules! in_a_browser {
+    ($($name:ident),* $(,)?) => {
+        $crate::support::on_both_stores!([ignore = "needs Chromium and chromedriver"] $($name),*);
+    };
+}
+use in_a_browser;
+
+fn url(relay: &Relay, path: &str) -> String {
+    format!("http://{}{path}", relay.admin)
+}
+
+async fn open(relay: &Relay, path: &str) -> Browser {
+    let browser = Browser::start().await;
+    browser.open(&url(relay, path)).await;
+    browser
+}
