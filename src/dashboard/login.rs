@@ -8,6 +8,7 @@ use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 
 use super::error::PageResult;
+use super::format;
 use super::notice::{self, Notice};
 use super::page::{Layout, OpsState, local_path, new_nonce, render};
 use super::params::Params;
@@ -90,7 +91,8 @@ pub async fn log_out(State(ops): OpsState, headers: HeaderMap) -> PageResult {
     Ok(([(SET_COOKIE, cookie)], Redirect::to("/login")).into_response())
 }
 
-/// Every open page asks for this, and leaves if it is refused. Authentication does all the work.
-pub async fn check_session() -> StatusCode {
-    StatusCode::NO_CONTENT
+/// Every open page asks for this, to learn whether its session has ended, and whether the store still answers.
+pub async fn check_session(State(ops): OpsState) -> PageResult {
+    ops.store.identity().await?;
+    Ok(StatusCode::NO_CONTENT.into_response())
 }

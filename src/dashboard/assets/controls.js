@@ -30,8 +30,11 @@ document.addEventListener("submit", (event) => {
   else submittedAt = event.timeStamp;
 });
 
-document.addEventListener("click", async ({ target }) => {
+document.addEventListener("click", async (event) => {
+  const { target } = event;
   if (!(target instanceof HTMLElement)) return;
+  // Over a fast link, the second click of a double click lands on the next page, whose forms are new.
+  if (event.detail > 1 && target.closest("a, button")) return event.preventDefault();
   if (target.id === "close-notice") document.getElementById("notice")?.remove();
   const source = document.getElementById(target.dataset.copy ?? "");
   const status = document.getElementById("copy-status");

@@ -5,7 +5,7 @@ import { morph } from "./morph.js";
 
 const SHORTEST_PAUSE_MS = 1000;
 /** A page that is slow to make, such as a search, pauses this many times as long as it took. */
-const PAUSE_FACTOR = 4;
+const PAUSE_FACTOR = 2;
 const CHECK_INTERVAL_MS = 3000;
 const CHECK_TIMEOUT_MS = 5000;
 const REFRESH_TIMEOUT_MS = 30000;
@@ -18,6 +18,7 @@ const logouts = new BroadcastChannel("logout");
 const { nonce = "", url = "/" } = document.body.dataset;
 
 let stopped = false;
+let submittedAt = -Infinity;
 let reachable = true;
 let refreshFailed = false;
 /** Whether the page may be out of date. */
@@ -47,14 +48,15 @@ function showState() {
 }
 
 /**
- * If the session has ended, the page is emptied at once, because the login form may be slow to load.
+ * If the session has ended, the page is emptied at once, because the login form may be slow to load. A form
+ * that is on its way is left to reach the login by itself, so that the user is told that it was dropped.
  * @param {string} path
  * @param {number} timeout
  * @returns {Promise<Response>}
  */
 async function get(path, timeout) {
   const response = await fetch(path, { headers: { "hookhold-refresh": nonce }, signal: AbortSignal.timeout(timeout) });
-  if (response.status === 401) {
+  if (response.status === 401 && performance.now() - submittedAt > CHECK_TIMEOUT_MS) {
     document.title = "hookhold";
     document.body.replaceChildren();
     location.replace(`/login?${new URLSearchParams({ next: url })}`);
@@ -124,6 +126,7 @@ if (document.getElementById("token")) {
     showState();
     updateStream();
   });
+  document.addEventListener("submit", (event) => (submittedAt = event.timeStamp));
   logouts.addEventListener("message", check);
   document.addEventListener("visibilitychange", check);
   document.addEventListener("resume", check);

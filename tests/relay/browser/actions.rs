@@ -14,7 +14,9 @@ use crate::support::*;
 super::in_a_browser!(
     an_operator_logs_in_finds_a_dead_event_replays_it_and_sees_it_delivered,
     a_double_click_over_a_slow_link_acts_once_and_says_what_it_did,
+    the_second_click_of_a_double_click_does_nothing_on_the_next_page,
     after_an_action_the_focus_stays_in_place_and_its_notice_does_not_return,
+    an_action_after_the_session_has_ended_is_reported_after_the_login,
 );
 
 async fn an_operator_logs_in_finds_a_dead_event_replays_it_and_sees_it_delivered(store: Store) {
@@ -152,4 +154,52 @@ async fn after_an_action_the_focus_stays_in_place_and_its_notice_does_not_return
         browser.navigate(command).await;
         browser.wait_until(has_no_notice).await;
     }
+}
+
+async fn the_second_click_of_a_double_click_does_nothing_on_the_next_page(store: Store) {
+    let relay = Setup::to(&Receiver::stopped()).on(&store).start().await;
+    let browser = open(&relay, "/").await;
+    browser.click("Pause").await;
+    browser.wait_for_text("#notice", "Paused app").await;
+    let listen = "addEventListener('click', it => window.ignored = it.defaultPrevented)";
+    let at = browser
+        .evaluate(&format!(
+            "{listen}, document.getElementById('Resume-app').getBoundingClientRect()"
+        ))
+        .await;
+    let [x, y] = ["x", "y"].map(|axis| at[axis].as_f64().unwrap() + 10.0);
+    for kind in ["mousePressed", "mouseReleased"] {
+        let click = json!({ "type": kind, "x": x, "y": y, "button": "left", "clickCount": 2 });
+        browser.devtools("Input.dispatchMouseEvent", click).await;
+    }
+    browser.wait_until("window.ignored").await;
+    assert_eq!(
+        relay.api_get("status").await["targets"]["app"]["state"],
+        "paused"
+    );
+}
+
+async fn an_action_after_the_session_has_ended_is_reported_after_the_login(store: Store) {
+    let setup = Setup::to(&Receiver::stopped()).with(&format!("admin.token = '{TOKEN}'"));
+    let relay = setup.on(&store).start().await;
+    let path = format!("/events/{}", relay.accept(&Webhook::unique()).await);
+    let browser = open(&relay, &path).await;
+    browser.type_into("token", &format!("{TOKEN}{ENTER}")).await;
+    browser.wait_for_text("#deliveries", "pending").await;
+
+    // The page would notice the end of its session by itself, if it could ask.
+    browser.devtools("Network.enable", json!({})).await;
+    browser.click("Live").await;
+    browser
+        .devtools("Network.setBlockedURLs", json!({ "urls": ["*/session"] }))
+        .await;
+    browser
+        .devtools("Network.clearBrowserCookies", json!({}))
+        .await;
+    browser.click("Cancel").await;
+    browser.type_into("token", &format!("{TOKEN}{ENTER}")).await;
+    browser
+        .wait_for_text("#notice", "your request to cancel was not carried out")
+        .await;
+    browser.wait_for_text("#deliveries .badge", "pending").await;
 }
