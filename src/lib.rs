@@ -52,6 +52,12 @@
 //! | `relay` | Starts, reloads and stops the modules as one server |
 //! | `cli` | The commands of the `hookhold` binary |
 
+// What the brokers share is built whichever of them are, so that no shared code needs a condition.
+#![cfg_attr(
+    not(all(feature = "amqp", feature = "nats", feature = "redis")),
+    allow(dead_code)
+)]
+
 mod acme;
 mod api;
 mod backfill;

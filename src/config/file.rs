@@ -282,6 +282,19 @@ with_connection_options! {
         pub omnara: Option<OmnaraApi>,
         /// For kind "omnara-tools": whether a call that timed out may be run again. Default false.
         pub idempotent: Option<At<bool>>,
+        pub batch: Option<Batch>,
+        /// For kind "redis": a template for the stream's key.
+        pub stream: Option<At<String>>,
+        /// For kind "redis": whether to create a stream that does not exist. Default true.
+        pub create_stream: Option<bool>,
+        /// For kind "nats": a template for the subject, which a JetStream stream must take.
+        pub subject: Option<At<String>>,
+        /// For kind "nats": the text of a .creds file, or an NKey seed.
+        pub credentials: Option<At<String>>,
+        /// For kind "amqp": the exchange. Default: the default exchange, whose routing keys are the names of queues.
+        pub exchange: Option<At<String>>,
+        /// For kind "amqp": a template for the routing key.
+        pub routing_key: Option<At<String>>,
     }
 }
 
@@ -298,7 +311,19 @@ with_connection_options! {
     }
 }
 
-#[derive(Default, Deserialize, JsonSchema, PartialEq)]
+/// For kind "http": send the bodies of many events as one JSON array.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Batch {
+    /// The most events in one request. Default 500.
+    pub max_events: Option<At<usize>>,
+    /// The largest request body, unless one event is larger by itself. Default "1MiB".
+    pub max_bytes: Option<At<Size>>,
+    /// How long an event waits for others to fill its request. Default "1s".
+    pub max_wait: Option<At<Span>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema, PartialEq)]
 #[serde(rename_all = "kebab-case")]
 pub enum TargetKind {
     #[default]
@@ -306,6 +331,9 @@ pub enum TargetKind {
     Ao,
     OmnaraTools,
     Pull,
+    Redis,
+    Nats,
+    Amqp,
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -4,6 +4,8 @@
 //! reload can therefore apply a new `Config` completely, or keep the old one untouched.
 
 mod acme;
+mod batch;
+mod brokers;
 mod clients;
 mod connection;
 mod file;

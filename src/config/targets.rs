@@ -7,14 +7,14 @@ use super::file::{self, TargetKind};
 use super::reader::Reader;
 use super::transports::TargetTable;
 use super::values::At;
-use super::warnings;
+use super::{brokers, warnings};
 use crate::dispatch::{self, LaneSettings, RetryPolicy};
 use crate::error::Error;
 use crate::omnara::ready_call::ServedTools;
 use crate::route::{Ordering, Route};
 use crate::source::Source;
 use crate::target::{Target, Transport};
-use crate::template::{Filter, Template};
+use crate::template::{Filter, NameTemplate, Template};
 use crate::text;
 
 const MAX_CONCURRENCY: usize = 1024;
@@ -44,7 +44,14 @@ pub fn targets(
         }
         warnings::about_target(reader, name, table, &route, sources);
         let template = template(reader, name, table)?;
-        keep_what_target_reads(table, &route, template.as_ref(), sources);
+        let destination = brokers::destination(reader, name, table)?;
+        keep_what_target_reads(
+            table,
+            &route,
+            template.as_ref(),
+            destination.as_ref(),
+            sources,
+        );
         let (transport, omnara) = TargetTable {
             reader,
             name,
@@ -54,7 +61,7 @@ pub fn targets(
             sources,
             source_tables: &file.sources,
         }
-        .transport()?;
+        .transport(destination)?;
         let retry = retry(reader, table)?;
         let concurrency = match transport {
             Transport::Push(_) => table.concurrency.map_or(32, |it| *it),
@@ -206,12 +213,14 @@ fn keep_what_target_reads(
     table: &file::Target,
     route: &Route,
     template: Option<&Template>,
+    destination: Option<&NameTemplate>,
     sources: &mut [Source],
 ) {
     let uses = [
         route.when.as_ref().map(Filter::metadata_use),
         route.ordering.as_ref().and_then(Ordering::metadata_use),
         template.map(Template::metadata_use),
+        destination.map(NameTemplate::metadata_use),
     ];
     for source in sources
         .iter_mut()

@@ -179,3 +179,24 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_broker_is_accepted_exactly_if_its_feature_is_built() {
+    for (kind, key, is_built) in [
+        ("amqp", "routing_key", cfg!(feature = "amqp")),
+        ("nats", "subject", cfg!(feature = "nats")),
+        ("redis", "stream", cfg!(feature = "redis")),
+    ] {
+        let text = format!(
+            "{}\n[targets.bus]\nkind = '{kind}'\nurl = '{kind}://127.0.0.1'\n{key} = 'events'",
+            valid()
+        );
+        match Config::parse(Path::new("hookhold.toml"), &text, &Overrides::default()) {
+            Ok(config) => assert!(is_built && config.lanes["bus"].target.kind() == kind),
+            Err(error) => assert!(
+                !is_built && error.to_string().contains(&format!("`--features {kind}`")),
+                "{error}"
+            ),
+        }
+    }
+}

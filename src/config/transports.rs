@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use http::{HeaderMap, HeaderValue};
 
+use super::brokers::BrokerTable;
 use super::file::{self, TargetKind};
 use super::reader::Reader;
 use super::values::At;
-use super::{omnara, secrets, sources, warnings};
+use super::{batch, omnara, secrets, sources, warnings};
 use crate::error::Error;
 use crate::model::{ao, is_credential_name};
 use crate::omnara::ready_call::ServedTools;
@@ -15,8 +16,10 @@ use crate::omnara::tool_calls::ToolCalls;
 use crate::route::Route;
 use crate::signature::{Key, Secret, SecretFormat};
 use crate::source::{Source, is_reserved_header};
-use crate::target::{AoSender, Forwarding, HttpTransport, ToolsSender, Transport, WebhookSender};
-use crate::template::Template;
+use crate::target::{
+    AoSender, ArraySender, Forwarding, HttpTransport, ToolsSender, Transport, WebhookSender,
+};
+use crate::template::{NameTemplate, Template};
 
 /// One target's table, and what has been read from the rest of the config.
 #[derive(Clone, Copy)]
@@ -32,9 +35,26 @@ pub struct TargetTable<'a> {
 
 impl TargetTable<'_> {
     /// For a tools target, it also returns the client that posts results.
-    pub fn transport(&self) -> Result<(Transport, Option<Arc<ToolCalls>>), Error> {
+    pub fn transport(
+        &self,
+        destination: Option<NameTemplate>,
+    ) -> Result<(Transport, Option<Arc<ToolCalls>>), Error> {
+        match (&self.table.batch, self.table.kind) {
+            (Some(batch), TargetKind::Http) => {
+                return Ok((Transport::Push(Box::new(self.array_sender(batch)?)), None));
+            }
+            (Some(_), _) => {
+                return Err(self.reader.error_at(
+                    self.name,
+                    "only a target of kind \"http\" can have `batch`: remove it",
+                ));
+            }
+            (None, _) => {}
+        }
+        if let Some(destination) = destination {
+            return Ok((self.broker(destination)?, None));
+        }
         Ok(match self.table.kind {
-            TargetKind::Http => (Transport::Push(Box::new(self.webhook_sender()?)), None),
             TargetKind::Ao => (Transport::Push(Box::new(self.ao_sender()?)), None),
             TargetKind::OmnaraTools => {
                 let sender = self.tools_sender()?;
@@ -46,7 +66,57 @@ impl TargetTable<'_> {
                 self.warn_about_signatures();
                 (Transport::Pull(self.forwarding(None)?), None)
             }
+            _ => (Transport::Push(Box::new(self.webhook_sender()?)), None),
         })
+    }
+
+    fn broker(&self, destination: NameTemplate) -> Result<Transport, Error> {
+        self.warn_about_signatures();
+        let (headers, _) = headers(self.reader, self.table)?;
+        let table = BrokerTable {
+            reader: self.reader,
+            name: self.name,
+            table: self.table,
+            destination,
+            forwarding: self.forwarding(None)?,
+            headers,
+        };
+        table.transport()
+    }
+
+    fn array_sender(&self, batch: &file::Batch) -> Result<ArraySender, Error> {
+        if self.table.forward_query == Some(true) {
+            return Err(self.reader.error_at(
+                self.name,
+                "a batch has many events in one request: remove `forward_query`",
+            ));
+        }
+        let forwarding = self.forwarding(None)?;
+        let keys = forwarding
+            .own_keys
+            .clone()
+            .or_else(|| self.keys_of_only_source());
+        if keys.is_none() {
+            self.reader.warn_at(self.name, format!(
+                "target \"{}\" gets unsigned requests, because no source's secret can sign a batch: give it `secrets`, or secrets = [] if it needs no signature",
+                **self.name
+            ));
+        }
+        Ok(ArraySender {
+            transport: http_transport(self.reader, self.name, self.table)?,
+            forwarding: forwarding.into(),
+            keys: keys.unwrap_or_default(),
+            limit: batch::limit(self.reader, batch)?,
+        })
+    }
+
+    /// One source's secret must not vouch for another's events.
+    fn keys_of_only_source(&self) -> Option<Vec<Key>> {
+        let [source] = Vec::from_iter(self.taken_sources())[..] else {
+            return None;
+        };
+        let keys = Vec::from_iter(source.shared_keys().cloned());
+        (source.kind.uses_standard_webhooks() && !keys.is_empty()).then_some(keys)
     }
 
     fn webhook_sender(&self) -> Result<WebhookSender, Error> {
@@ -197,8 +267,19 @@ pub fn http_transport(
         table.connection(),
         &format!("the url of target \"{}\"", **name),
     )?;
+    let (headers, secrets) = headers(reader, table)?;
+    Ok(HttpTransport {
+        redactions: [client.redactions(), secrets].concat(),
+        client,
+        headers,
+        timeout: reader.positive(&table.timeout, "timeout", 30)?,
+    })
+}
+
+/// The target's `headers`, and the secrets in them.
+fn headers(reader: &Reader, table: &file::Target) -> Result<(HeaderMap, Vec<String>), Error> {
     let mut headers = HeaderMap::new();
-    let mut redactions = client.redactions();
+    let mut redactions = Vec::new();
     for (header, written) in &table.headers {
         let parsed = reader.header_name(header)?;
         if is_reserved_header(parsed.as_str()) {
@@ -230,10 +311,5 @@ pub fn http_transport(
             .map(|(_, credential)| credential.to_owned());
         redactions.extend([text].into_iter().chain(credential));
     }
-    Ok(HttpTransport {
-        client,
-        headers,
-        timeout: reader.positive(&table.timeout, "timeout", 30)?,
-        redactions,
-    })
+    Ok((headers, redactions))
 }

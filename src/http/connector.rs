@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use rustls::ClientConfig;
 use tokio::net::UnixStream;
+use tokio::time::{Instant, timeout_at};
 
 use super::address::Address;
 use super::proxy::{self, Proxy};
@@ -38,7 +39,6 @@ pub enum Route {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Protocol {
     Http,
-    #[expect(dead_code)]
     Other,
 }
 
@@ -110,19 +110,26 @@ impl Connector {
 
     /// The error gives the cause, and the remedy if one is known.
     pub async fn connect(&self, server: &Address, timeout: Duration) -> Result<Connected, String> {
-        let connected = tokio::time::timeout(CONNECT_TIMEOUT.min(timeout), self.open(server)).await;
-        let connected = connected.unwrap_or_else(|_| {
-            Err(match &self.route {
-                Route::Proxy(proxy) => format!("timed out, going through {proxy}"),
-                _ => "timed out".into(),
-            })
-        });
-        connected.map_err(|cause| self.explain(server, &cause))
+        let deadline = Instant::now() + CONNECT_TIMEOUT.min(timeout);
+        let connected = async {
+            let stream =
+                timeout_at(deadline, self.open(server))
+                    .await
+                    .map_err(|_| match &self.route {
+                        Route::Proxy(proxy) => format!("timed out, going through {proxy}"),
+                        _ => "timed out".into(),
+                    })??;
+            let secured = timeout_at(deadline, self.secure(server, stream)).await;
+            secured.map_err(|_| tls::HANDSHAKE_TIMED_OUT)?
+        };
+        connected
+            .await
+            .map_err(|cause| self.explain(server, &cause))
     }
 
-    async fn open(&self, server: &Address) -> Result<Connected, String> {
+    async fn open(&self, server: &Address) -> Result<Stream, String> {
         let proxy_tls = self.proxy_tls.as_ref();
-        let stream = match (&self.route, self.forwarding_proxy(server)) {
+        Ok(match (&self.route, self.forwarding_proxy(server)) {
             (_, Some(proxy)) => proxy.connect(proxy_tls).await?,
             (Route::Proxy(proxy), None) => proxy.tunnel(server, proxy_tls).await?,
             (Route::Socket(path), None) => match UnixStream::connect(path).await {
@@ -130,7 +137,10 @@ impl Connector {
                 Err(error) => return Err(format!("the socket {}: {error}", path.display())),
             },
             (Route::Unset | Route::Direct, None) => server.connect().await?,
-        };
+        })
+    }
+
+    async fn secure(&self, server: &Address, stream: Stream) -> Result<Connected, String> {
         if !server.uses_tls {
             return Ok(Connected {
                 stream,

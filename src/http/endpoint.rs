@@ -26,6 +26,17 @@ impl Endpoint {
     /// The error completes "the URL …", and never quotes it.
     pub fn new(text: &str) -> Result<Self, String> {
         let example = "write it like http://127.0.0.1:3000/webhooks";
+        let broker = match text.split_once("://").unwrap_or_default().0 {
+            "redis" | "rediss" => Some("redis"),
+            "nats" | "tls" => Some("nats"),
+            "amqp" | "amqps" => Some("amqp"),
+            _ => None,
+        };
+        if let Some(kind) = broker {
+            return Err(format!(
+                "is a broker's, which needs a target with kind = \"{kind}\""
+            ));
+        }
         if text.starts_with("unix:") || text.starts_with("http+unix:") {
             return Err("names a Unix socket: write it like http://localhost/webhooks, and put the socket's path in `socket`".into());
         }

@@ -15,6 +15,7 @@ use x509_cert::der::{Decode, Encode};
 
 use super::trust::Verifier;
 
+pub(super) const HANDSHAKE_TIMED_OUT: &str = "timed out in the TLS handshake";
 const HTTP_PROTOCOLS: [&[u8]; 2] = [b"h2", b"http/1.1"];
 
 #[allow(
@@ -143,7 +144,7 @@ pub fn explain(cause: &str, plain_scheme: &str) -> String {
         return format!(
             "this port does not speak TLS. Use {plain_scheme}, or the server's TLS port ({cause})"
         );
-    } else if has(&["handshake eof"]) {
+    } else if has(&["handshake eof", HANDSHAKE_TIMED_OUT]) {
         &format!("If this port does not speak TLS, use {plain_scheme}")
     } else if is_refusal_of_client(cause) {
         "The server needs a client certificate that it trusts: check `client_cert`"

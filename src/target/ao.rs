@@ -7,9 +7,10 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue};
 
 use super::ao_record::record;
+use super::batch::{count_that_fit, refuses_content, split_or_fail};
 use super::sender::{BatchLimit, Connection, Sender};
 use super::transport::{BodyLimit, Exchange, HttpTransport};
-use crate::model::{AttemptResult, Delivery, GiveUp, Outcome, SendResult, ao};
+use crate::model::{AttemptResult, Delivery, Outcome, SendResult, ao};
 use crate::signature::{self, Key, Message};
 use crate::time::{Clock, Timestamp};
 use crate::{json, text};
@@ -38,6 +39,7 @@ impl Sender for AoSender {
         BatchLimit {
             count: ao::MAX_RECORDS,
             bytes: ao::MAX_BODY,
+            max_wait: None,
         }
     }
 
@@ -66,15 +68,17 @@ impl AoSender {
         connection: Connection,
         clock: &Clock,
     ) -> SendResult {
-        let records = records_that_fit(
-            deliveries
-                .iter()
-                .map(|it| record(it, self.scopes_record_ids)),
-        );
-        if records.is_empty() {
+        let mut records = Vec::new();
+        // A record is larger than its event, so fewer may fit than the lane expects.
+        let lengths = deliveries
+            .iter()
+            .map(|it| records.push_mut(record(it, self.scopes_record_ids)).len());
+        let count = count_that_fit(lengths, ao::MAX_RECORD_BYTES);
+        if count == 0 {
             return SendResult::default();
         }
-        let unsent = deliveries.split_off(records.len());
+        records.truncate(count);
+        let unsent = deliveries.split_off(count);
         let body = ao::envelope(records.iter().map(String::as_str));
         let headers = self.headers(&body, clock.timestamp());
         let uri = self.transport.uri().clone();
@@ -96,10 +100,6 @@ impl AoSender {
             .await;
 
         let (outcome, remedy) = match attempt.status {
-            Some(400 | 413 | 422) if deliveries.len() > 1 => {
-                (Outcome::BatchRejected, ". The batch is split and resent")
-            }
-            Some(400 | 413 | 422) => (Outcome::PermanentFailure(GiveUp::Permanent), ""),
             Some(401) => (
                 Outcome::Denied,
                 ". Check this target's secret, and this machine's clock",
@@ -120,8 +120,12 @@ impl AoSender {
                 explanation(&self.transport.redact(&body)).unwrap_or_default()
             );
         }
+        let result = match refuses_content(&attempt) {
+            true => split_or_fail(deliveries, attempt),
+            false => AttemptResult::of_batch(deliveries, attempt, outcome),
+        };
         SendResult {
-            results: vec![AttemptResult::of_batch(deliveries, attempt, outcome)],
+            results: vec![result],
             unsent,
         }
     }
@@ -136,20 +140,6 @@ impl AoSender {
         signature::ao::SCHEME.sign([&self.key], message, now, &mut headers);
         headers
     }
-}
-
-/// The first records, as many as fit into one request. A record is larger than its event.
-fn records_that_fit(all: impl Iterator<Item = String>) -> Vec<String> {
-    let mut records = Vec::new();
-    let mut bytes = 0;
-    for record in all {
-        bytes += record.len() + usize::from(!records.is_empty());
-        if bytes > ao::MAX_RECORD_BYTES && !records.is_empty() {
-            break;
-        }
-        records.push(record);
-    }
-    records
 }
 
 /// The code and the message of AO's error response.

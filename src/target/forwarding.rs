@@ -55,6 +55,27 @@ impl Forwarding {
             .unwrap_or_else(|_| Err("the `body` template stopped before its end".into()))
     }
 
+    /// Calls `build` for each delivery on one blocking thread, for work that renders templates or parses bodies.
+    pub async fn build_all<T: Send + 'static>(
+        &self,
+        deliveries: &[Delivery],
+        mut build: impl FnMut(&Delivery) -> Result<T, String> + Send + 'static,
+    ) -> Vec<Result<T, String>> {
+        let permit = match &self.template {
+            Some(template) => template.turn().await,
+            None => None,
+        };
+        let owned = deliveries.to_vec();
+        let building = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            owned.iter().map(&mut build).collect()
+        });
+        let stopped = |_| Err("building the request stopped before its end".into());
+        building
+            .await
+            .unwrap_or_else(|_| deliveries.iter().map(stopped).collect())
+    }
+
     /// The same as [`Self::body`], on the caller's thread.
     pub fn preview(&self, stored: &StoredEvent) -> Result<Bytes, String> {
         self.template.as_ref().map_or_else(

@@ -6,8 +6,11 @@
 
 mod ao;
 mod ao_record;
+mod batch;
+pub mod broker;
 mod configured;
 mod forwarding;
+mod json_array;
 mod pull;
 mod sender;
 mod tools;
@@ -17,6 +20,7 @@ mod webhook;
 pub use ao::AoSender;
 pub use configured::{Target, Transport};
 pub use forwarding::Forwarding;
+pub use json_array::ArraySender;
 pub use pull::PulledRequest;
 pub use sender::{BatchLimit, Connection};
 pub use tools::ToolsSender;

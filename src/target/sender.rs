@@ -1,5 +1,7 @@
 //! What each kind of target implements.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
@@ -8,17 +10,20 @@ use crate::time::Clock;
 
 pub use crate::http::client::Connection;
 
-/// How much one request can carry. The last delivery that is added may exceed `bytes`.
+/// How much one request can carry. A single delivery may exceed `bytes`.
 #[derive(Clone, Copy, Debug)]
 pub struct BatchLimit {
     pub count: usize,
     pub bytes: usize,
+    /// How long a delivery waits for others to fill its request. `None` waits until no request is in flight.
+    pub max_wait: Option<Duration>,
 }
 
 impl BatchLimit {
     pub const ONE: Self = Self {
         count: 1,
         bytes: usize::MAX,
+        max_wait: None,
     };
 }
 

@@ -167,15 +167,19 @@ impl HttpTransport {
     }
 
     pub fn redact(&self, bytes: &[u8]) -> String {
-        let secrets = self
-            .redactions
-            .iter()
-            .filter(|it| it.len() >= SHORTEST_REDACTION && !bytes.is_empty());
-        secrets.fold(
-            String::from_utf8_lossy(bytes).into_owned(),
-            |text, secret| text.replace(secret, "[hidden]"),
-        )
+        redact(&self.redactions, bytes)
     }
+}
+
+/// The bytes as text, with these secrets hidden.
+pub fn redact(secrets: &[String], bytes: &[u8]) -> String {
+    let secrets = secrets
+        .iter()
+        .filter(|it| it.len() >= SHORTEST_REDACTION && !bytes.is_empty());
+    secrets.fold(
+        String::from_utf8_lossy(bytes).into_owned(),
+        |text, secret| text.replace(secret, "[hidden]"),
+    )
 }
 
 fn failed(failure: &Failure) -> Exchange {

@@ -1,10 +1,11 @@
-//! Evaluates a target's `when` filter, `order_by` expression and `body` template, all written in minijinja.
+//! Evaluates a target's `when` filter, `order_by` expression and templates, all written in minijinja.
 //!
 //! The operator writes the template but the sender chooses the data. Each run therefore has a limit on its work
 //! and memory, and a printed value can never become JSON structure.
 
 mod fields;
 mod lint;
+mod name;
 mod numbers;
 mod parse;
 mod printing;
@@ -12,4 +13,5 @@ mod program;
 
 pub use fields::{ATTRIBUTES, Fields};
 pub use lint::MetadataUse;
+pub use name::NameTemplate;
 pub use program::{Filter, KeyExpression, Template};

@@ -1,4 +1,4 @@
-//! Compiles and runs the three kinds of program that a target can have, and explains their errors.
+//! Compiles and runs a target's programs, and explains their errors.
 
 use std::sync::Arc;
 
@@ -19,25 +19,36 @@ const MAX_CONCURRENT_RENDERS: usize = 2;
 const NAME: &str = "program";
 
 #[derive(Debug)]
-struct Program {
+pub(super) struct Program {
     environment: Environment<'static>,
     source: String,
     functions: Arc<[String]>,
-    metadata_use: MetadataUse,
+    pub metadata_use: MetadataUse,
 }
 
 impl Program {
     fn new(source: String, undefined: UndefinedBehavior) -> Result<Self, String> {
+        Self::printing_with(source, |environment| {
+            environment.set_undefined_behavior(undefined);
+            printing::install(environment, Default::default());
+        })
+    }
+
+    /// `install` sets up how values are printed.
+    pub fn printing_with(
+        source: String,
+        install: impl FnOnce(&mut Environment),
+    ) -> Result<Self, String> {
         let mut environment = Environment::new();
-        environment.set_undefined_behavior(undefined);
         environment.set_recursion_limit(50);
+        environment.set_fuel(Some(MIN_FUEL));
         // Debug output would quote the body in errors, and errors are logged.
         environment.set_debug(false);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
 
         environment.add_filter("safe", |value: minijinja::Value| value);
 
-        printing::install(&mut environment, Default::default());
+        install(&mut environment);
         environment
             .add_template_owned(NAME, source.clone())
             .map_err(|error| explain(&error, &source))?;
@@ -66,6 +77,13 @@ impl Program {
         let (output, spans) = rendered.map_err(|error| explain(&error, &self.source))?;
         printing::check_outside_strings(&output, &spans)?;
         Ok(output)
+    }
+
+    /// Runs a program whose output is not JSON, and is too short to need fuel for the body's size.
+    pub fn run_as_text(&self, fields: &Fields) -> Result<String, String> {
+        let template = self.environment.get_template(NAME);
+        let rendered = template.and_then(|it| it.render(fields.root(self.functions.clone(), true)));
+        rendered.map_err(|error| explain(&error, &self.source))
     }
 }
 

@@ -10,6 +10,9 @@ mod admin_tls;
 mod ao_source;
 mod ao_target;
 mod backfill;
+mod batches;
+#[cfg(all(feature = "amqp", feature = "nats", feature = "redis"))]
+mod brokers;
 mod browser;
 mod cancel;
 mod cli;

@@ -8,6 +8,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use crate::model::{Delivery, EventId, OrderKey};
 use crate::store::Limit;
 use crate::target::{BatchLimit, Connection};
+use crate::time::Timestamp;
 
 /// Each of the two queues takes no further delivery once it has this many, or this many bytes.
 const MOST_READY: usize = 1024;
@@ -164,17 +165,33 @@ impl PrefetchBuffer {
             || self.urgent.bytes + self.other.bytes >= limit.bytes
     }
 
+    fn first_of_each_queue(&self) -> impl Iterator<Item = &Delivery> {
+        [&self.urgent, &self.other]
+            .into_iter()
+            .filter_map(|queue| queue.deliveries.front())
+    }
+
+    /// When the deliveries that are next to be sent became due.
+    pub fn due_since(&self) -> Option<Timestamp> {
+        let due_at = |it: &Delivery| it.queued_at().max(it.backoff.retry_at);
+        self.first_of_each_queue().map(due_at).min()
+    }
+
     /// Takes the deliveries for the next request.
     pub fn take_group(&mut self, limit: BatchLimit) -> Group {
         let group = self.resends.pop_front().unwrap_or_else(|| {
             let mut deliveries = Vec::new();
-            let mut bytes = 0;
-            while deliveries.len() < limit.count
-                && bytes < limit.bytes
-                && let Some(delivery) = self.urgent.pop().or_else(|| self.other.pop())
-            {
-                bytes += delivery.bytes();
-                deliveries.push(delivery);
+            // A request has a bracket or a comma on each side of each body.
+            let mut bytes = 1;
+            while deliveries.len() < limit.count {
+                let Some(length) = self.first_of_each_queue().next().map(Delivery::bytes) else {
+                    break;
+                };
+                bytes += length + 1;
+                if bytes > limit.bytes && !deliveries.is_empty() {
+                    break;
+                }
+                deliveries.extend(self.urgent.pop().or_else(|| self.other.pop()));
             }
             Group {
                 deliveries,

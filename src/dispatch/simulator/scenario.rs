@@ -86,6 +86,12 @@ impl Config {
             batch: BatchLimit {
                 count: self.batch,
                 bytes: usize::MAX,
+                // A reload changes the concurrency, and so also switches between the ways of waiting.
+                max_wait: match self.concurrency {
+                    2 => Some(Duration::ZERO),
+                    4 => Some(Duration::from_millis(50)),
+                    _ => None,
+                },
             },
             order_rule: self.route().order_rule(),
         }

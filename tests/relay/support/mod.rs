@@ -1,6 +1,8 @@
 //! The helpers that the tests share: a relay under test, a sender and a receiver.
 
 pub mod ao;
+#[cfg(all(feature = "amqp", feature = "nats", feature = "redis"))]
+pub mod broker;
 pub mod http;
 pub mod https;
 pub mod listener;

@@ -41,10 +41,11 @@ impl Server {
         std::fs::write(self.dir().join(file), text).unwrap();
     }
 
-    /// A command that runs in the server's directory. Debian installs some servers outside a user's PATH.
+    /// A command that runs in the server's directory. Debian installs some servers outside a user's PATH, and
+    /// the `rabbitmq-server` that it puts there would use the system's own data.
     pub fn command(&self, program: &str, args: &[&str]) -> Command {
         let path = format!(
-            "{}:/usr/lib/rabbitmq/bin:/usr/sbin",
+            "/usr/lib/rabbitmq/bin:{}:/usr/sbin",
             std::env::var("PATH").unwrap()
         );
         let mut command = Command::new(program);
@@ -81,11 +82,16 @@ impl Server {
             assert!(child.try_wait().unwrap().is_none(), "{command:?} exited");
             // RabbitMQ takes long to start on a busy machine.
             assert!(
-                started.elapsed() < 3 * super::TEST_TIMEOUT,
+                started.elapsed() < Duration::from_mins(3),
                 "{command:?} does not listen"
             );
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
+    }
+
+    #[allow(dead_code, reason = "only the tests of brokers use it")]
+    pub fn signal(&self, signal: Signal) {
+        kill_process_group(Pid::from_child(self.child.as_ref().unwrap()), signal).unwrap();
     }
 
     /// Ends the program as `kill -9` does.

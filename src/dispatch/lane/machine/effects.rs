@@ -12,7 +12,7 @@ use crate::store::{FetchMode, FetchRequest, LaneTask};
 use crate::time::Uptime;
 
 const MOST_BYTES_IN_FLIGHT: usize = 64 << 20;
-/// How many deliveries a fetch reads, unless the target takes more in one request.
+/// How many deliveries a fetch reads. It is rounded up to whole requests.
 const READ_AHEAD: usize = 256;
 const CHECK_LEASE_EVERY: Duration = Duration::from_millis(250);
 /// How long a lane that is stopping waits for its last writes.
@@ -109,9 +109,15 @@ impl Lane {
             && self.in_flight.len() < window
             && self.bytes_in_flight < MOST_BYTES_IN_FLIGHT
             && self.completer.has_capacity(batch.count)
-            // A batch that is not full waits for the request before it, and gathers more meanwhile.
-            && (is_probe || self.in_flight.is_empty() || self.prefetch.fills(batch))
         {
+            // A batch that is not full waits, and gathers more meanwhile.
+            if !is_probe && !self.prefetch.fills(batch) {
+                match batch.max_wait.map(|wait| self.batch_deadline(now, wait)) {
+                    None if !self.in_flight.is_empty() => return None,
+                    Some(deadline) if deadline > now.uptime => return Some(deadline),
+                    _ => {}
+                }
+            }
             if let Some(until) = self.breaker.retry_after_until(now.uptime) {
                 return Some(until);
             }
@@ -122,6 +128,7 @@ impl Lane {
                 return Some(next_slot);
             }
             let group = self.prefetch.take_group(batch);
+            self.batch_due_at = None;
             self.last_request.0 += 1;
             self.bytes_in_flight += group.deliveries.iter().map(Delivery::bytes).sum::<usize>();
             let sent = InFlight {
@@ -137,6 +144,18 @@ impl Lane {
             });
         }
         None
+    }
+
+    /// The wait counts from when the first delivery became due, so a backlog does not wait at all. The deadline
+    /// never moves later, even if the wall clock is set back.
+    fn batch_deadline(&mut self, now: Now, max_wait: Duration) -> Uptime {
+        let waited = now
+            .wall
+            .since(self.prefetch.due_since().unwrap_or(now.wall));
+        let deadline = now.uptime + max_wait.saturating_sub(waited);
+        *self
+            .batch_due_at
+            .insert(self.batch_due_at.map_or(deadline, |at| at.min(deadline)))
     }
 
     /// An unreachable target is probed with a bare connection, so that no body is read until it can be sent.
@@ -185,7 +204,7 @@ impl Lane {
             (Mode::Flowing, _) => {
                 let [urgent, other] = self
                     .prefetch
-                    .fetch_limits(READ_AHEAD.max(self.policy.batch.count));
+                    .fetch_limits(READ_AHEAD.next_multiple_of(self.policy.batch.count));
                 let useful = if immediate {
                     urgent.count > 0
                 } else {

@@ -54,6 +54,8 @@ pub struct Lane {
     pub(super) rate_limiter: RateLimiter,
     pub(super) in_flight: BTreeMap<RequestId, InFlight>,
     pub(super) bytes_in_flight: usize,
+    /// When a batch that is not full must be sent.
+    pub(super) batch_due_at: Option<Uptime>,
     pub(super) last_request: RequestId,
     pub(super) connects_in_flight: usize,
     /// While the target is unreachable: whether it has a delivery that is worth connecting for.
@@ -76,6 +78,7 @@ impl Lane {
             rate_limiter: RateLimiter::default(),
             in_flight: BTreeMap::new(),
             bytes_in_flight: 0,
+            batch_due_at: None,
             last_request: RequestId::default(),
             connects_in_flight: 0,
             has_work: false,

@@ -1,0 +1,38 @@
+//! What the kinds of target that send many events in one request share: filling a request, and splitting one
+//! that is refused.
+
+use crate::model::{Attempt, AttemptResult, Delivery, GiveUp, Outcome};
+
+/// How many of the first items fit into `limit` bytes, with a comma between each two. The first always does.
+pub fn count_that_fit(lengths: impl IntoIterator<Item = usize>, limit: usize) -> usize {
+    let mut bytes = 0;
+    let fits = |&(index, length): &(usize, usize)| {
+        bytes += length + usize::from(index > 0);
+        index == 0 || bytes <= limit
+    };
+    lengths.into_iter().enumerate().take_while(fits).count()
+}
+
+/// Whether this status says that something in the request's body can never be accepted.
+pub fn refuses_content(attempt: &Attempt) -> bool {
+    matches!(attempt.status, Some(400 | 413 | 422))
+}
+
+/// The result of a request that one of its events may have caused to fail.
+///
+/// The target does not say which event that is. The lane therefore resends each half of the batch at once, until
+/// the event is alone, and no other event is charged with a failure.
+pub fn split_or_fail(deliveries: Vec<Delivery>, mut attempt: Attempt) -> AttemptResult {
+    let outcome = if deliveries.len() > 1 {
+        attempt
+            .error
+            .get_or_insert_default()
+            .push_str(". The batch is split and resent");
+        Outcome::BatchRejected
+    } else if refuses_content(&attempt) {
+        Outcome::PermanentFailure(GiveUp::Permanent)
+    } else {
+        Outcome::Rejected
+    };
+    AttemptResult::of_batch(deliveries, attempt, outcome)
+}

@@ -1,0 +1,313 @@
+//! The `nats` kind of target, which publishes each event to JetStream and waits for the stream's acknowledgement.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_nats::client::RequestErrorKind;
+use async_nats::{
+    Client, ConnectErrorKind, ConnectOptions, Event, HeaderMap, HeaderName, HeaderValue,
+    ServerError,
+};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use serde::Deserialize;
+use serde_json::json;
+use tokio::sync::broadcast;
+use tokio_util::sync::CancellationToken;
+
+use super::protocol::{Broker, Confirmation, Failure, Message};
+use super::url::{BrokerUrl, Scheme};
+use crate::http::connector::Options;
+use crate::http::tls;
+use crate::text;
+
+/// NATS sends no reply for a subject that is forbidden, or that has only ordinary subscribers. After this long
+/// without one, the relay looks for the reason.
+const DIAGNOSE_AFTER: Duration = Duration::from_secs(1);
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+/// JetStream's error codes for a message, and for headers, that are too large.
+const MESSAGE_TOO_LARGE: u64 = 10054;
+const HEADERS_TOO_LARGE: u64 = 10097;
+
+pub struct Nats {
+    /// The target's name.
+    target: Arc<str>,
+    server: String,
+    options: ConnectOptions,
+}
+
+pub struct Connection {
+    client: Client,
+    closed: CancellationToken,
+    /// The errors that the server sends on its own, and not as replies.
+    errors: broadcast::Sender<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Reply {
+    Refused {
+        error: ApiError,
+    },
+    Stored {
+        stream: String,
+        seq: u64,
+        #[serde(default)]
+        duplicate: bool,
+    },
+}
+
+#[derive(Deserialize)]
+struct ApiError {
+    code: u16,
+    #[serde(default)]
+    err_code: u64,
+    #[serde(default)]
+    description: String,
+}
+
+impl Nats {
+    /// `credentials` is the text of a `.creds` file, or an NKey seed.
+    pub fn new(
+        target: Arc<str>,
+        url: &BrokerUrl,
+        connection: &Options,
+        credentials: Option<&str>,
+    ) -> Result<Self, String> {
+        // The lane decides when to connect again. The library's smallest limit is one try.
+        let mut options = ConnectOptions::new()
+            .name(format!("hookhold {target}"))
+            .max_reconnects(1)
+            .ignore_discovered_servers()
+            .ping_interval(PING_INTERVAL)
+            .request_timeout(None);
+        if url.address.uses_tls {
+            options = options
+                .require_tls(true)
+                .tls_client_config(connection.tls()?);
+        }
+        options = match (url.user.clone(), url.password.clone()) {
+            (Some(user), Some(password)) => options.user_and_password(user, password),
+            (Some(token), None) | (None, Some(token)) => options.token(token),
+            (None, None) => options,
+        };
+        options = match credentials {
+            None => options,
+            Some(seed) if seed.starts_with("SU") => options.nkey(seed.into()),
+            // The parser needs the final line break, which the config's reader removes.
+            Some(file) => options.credentials(&format!("{file}\n")).map_err(|_| {
+                "`credentials` is neither the text of a .creds file nor an NKey seed: write it like \"file:relay.creds\""
+            })?,
+        };
+        Ok(Self {
+            target,
+            server: format!("nats://{}", url.address),
+            options,
+        })
+    }
+
+    /// JetStream drops a message whose id it has seen, which removes the copies that a retry can make. A replay
+    /// is meant to be a new message, and so is the same event from another target.
+    fn message_id(&self, message: &Message) -> String {
+        let delivery = &message.delivery;
+        format!(
+            "{}:{}:{}",
+            delivery.stored.public_id, self.target, delivery.generation
+        )
+    }
+
+    fn headers(&self, message: &Message) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        // Headers with this prefix are instructions to the server, such as to purge the stream.
+        for (name, value) in message
+            .headers
+            .iter()
+            .filter(|(name, _)| !name.as_str().starts_with("nats-"))
+        {
+            if let Ok(name) = name.as_str().parse::<HeaderName>() {
+                headers.append(
+                    name,
+                    HeaderValue::from_lossy(&String::from_utf8_lossy(value.as_bytes())),
+                );
+            }
+        }
+        headers.insert(
+            async_nats::header::NATS_MESSAGE_ID,
+            HeaderValue::from_lossy(&self.message_id(message)),
+        );
+        headers
+    }
+
+    async fn store(&self, client: &Client, message: &Message) -> Confirmation {
+        let subject = &message.destination;
+        let reply = client.request_with_headers(
+            subject.clone(),
+            self.headers(message),
+            message.body.clone(),
+        );
+        let reply = reply.await.map_err(|error| match error.kind() {
+            RequestErrorKind::NoResponders => no_stream(subject),
+            RequestErrorKind::MaxPayloadExceeded => {
+                Failure::too_large(message, &format!("max_payload = {}", client.max_payload()))
+            }
+            RequestErrorKind::InvalidSubject => Failure::rejected(format!(
+                "\"{subject}\" is not a valid subject: correct `subject`"
+            )),
+            _ => Failure::connection_closed(&error.to_string()),
+        })?;
+        match serde_json::from_slice(&reply.payload) {
+            Ok(Reply::Stored {
+                stream,
+                seq,
+                duplicate,
+            }) => Ok(Some(format!(
+                "{stream} {seq}{}",
+                if duplicate { ", stored earlier" } else { "" }
+            ))),
+            Ok(Reply::Refused { error }) => {
+                let cause = format!(
+                    "JetStream refused the message for \"{subject}\": {}",
+                    error.description
+                );
+                Err(match (error.err_code, error.code) {
+                    (MESSAGE_TOO_LARGE, _) => {
+                        Failure::too_large(message, "the stream's max_msg_size")
+                    }
+                    (HEADERS_TOO_LARGE, _) => Failure::too_large(message, "64 KiB of headers"),
+                    (_, 500..) => Failure::unavailable(cause),
+                    _ => Failure::rejected(cause),
+                })
+            }
+            Err(_) => Err(Failure::rejected(format!(
+                "a subscriber, and not a stream, answered on the subject \"{subject}\": use a subject that only a stream answers"
+            ))),
+        }
+    }
+}
+
+fn no_stream(subject: &str) -> Failure {
+    Failure::rejected(format!(
+        "no stream takes the subject \"{subject}\": create one, or add the subject to one"
+    ))
+}
+
+impl Connection {
+    /// Returns why a message to this subject will get no reply. It never returns if it finds no reason.
+    async fn diagnose(&self, subject: &str) -> Failure {
+        let mut errors = self.errors.subscribe();
+        tokio::time::sleep(DIAGNOSE_AFTER).await;
+        let quoted = format!("\"{}\"", subject.to_ascii_lowercase());
+        while !errors.is_empty() {
+            if let Ok(error) = errors.try_recv()
+                && (error.contains(&quoted) || error.contains("for subscription"))
+            {
+                return Failure::rejected(format!(
+                    "NATS reports a {error}. Let the user publish to the subject, and subscribe to _INBOX.>"
+                ));
+            }
+        }
+        let question = json!({ "subject": subject }).to_string();
+        if let Ok(reply) = self
+            .client
+            .request("$JS.API.STREAM.NAMES", question.into())
+            .await
+            && let Ok(names) = serde_json::from_slice::<serde_json::Value>(&reply.payload)
+            && names["total"] == 0
+            && names["error"].is_null()
+        {
+            return no_stream(subject);
+        }
+        std::future::pending().await
+    }
+}
+
+impl Broker for Nats {
+    const KIND: &'static str = "nats";
+    const SCHEMES: [Scheme; 2] = [
+        Scheme {
+            name: "nats",
+            default_port: 4222,
+            uses_tls: false,
+        },
+        Scheme {
+            name: "tls",
+            default_port: 4222,
+            uses_tls: true,
+        },
+    ];
+    type Connection = Connection;
+
+    async fn connect(&self) -> Result<Connection, String> {
+        let closed = CancellationToken::new();
+        let errors = broadcast::Sender::new(256);
+        let on_event = {
+            let closed = closed.clone();
+            let errors = errors.clone();
+            move |event| {
+                match event {
+                    Event::Disconnected | Event::Closed => closed.cancel(),
+                    Event::ServerError(ServerError::Other(error)) => {
+                        _ = errors.send(error.to_ascii_lowercase())
+                    }
+                    _ => {}
+                }
+                std::future::ready(())
+            }
+        };
+        let connected = self
+            .options
+            .clone()
+            .event_callback(on_event)
+            .connect(&self.server)
+            .await;
+        let client = connected.map_err(|error| {
+            let cause = text::causes(&error);
+            match error.kind() {
+                ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
+                    format!("{cause}. Check the user name and the password in the URL, or `credentials`")
+                }
+                _ if cause.contains("does not offer it") => "the server does not offer TLS. Use nats://, and remove `ca_file` and `client_cert`".into(),
+                _ => tls::explain(&cause, "nats://"),
+            }
+        })?;
+        Ok(Connection {
+            client,
+            closed,
+            errors,
+        })
+    }
+
+    fn is_open(connection: &Connection) -> bool {
+        !connection.closed.is_cancelled()
+    }
+
+    async fn publish(
+        &self,
+        connection: &Connection,
+        messages: &[Message],
+        results: &mut [Option<Confirmation>],
+    ) {
+        let all = messages
+            .iter()
+            .zip(results.iter_mut())
+            .map(|(message, result)| async move {
+                *result = Some(tokio::select! {
+                    // The diagnosis must be listening for errors before the message is sent.
+                    biased;
+                    failure = connection.diagnose(&message.destination) => Err(failure),
+                    confirmation = self.store(&connection.client, message) => confirmation,
+                });
+            });
+        // If tokio made one message yield before it was queued, the next would overtake it.
+        let all = tokio::task::unconstrained(FuturesUnordered::from_iter(all).count());
+        if connection.closed.run_until_cancelled(all).await.is_none() {
+            for result in results {
+                result.get_or_insert_with(|| Err(Failure::connection_closed("NATS disconnected")));
+            }
+        }
+    }
+
+    fn on_timeout(_: &Connection) -> &'static str {
+        "Check that a stream takes the subject, and that the user may publish to it and subscribe to _INBOX.>"
+    }
+}

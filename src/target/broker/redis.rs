@@ -1,0 +1,256 @@
+//! The `redis` kind of target, which appends each event to a stream with `XADD`.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use redis::aio::MultiplexedConnection;
+use redis::{AsyncConnectionConfig, RedisConnectionInfo, RedisError, Value};
+use serde::Serializer;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::protocol::{Broker, Confirmation, Failure, Message};
+use super::url::{BrokerUrl, Scheme};
+use crate::http::Address;
+use crate::http::connector::{CONNECT_TIMEOUT, Connector, Options, Protocol};
+
+/// Redis closes a connection that exceeds a size limit, and no limit can be under 1 MiB. A body over this size
+/// therefore gets a connection of its own.
+const LARGEST_SHARED_BODY: usize = 900 << 10;
+const SIZE_LIMITS: [&str; 2] = ["proto-max-bulk-len", "client-query-buffer-limit"];
+const CREDENTIALS: &str =
+    "Check the user name and the password in the URL, as in redis://:password@host";
+
+pub struct Redis {
+    address: Address,
+    connector: Connector,
+    login: RedisConnectionInfo,
+    creates_stream: bool,
+}
+
+pub struct Connection {
+    commands: MultiplexedConnection,
+    driver: AbortOnDropHandle<()>,
+    is_retired: AtomicBool,
+}
+
+impl Redis {
+    pub fn new(url: &BrokerUrl, options: Options, creates_stream: bool) -> Result<Self, String> {
+        let database = match url.url.path().trim_matches('/') {
+            "" => Ok(0),
+            number => number.parse::<u32>(),
+        };
+        let (Ok(database), None) = (database, url.url.query()) else {
+            return Err("after its host, a Redis URL can have only a database's number, as in redis://host/0".into());
+        };
+        let mut login = RedisConnectionInfo::default()
+            .set_db(database.into())
+            .set_skip_set_lib_name();
+        // As for redis-cli, credentials with no colon are a password.
+        login = match (&url.user, &url.password) {
+            (Some(user), Some(password)) => login.set_username(user).set_password(password),
+            (Some(password), None) | (None, Some(password)) => login.set_password(password),
+            (None, None) => login,
+        };
+        Ok(Self {
+            address: url.address.clone(),
+            connector: Connector::new(options, Protocol::Other, url.address.uses_tls)?,
+            login,
+            creates_stream,
+        })
+    }
+
+    async fn append(
+        &self,
+        connection: &Connection,
+        messages: &[Message],
+        results: &mut [Option<Confirmation>],
+    ) {
+        let mut pipeline = redis::Pipeline::with_capacity(messages.len());
+        for message in messages {
+            let stored = &message.delivery.stored;
+            let mut headers = Vec::with_capacity(512);
+            let _ = serde_json::Serializer::new(&mut headers).collect_map(message.joined_headers());
+            pipeline
+                .cmd("XADD")
+                .arg(&message.destination)
+                .arg((!self.creates_stream).then_some("NOMKSTREAM"))
+                .arg("*")
+                .arg(("id", &stored.public_id))
+                .arg(("webhook_id", message.delivery.webhook_id()))
+                .arg(("source", &*stored.event.source))
+                .arg(("type", &stored.event.event_type))
+                .arg(("headers", &*headers))
+                .arg(("body", &*message.body));
+        }
+        let mut commands = connection.commands.clone();
+        match commands
+            .send_packed_commands(&pipeline, 0, messages.len())
+            .await
+        {
+            Ok(replies) => {
+                for ((message, reply), result) in messages.iter().zip(replies).zip(results) {
+                    *result = Some(connection.interpret(message, reply));
+                }
+            }
+            Err(error) => {
+                connection.retire();
+                results.fill(Some(Err(Failure::connection_closed(&error.to_string()))));
+            }
+        }
+    }
+
+    async fn append_large(
+        &self,
+        message: &[Message; 1],
+        result: &mut [Option<Confirmation>],
+    ) -> Result<(), Failure> {
+        let connection = self.connect().await.map_err(Failure::unavailable)?;
+        // Redis enforces the second limit without saying so. Hosted services may not allow this question.
+        for name in SIZE_LIMITS {
+            let mut command = redis::cmd("CONFIG");
+            let mut commands = connection.commands.clone();
+            let settings = command
+                .arg("GET")
+                .arg(name)
+                .query_async(&mut commands)
+                .await;
+            let settings: HashMap<String, usize> = settings.unwrap_or_default();
+            if let Some(limit) = settings
+                .get(name)
+                .filter(|&&limit| message[0].body.len() + "\r\n".len() > limit)
+            {
+                return Err(Failure::too_large(
+                    &message[0],
+                    &format!("{name} = {limit}"),
+                ));
+            }
+        }
+        self.append(&connection, message, result).await;
+        Ok(())
+    }
+
+    fn explain(&self, error: &RedisError) -> String {
+        let cause = crate::http::tls::explain(&error.to_string(), "redis://");
+        let is_login = error.kind() == redis::ErrorKind::AuthenticationFailed
+            || matches!(error.code(), Some("NOAUTH" | "WRONGPASS"));
+        if is_login {
+            format!("{cause}. {CREDENTIALS}")
+        } else if error.code().is_none() && !self.address.uses_tls {
+            format!("{cause}. If the server expects TLS, use rediss://")
+        } else {
+            cause
+        }
+    }
+}
+
+impl Connection {
+    fn retire(&self) {
+        self.is_retired.store(true, Ordering::Relaxed);
+    }
+
+    fn interpret(&self, message: &Message, reply: Value) -> Confirmation {
+        let stream = &message.destination;
+        let error = match reply {
+            Value::BulkString(id) => {
+                return Ok(Some(format!("{stream} {}", String::from_utf8_lossy(&id))));
+            }
+            Value::ServerError(error) => error,
+            _ => {
+                return Err(Failure::rejected(format!(
+                    "there is no stream \"{stream}\": create it, or remove `create_stream`"
+                )));
+            }
+        };
+        let details = error.details().unwrap_or_default();
+        let cause = format!(
+            "Redis refused XADD to \"{stream}\": {} {details}",
+            error.code()
+        );
+        Err(match error.code() {
+            "ERR" if details.contains("invalid bulk length") => {
+                Failure::too_large(message, SIZE_LIMITS[0])
+            }
+            "WRONGTYPE" => Failure::rejected(format!(
+                "{cause}. That key is not a stream: choose another `stream`"
+            )),
+            "ERR" | "NOPERM" => Failure::rejected(cause),
+            "MOVED" | "ASK" => Failure::denied(format!(
+                "{cause}. Cluster redirects are not followed: put that node in `url`"
+            )),
+            // After a failover, a new connection to the same name may reach the new primary.
+            "READONLY" | "NOAUTH" => {
+                self.retire();
+                Failure::unavailable(cause)
+            }
+            _ => Failure::unavailable(cause),
+        })
+    }
+}
+
+impl Broker for Redis {
+    const KIND: &'static str = "redis";
+    const SCHEMES: [Scheme; 2] = [
+        Scheme {
+            name: "redis",
+            default_port: 6379,
+            uses_tls: false,
+        },
+        Scheme {
+            name: "rediss",
+            default_port: 6379,
+            uses_tls: true,
+        },
+    ];
+    type Connection = Connection;
+
+    async fn connect(&self) -> Result<Connection, String> {
+        let connected = self
+            .connector
+            .connect(&self.address, CONNECT_TIMEOUT)
+            .await?;
+        let config = AsyncConnectionConfig::new().set_response_timeout(None);
+        let started =
+            MultiplexedConnection::new_with_config(&self.login, connected.stream, config).await;
+        let (mut commands, driver) = started.map_err(|error| self.explain(&error))?;
+        let driver = AbortOnDropHandle::new(tokio::spawn(driver));
+        // This finds a missing password, or a server that is still loading, before any delivery is charged for it.
+        match redis::cmd("PING").exec_async(&mut commands).await {
+            Err(error) if error.code() != Some("NOPERM") => Err(self.explain(&error)),
+            _ => Ok(Connection {
+                commands,
+                driver,
+                is_retired: AtomicBool::new(false),
+            }),
+        }
+    }
+
+    fn is_open(connection: &Connection) -> bool {
+        !connection.driver.is_finished() && !connection.is_retired.load(Ordering::Relaxed)
+    }
+
+    async fn publish(
+        &self,
+        connection: &Connection,
+        messages: &[Message],
+        mut results: &mut [Option<Confirmation>],
+    ) {
+        let is_large = |message: &Message| message.body.len() > LARGEST_SHARED_BODY;
+        for run in messages.chunk_by(|a, b| !is_large(a) && !is_large(b)) {
+            let results = results.split_off_mut(..run.len()).unwrap_or_default();
+            match run.as_array().filter(|[message]| is_large(message)) {
+                None => self.append(connection, run, results).await,
+                Some(large) => {
+                    if let Err(failure) = self.append_large(large, results).await {
+                        results.fill(Some(Err(failure)));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Redis has no heartbeat, so a timeout is the only sign of a connection that the network has dropped.
+    fn on_timeout(connection: &Connection) -> &'static str {
+        connection.retire();
+        "Check the network, and whether Redis is busy or paused"
+    }
+}
