@@ -32,7 +32,7 @@
 //! | `payload` | Reads a compressed, form-encoded or non-UTF-8 body as JSON |
 //! | `error` | The library's public error |
 //! | `model` | Events, deliveries, attempts and their ids. Data only |
-//! | `telemetry` | Sets up logs and the metrics recorder |
+//! | `telemetry` | Sets up logs, metrics and traces |
 //! | `signature` | Verifies and creates webhook signatures |
 //! | `template` | Filters and body templates |
 //! | `http` | The HTTP server and client, connection limits and TLS |
@@ -42,10 +42,11 @@
 //! | `store` | The outbox, on SQLite or PostgreSQL. It deduplicates events and holds all the SQL |
 //! | `target` | For each kind of target, sends a delivery and classifies the result. Never imports `store` |
 //! | `dispatch` | Runs one lane for each target, which applies its retries, breaker, ordering and rate limit |
-//! | `ingest` | The public listener, which accepts and acknowledges webhooks |
+//! | `ingest` | The public listener, which accepts and acknowledges webhooks, and keeps refused ones |
 //! | `backfill` | Fetches missed events from Omnara's API |
 //! | `maintenance` | Retention, and the expiry of gaps and agents |
 //! | `ops` | Status, diagnostics, queries and actions, which the API, the dashboard and the CLI share |
+//! | `alert` | Sends diagnostics to a webhook or to Slack |
 //! | `api` | The admin API, its authentication, and `/metrics` |
 //! | `dashboard` | The web pages. Imports `ops`, never `api` |
 //! | `config` | Turns a file or flags into each module's validated settings |
@@ -59,6 +60,7 @@
 )]
 
 mod acme;
+mod alert;
 mod api;
 mod backfill;
 mod cli;

@@ -79,6 +79,19 @@ impl Timestamp {
             .map(Self)
     }
 
+    /// Also takes a date alone, and a time with no offset. Both are in UTC, as every time that the relay prints is.
+    pub fn parse(text: &str) -> Option<Self> {
+        let in_utc = || {
+            let civil: jiff::civil::DateTime =
+                text.trim_end_matches("UTC").trim_end().parse().ok()?;
+            jiff::tz::Offset::UTC.to_timestamp(civil).ok()
+        };
+        text.parse()
+            .ok()
+            .or_else(in_utc)
+            .map(|time| Self(time.as_millisecond()))
+    }
+
     pub fn unix_seconds(self) -> i64 {
         self.0 / 1000
     }

@@ -9,6 +9,7 @@ tests:
       - { series: 'up{job="hookhold"}', values: 1x60 }
       - { series: 'hookhold_ready{job="hookhold"}', values: 1x10 0 1x48 }
       - { series: 'hookhold_oldest_pending_seconds{job="hookhold", target="app"}', values: 0+60x5 0x54 }
+      - { series: 'hookhold_target_health{job="hookhold", target="app", health="down"}', values: 1x4 0x55 }
       - { series: 'hookhold_requests_refused_total{job="hookhold", source="omnara", reason="bad_signature"}', values: 0x9 1x50 }
       - { series: 'hookhold_requests_refused_total{job="hookhold", source="omnara", reason="method_not_allowed"}', values: 0+9x60 }
       - { series: 'hookhold_gap_events{job="hookhold", source="omnara"}', values: 7x20 9x8 7x30 }
@@ -40,6 +41,21 @@ tests:
           - { labels: '{alertname="HookholdNotReady"}', value: 1 }
           - { labels: '{alertname="HookholdCannotStore"}', value: 1 }
           - { labels: '{alertname="HookholdRefusingSender"}', value: 1 }
+
+  - name: a target that is down or failing fires after five minutes
+    interval: 1m
+    input_series:
+      - { series: 'up{job="hookhold"}', values: 1x6 }
+      - { series: 'hookhold_target_health{job="hookhold", instance="a", target="app", health="down"}', values: 1x6 }
+      - { series: 'hookhold_target_health{job="hookhold", instance="b", target="app", health="down"}', values: 1x6 }
+      - { series: 'hookhold_target_health{job="hookhold", target="crm", health="slow"}', values: 1x2 0x3 }
+      - { series: 'hookhold_target_health{job="hookhold", target="crm", health="failing"}', values: 0x2 1x3 }
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 5m
+        exp_samples:
+          - { labels: '{alertname="HookholdTargetDown"}', value: 1 }
+          - { labels: '{alertname="HookholdTargetFailing"}', value: 1 }
 
   - name: lasting trouble fires once, however many replicas report it
     interval: 1m

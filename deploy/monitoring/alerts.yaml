@@ -32,7 +32,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Requests to {{ $labels.source }} are refused with {{ $labels.reason }}"
-          description: "If these requests come from your real sender, its events are being lost. See `hookhold rejections`."
+          description: "If these requests come from your real sender, fix the cause and run `hookhold recover`. See `hookhold rejections`."
 
       - alert: HookholdStoreNearlyFull
         expr: hookhold_store_nearly_full == 1
@@ -57,6 +57,23 @@ groups:
         annotations:
           summary: "hookhold cannot obtain or renew its certificate"
           description: "Senders cannot connect without a valid certificate. `hookhold status` shows the cause and the expiry."
+
+      # A deploy of up to five minutes does not fire this.
+      - alert: HookholdTargetDown
+        expr: max by (job, target) (hookhold_target_health{health="down"}) == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.target }} is down"
+          description: "Its events are stored, and are sent when it answers again. `hookhold status` shows the error."
+
+      - alert: HookholdTargetFailing
+        expr: max by (job, target) (hookhold_target_health{health=~"failing|slow"}) == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.target }} is failing or hanging"
+          description: "Its events are stored, and are being retried. `hookhold status` shows the error."
 
       - alert: HookholdBacklog
         expr: max by (job, target) (hookhold_oldest_pending_seconds) > 900

@@ -112,3 +112,59 @@ CREATE TABLE submissions (
     outcome    TEXT,
     shown      INTEGER NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
+
+-- The number of attempts that have failed since the last success, resume or replay.
+ALTER TABLE lanes ADD COLUMN failure_run INTEGER NOT NULL DEFAULT 0;
+
+-- Set when the event's content is erased. Its row in `bodies` then holds nothing of the request.
+ALTER TABLE events ADD COLUMN erased_at INTEGER;
+
+-- The id that a replay gives a delivery is one of its event's keys, so that the event can be found by it.
+INSERT OR IGNORE INTO keys (key, source, verified, event)
+SELECT new_id, source, verified, id FROM deliveries JOIN events ON id = event WHERE new_id IS NOT NULL;
+
+-- Refused requests, kept for `recover`. They are unverified, so nothing else reads `head` or `body`.
+CREATE TABLE rejections (
+    id         INTEGER PRIMARY KEY,
+    source     TEXT    NOT NULL,
+    -- 1 if the request had a signature or a token. Those that had none are dropped first.
+    signed     INTEGER NOT NULL,
+    -- What the row counts against keep_rejected.
+    size       INTEGER NOT NULL,
+    at         INTEGER NOT NULL,
+    path       TEXT    NOT NULL,
+    address    TEXT    NOT NULL,
+    webhook_id TEXT,
+    code       TEXT    NOT NULL,
+    hint       TEXT    NOT NULL,
+    head       BLOB    NOT NULL,
+    body       BLOB    NOT NULL
+);
+CREATE INDEX rejections_by_source ON rejections (source, signed, id, size);
+
+-- The latest run of refusals for each source and code. `accepted` is the number of requests that the source
+-- had accepted by `last_at`. The source is '' for a path that no source serves.
+CREATE TABLE refusal_runs (
+    source   TEXT    NOT NULL,
+    code     TEXT    NOT NULL,
+    requests INTEGER NOT NULL,
+    dropped  INTEGER NOT NULL,
+    first_at INTEGER NOT NULL,
+    last_at  INTEGER NOT NULL,
+    path     TEXT    NOT NULL,
+    hint     TEXT    NOT NULL,
+    accepted INTEGER NOT NULL,
+    PRIMARY KEY (source, code)
+) WITHOUT ROWID;
+
+-- Who did what. `filter` is a JSON object.
+CREATE TABLE audit (
+    id     INTEGER PRIMARY KEY,
+    at     INTEGER NOT NULL,
+    actor  TEXT    NOT NULL,
+    action TEXT    NOT NULL,
+    filter TEXT    NOT NULL,
+    count  INTEGER,
+    error  TEXT
+);
+CREATE INDEX audit_by_action ON audit (action, id);

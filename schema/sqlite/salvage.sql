@@ -61,3 +61,7 @@ UNION ALL SELECT 'gaps', source, count(*) FROM gaps WHERE low > 1 GROUP BY sourc
 UNION ALL SELECT 'missing', source, sum(min(high - low + 1, 2147483647)) FROM gaps WHERE low > 1 GROUP BY source
 UNION ALL SELECT state, target, count(*) FROM deliveries GROUP BY state, target
 UNION ALL SELECT 'held_bytes', target, sum(size) FROM deliveries WHERE state IN ('pending', 'dead') GROUP BY target;
+
+INSERT INTO counters (counter, name, value)
+SELECT 'rejected', source, count(*) FROM rejections GROUP BY source
+UNION ALL SELECT 'rejected_bytes', source, sum(size) FROM rejections GROUP BY source;

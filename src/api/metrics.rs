@@ -4,7 +4,6 @@
 //! scrape, so they reflect the work of every replica that shares the store.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::extract::State;
 use axum::response::IntoResponse;
@@ -12,18 +11,13 @@ use metrics::{counter, describe_gauge, gauge};
 use metrics_exporter_prometheus::PrometheusBuilder;
 
 use crate::ops::Ops;
-use crate::ops::views::{LaneState, Status};
+use crate::ops::views::{Diagnostic, LaneState, Status, TargetHealth};
 use crate::telemetry;
-
-const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub async fn scrape(State(ops): State<Arc<Ops>>) -> impl IntoResponse {
     // If the store is unavailable, the remaining metrics are still served, because that is when they matter
     // most.
-    let status = tokio::time::timeout(STATUS_TIMEOUT, ops.status())
-        .await
-        .ok()
-        .and_then(Result::ok);
+    let status = ops.status_or_diagnostics().await;
     register_at_zero(&ops);
     // Each scrape has its own recorder for gauges, so that the gauges of a removed target disappear.
     let gauges = PrometheusBuilder::new().build_recorder();
@@ -31,6 +25,11 @@ pub async fn scrape(State(ops): State<Arc<Ops>>) -> impl IntoResponse {
         describe();
         set_process_gauges(&ops);
         status.iter().for_each(set_status_gauges);
+        set_diagnostic_gauges(
+            status
+                .as_ref()
+                .map_or_else(|diagnostics| diagnostics, |status| &status.diagnostics),
+        );
     });
     let text = telemetry::recorder()
         .map(|recorder| recorder.render())
@@ -48,7 +47,13 @@ pub async fn scrape(State(ops): State<Arc<Ops>>) -> impl IntoResponse {
 /// 1.
 fn register_at_zero(ops: &Ops) {
     counter!("hookhold_connections_evicted_total").increment(0);
+    counter!("hookhold_log_lines_dropped_total").absolute(telemetry::dropped_log_lines());
     gauge!("hookhold_reload_failed").increment(0);
+    for destination in ops.alert_destinations() {
+        for outcome in ["sent", "failed"] {
+            counter!("hookhold_alerts_total", "alert" => destination.name.clone(), "outcome" => outcome).increment(0);
+        }
+    }
     for reason in ["unauthorized", "forbidden"] {
         counter!("hookhold_admin_requests_refused_total", "reason" => reason).increment(0);
     }
@@ -63,6 +68,7 @@ fn register_at_zero(ops: &Ops) {
         counter!("hookhold_events_accepted_total", &labels).increment(0);
         counter!("hookhold_events_duplicate_total", &labels).increment(0);
         counter!("hookhold_events_backfilled_total", &labels).increment(0);
+        counter!("hookhold_events_recovered_total", &labels).increment(0);
         counter!("hookhold_handshakes_total", &labels).increment(0);
         for reason in [
             "missing_signature",
@@ -96,6 +102,19 @@ fn set_process_gauges(ops: &Ops) {
     }
 }
 
+fn set_diagnostic_gauges(diagnostics: &[Diagnostic]) {
+    gauge!("hookhold_diagnostics").set(diagnostics.len() as f64);
+    for Diagnostic {
+        key,
+        code,
+        severity,
+        ..
+    } in diagnostics
+    {
+        gauge!("hookhold_diagnostic", "key" => key.clone(), "code" => code.clone(), "severity" => severity.name()).set(1);
+    }
+}
+
 fn set_status_gauges(status: &Status) {
     for (name, target) in &status.targets {
         let labels = [("target", name.clone())];
@@ -111,6 +130,10 @@ fn set_status_gauges(status: &Status) {
             gauge!("hookhold_tool_results_unposted", &labels).set(calls.unposted as f64);
             gauge!("hookhold_omnara_failing", &labels).set(u8::from(calls.omnara_error.is_some()));
         }
+        for health in TargetHealth::ALL {
+            gauge!("hookhold_target_health", "target" => name.clone(), "health" => health.name())
+                .set(u8::from(target.health == health));
+        }
         for state in [LaneState::Healthy, LaneState::Holding, LaneState::Paused] {
             gauge!("hookhold_lane_state", "target" => name.clone(), "state" => state.name())
                 .set(u8::from(target.state == state));
@@ -119,6 +142,7 @@ fn set_status_gauges(status: &Status) {
     for (name, source) in &status.sources {
         let labels = [("source", name.clone())];
         gauge!("hookhold_events_unrouted", &labels).set(source.unrouted as f64);
+        gauge!("hookhold_rejections_kept", &labels).set(source.kept_rejections as f64);
         gauge!("hookhold_gaps", &labels).set(source.gaps.unwrap_or(0) as f64);
         gauge!("hookhold_gap_events", &labels).set(source.missing.unwrap_or(0) as f64);
         gauge!("hookhold_backfill_failing", &labels).set(u8::from(
@@ -131,6 +155,22 @@ fn set_status_gauges(status: &Status) {
 }
 
 fn describe() {
+    describe_gauge!(
+        "hookhold_diagnostics",
+        "Conditions that need attention. It is 0 if all is well."
+    );
+    describe_gauge!(
+        "hookhold_diagnostic",
+        "1 for each condition that needs attention."
+    );
+    describe_gauge!(
+        "hookhold_target_health",
+        "1 for the health that the target is in."
+    );
+    describe_gauge!(
+        "hookhold_rejections_kept",
+        "Refused requests that are kept for `recover`."
+    );
     describe_gauge!("hookhold_deliveries_pending", "Pending deliveries.");
     describe_gauge!(
         "hookhold_deliveries_dead",

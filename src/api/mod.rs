@@ -6,6 +6,7 @@
 pub mod auth;
 mod error;
 mod extract;
+mod maintenance;
 mod metrics;
 mod pull;
 mod routes;
@@ -28,6 +29,7 @@ pub fn routes() -> Vec<Route> {
         Route::get("/readyz", PUBLIC, health_check),
     ];
     routes.extend(routes::routes());
+    routes.extend(maintenance::routes());
     routes.extend(pull::routes());
     routes
 }

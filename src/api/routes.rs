@@ -23,7 +23,7 @@ use crate::ops::views::{
     Backfilled, Drained, ErrorBody, Event, EventCopy, Gap, Matched, Page, Paused, Rejection,
     ResultStored, Status,
 };
-use crate::ops::{MAX_RESULT_BYTES, Ops};
+use crate::ops::{Intent, MAX_RESULT_BYTES, Ops};
 
 type OpsState = State<Arc<Ops>>;
 
@@ -76,24 +76,40 @@ async fn events(ops: OpsState, Query(query): Query<EventQuery>) -> Result<Json<P
 }
 
 /// Returns one event, with its headers, deliveries and attempts.
-#[utoipa::path(get, path = "/api/v1/events/{id}", params(("id" = String, Path, description = "An event id or a webhook id")),
+#[utoipa::path(get, path = "/api/v1/events/{id}", params(("id" = String, Path, description = "An event id, a webhook id or a tool call's id")),
     responses((status = 200, body = Event), (status = "default", body = ErrorBody)))]
 async fn event(ops: OpsState, PathParam(id): PathParam) -> Result<Json<Event>> {
     ops.event_with_headers(&id).await.map(Json)
 }
 
 /// Returns what a client needs in order to repeat an event's request.
-#[utoipa::path(get, path = "/api/v1/events/{id}/copy", params(("id" = String, Path, description = "An event id or a webhook id")),
+#[utoipa::path(get, path = "/api/v1/events/{id}/copy", params(("id" = String, Path, description = "An event id, a webhook id or a tool call's id")),
     responses((status = 200, body = EventCopy), (status = "default", body = ErrorBody)))]
-async fn copy(ops: OpsState, PathParam(id): PathParam) -> Result<Json<EventCopy>> {
-    ops.event_copy(&id).await.map(Json)
+async fn copy(
+    ops: OpsState,
+    caller: Extension<Caller>,
+    PathParam(id): PathParam,
+) -> Result<Json<EventCopy>> {
+    let copy = ops.event_copy(&id).await?;
+    record_download(&ops, &caller, &copy.event.id).await;
+    Ok(Json(copy))
+}
+
+async fn record_download(ops: &Ops, caller: &Caller, id: &str) {
+    let intent = Intent::new(&caller.name, "download", serde_json::json!({ "ids": [id] }));
+    ops.audit_log.record(intent, Some(1)).await;
 }
 
 /// Returns an event's body exactly as it was received, as an attachment.
-#[utoipa::path(get, path = "/api/v1/events/{id}/body", params(("id" = String, Path, description = "An event id or a webhook id")),
+#[utoipa::path(get, path = "/api/v1/events/{id}/body", params(("id" = String, Path, description = "An event id, a webhook id or a tool call's id")),
     responses((status = 200, content_type = "application/octet-stream"), (status = "default", body = ErrorBody)))]
-async fn body(ops: OpsState, PathParam(id): PathParam) -> Result<Response> {
+async fn body(
+    ops: OpsState,
+    caller: Extension<Caller>,
+    PathParam(id): PathParam,
+) -> Result<Response> {
     let stored = ops.stored_event(&id).await?;
+    record_download(&ops, &caller, &stored.public_id).await;
     let extension = if stored
         .event
         .encoded_body()
@@ -124,14 +140,14 @@ fn attachment(name: &str, body: Body) -> Response {
         .into_response()
 }
 
-/// Lists the requests that this replica refused recently, each with its likely cause.
+/// Lists the requests that are kept for recovery and those that this replica refused lately, each with its likely cause.
 #[utoipa::path(get, path = "/api/v1/rejections", params(PageQuery),
     responses((status = 200, body = Page<Rejection>), (status = "default", body = ErrorBody)))]
 async fn rejections(
     ops: OpsState,
     Query(query): Query<PageQuery>,
 ) -> Result<Json<Page<Rejection>>> {
-    ops.rejections(&query).map(Json)
+    ops.rejections(&query).await.map(Json)
 }
 
 /// Lists the ranges that are missing from agents' timelines.
@@ -144,30 +160,46 @@ async fn gaps(ops: OpsState, Query(query): Query<PageQuery>) -> Result<Json<Page
 /// Pauses delivery to a target. The pause persists across restarts.
 #[utoipa::path(post, path = "/api/v1/targets/{name}/pause", params(("name" = String, Path)),
     responses((status = 200, body = Paused), (status = "default", body = ErrorBody)))]
-async fn pause(ops: OpsState, PathParam(name): PathParam) -> Result<Json<Paused>> {
-    ops.set_paused(&name, true).await.map(Json)
+async fn pause(
+    ops: OpsState,
+    caller: Extension<Caller>,
+    PathParam(name): PathParam,
+) -> Result<Json<Paused>> {
+    ops.set_paused(&caller, &name, true).await.map(Json)
 }
 
 /// Resumes delivery to a paused target.
 #[utoipa::path(post, path = "/api/v1/targets/{name}/resume", params(("name" = String, Path)),
     responses((status = 200, body = Paused), (status = "default", body = ErrorBody)))]
-async fn resume(ops: OpsState, PathParam(name): PathParam) -> Result<Json<Paused>> {
-    ops.set_paused(&name, false).await.map(Json)
+async fn resume(
+    ops: OpsState,
+    caller: Extension<Caller>,
+    PathParam(name): PathParam,
+) -> Result<Json<Paused>> {
+    ops.set_paused(&caller, &name, false).await.map(Json)
 }
 
 /// Makes deliveries pending and due now, and resets their retry budget. Unrouted events are routed using the
 /// current config.
 #[utoipa::path(post, path = "/api/v1/replay", request_body = Selection,
     responses((status = 200, body = Matched), (status = "default", body = ErrorBody)))]
-async fn replay(ops: OpsState, JsonBody(selection): JsonBody<Selection>) -> Result<Json<Matched>> {
-    ops.replay(&selection).await.map(Json)
+async fn replay(
+    ops: OpsState,
+    caller: Extension<Caller>,
+    JsonBody(selection): JsonBody<Selection>,
+) -> Result<Json<Matched>> {
+    ops.replay(&caller, &selection).await.map(Json)
 }
 
 /// Cancels pending and dead deliveries. They can be replayed until retention removes them.
 #[utoipa::path(post, path = "/api/v1/cancel", request_body = Selection,
     responses((status = 200, body = Matched), (status = "default", body = ErrorBody)))]
-async fn cancel(ops: OpsState, JsonBody(selection): JsonBody<Selection>) -> Result<Json<Matched>> {
-    ops.cancel(&selection).await.map(Json)
+async fn cancel(
+    ops: OpsState,
+    caller: Extension<Caller>,
+    JsonBody(selection): JsonBody<Selection>,
+) -> Result<Json<Matched>> {
+    ops.cancel(&caller, &selection).await.map(Json)
 }
 
 /// Responds when no delivery is pending, or when the timeout expires. `stop_ingest` needs the admin role.
@@ -181,20 +213,24 @@ async fn drain(
     if request.stop_ingest {
         caller.require(Permission::Admin)?;
     }
-    ops.drain(&request).await.map(Json)
+    ops.drain(&caller, &request).await.map(Json)
 }
 
 /// Accepts events again after a drain with `stop_ingest`.
 #[utoipa::path(post, path = "/api/v1/ingest/resume", responses((status = 200, body = Status), (status = "default", body = ErrorBody)))]
 async fn resume_ingest(ops: OpsState, caller: Extension<Caller>) -> Result<Json<Status>> {
-    ops.ingest.reopen();
+    ops.resume_ingest(&caller).await;
     status(ops, caller).await
 }
 
 /// Runs a backfill sweep of Omnara's API now, and responds when it has finished.
 #[utoipa::path(post, path = "/api/v1/backfill", params(Backfill), responses((status = 200, body = Backfilled), (status = "default", body = ErrorBody)))]
-async fn backfill(ops: OpsState, Query(request): Query<Backfill>) -> Result<Json<Backfilled>> {
-    ops.backfill(&request).await.map(Json)
+async fn backfill(
+    ops: OpsState,
+    caller: Extension<Caller>,
+    Query(request): Query<Backfill>,
+) -> Result<Json<Backfilled>> {
+    ops.backfill(&caller, &request).await.map(Json)
 }
 
 /// Stores the result of a tool call that the app answered with 202. The relay then posts it to Omnara.
@@ -221,8 +257,11 @@ async fn tool_result(
 /// Returns a consistent copy of the store, as a SQLite database.
 #[utoipa::path(post, path = "/api/v1/backup",
     responses((status = 200, content_type = "application/octet-stream"), (status = "default", body = ErrorBody)))]
-async fn backup(ops: OpsState) -> Result<Response> {
+async fn backup(ops: OpsState, caller: Extension<Caller>) -> Result<Response> {
     let (file, bytes) = ops.store.backup().await?;
+    ops.audit_log
+        .record(Intent::new(&caller.name, "backup", ()), None)
+        .await;
     let stream = ReaderStream::with_capacity(tokio::fs::File::from_std(file), 256 << 10);
     Ok((
         [(CONTENT_LENGTH, bytes.to_string())],
@@ -237,12 +276,13 @@ mod tests {
     use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
     use super::*;
-    use crate::api::pull;
+    use crate::api::{maintenance, pull};
 
     #[derive(OpenApi)]
     #[openapi(
         info(title = "hookhold admin API", description = "Inspect and control a hookhold relay."),
         paths(status, events, event, body, copy, stream::stream, rejections, gaps, pause, resume, replay, cancel, drain, resume_ingest, backfill, tool_result, backup,
+            maintenance::audit, maintenance::recover, maintenance::alert_test, maintenance::erase, maintenance::reload,
             pull::pull, pull::ack, pull::nack, pull::extend),
         security(("token" = []), ()),
     )]

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::args;
 use super::client::path_segment;
-use super::output::{COUNT_TEMPLATE, ago, outln, progress_bar, sanitize};
+use super::output::{COUNT_TEMPLATE, ago, outln, progress_bar, sanitize, spinner};
 use crate::ops::requests;
 use crate::ops::views::{Backfilled, Drained, Paused, Status};
 use crate::text::counted;
@@ -43,6 +43,7 @@ pub async fn resume(args::Resume { target, remote, .. }: args::Resume) -> Result
 
 pub async fn drain(
     args::Drain {
+        target,
         timeout,
         mut stop_ingest,
         remote,
@@ -57,6 +58,7 @@ pub async fn drain(
         });
         // Each request waits only briefly, so that the progress bar keeps moving.
         let request = requests::Drain {
+            target: target.clone(),
             timeout_seconds: Some(remaining.as_secs_f64().min(0.5)),
             stop_ingest,
         };
@@ -74,7 +76,12 @@ pub async fn drain(
                 "timed out with {pending} still pending. Run `hookhold status` to see why"
             );
             if shown {
-                outln!("Nothing is pending.")?;
+                outln!(
+                    "Nothing is pending{}.",
+                    target
+                        .map(|name| format!(" for {name}"))
+                        .unwrap_or_default()
+                )?;
             }
             return Ok(());
         }
@@ -89,8 +96,7 @@ pub async fn backfill(args::Backfill { since, remote }: args::Backfill) -> Resul
         "backfill?{}",
         serde_urlencoded::to_string(requests::Backfill { since })?
     );
-    let spinner = indicatif::ProgressBar::new_spinner().with_message("Reading Omnara's API");
-    spinner.enable_steady_tick(Duration::from_millis(100));
+    let spinner = spinner("Reading Omnara's API");
     let reply = api.post::<Backfilled>(&path, &()).await;
     spinner.finish_and_clear();
     let reply = reply?;

@@ -6,9 +6,8 @@ use std::time::Duration;
 use clap::{Parser, Subcommand, ValueEnum};
 use tracing::level_filters::LevelFilter;
 
+use super::filters::{Filters, absolute_time};
 use crate::config::Overrides;
-use crate::ops::requests::{self, EventQuery};
-use crate::time::Clock;
 
 pub const DEFAULT_CONFIG: &str = "hookhold.toml";
 const CA_FILE_VARIABLE: &str = "HOOKHOLD_CA_FILE";
@@ -47,10 +46,10 @@ pub enum Command {
     #[command(after_help = examples(&["check --config hookhold.toml", "check --event push.json --source github --type push"]))]
     Check(Check),
     /// Show whether events are being delivered, and any problems
-    #[command(after_help = examples(&["status", "status --json --admin http://relay.internal:8081"]))]
-    Status(Remote),
+    #[command(after_help = examples(&["status", "status --check", "status --json --admin http://relay.internal:8081"]))]
+    Status(Status),
     /// List stored events, newest first
-    #[command(after_help = examples(&["events --state dead", "events --type tool_call_update --since 2h"]))]
+    #[command(after_help = examples(&["events --state dead", "events --type tool_call_update --since 2h", "events --contains 'order 4711'", "events --where 'data.amount > 1000' --since 2026-05-22"]))]
     Events(Events),
     /// Show one event, with each attempt to deliver it
     #[command(after_help = examples(&["show hh_19b5a7c31f200002a", "show hh_19b5a7c31f200002a --body > event.json", "show hh_19b5a7c31f200002a --save fixture.json"]))]
@@ -78,9 +77,24 @@ pub enum Command {
     Replay(Replay),
     /// Cancel pending or dead deliveries
     #[command(after_help = examples(&["cancel hh_19b5a7c31f200002a", "cancel --state dead --target app --until 7d"]))]
-    Cancel(Cancel),
+    Cancel(Bulk),
+    /// Remove the bodies, headers and stored answers of events for good
+    #[command(after_help = examples(&["erase hh_19b5a7c31f200002a", "erase --contains jo@example.com --dry-run"]))]
+    Erase(Bulk),
+    /// Verify refused requests again with today's secrets, and accept those that pass
+    #[command(after_help = examples(&["recover --dry-run", "recover --source stripe --since 2h"]))]
+    Recover(Recover),
+    /// Make a running relay read its config again, and show what changed
+    #[command(after_help = examples(&["reload"]))]
+    Reload(Remote),
+    /// Send a test alert to each configured destination
+    #[command(after_help = examples(&["alert-test"]))]
+    AlertTest(Remote),
+    /// List who changed something or exported data, newest first
+    #[command(after_help = examples(&["audit --limit 20"]))]
+    Audit(List),
     /// Wait until no delivery is pending
-    #[command(after_help = examples(&["drain --timeout 2m", "drain --stop-ingest"]))]
+    #[command(after_help = examples(&["drain --timeout 2m", "drain --target app", "drain --stop-ingest"]))]
     Drain(Drain),
     /// Copy a running relay's store to a SQLite file
     #[command(after_help = examples(&["backup hookhold-backup.db"]))]
@@ -241,67 +255,6 @@ pub struct Remote {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Filters")]
-pub struct Filters {
-    /// Events from this source
-    #[arg(long)]
-    pub source: Option<String>,
-    /// Events of this type
-    #[arg(long = "type", value_name = "TYPE")]
-    pub event_type: Option<String>,
-    /// Events of this agent
-    #[arg(long)]
-    pub agent: Option<String>,
-    /// Deliveries to this target
-    #[arg(long)]
-    pub target: Option<String>,
-    /// Deliveries in this state
-    #[arg(long, value_parser = requests::STATES)]
-    pub state: Option<String>,
-    /// Events received since this time: a duration before now, such as 2h, or an RFC 3339 timestamp
-    #[arg(long, value_name = "TIME", value_parser = absolute_time)]
-    pub since: Option<String>,
-    /// Events received until this time: a duration before now, such as 2h, or an RFC 3339 timestamp
-    #[arg(long, value_name = "TIME", value_parser = absolute_time)]
-    pub until: Option<String>,
-}
-
-impl Filters {
-    pub fn into_query(self) -> EventQuery {
-        EventQuery {
-            source: self.source,
-            event_type: self.event_type,
-            agent: self.agent,
-            target: self.target,
-            state: self.state,
-            since: self.since,
-            until: self.until,
-            ..EventQuery::default()
-        }
-    }
-
-    pub fn any(&self) -> bool {
-        let Self {
-            source,
-            event_type,
-            agent,
-            target,
-            state,
-            since,
-            until,
-        } = self;
-        [source, event_type, agent, target, state, since, until]
-            .iter()
-            .any(|it| it.is_some())
-    }
-}
-
-/// Resolves a duration to a timestamp once, so that every request of a long bulk action uses the same time.
-fn absolute_time(text: &str) -> Result<String, &'static str> {
-    requests::parse_time(text, Clock::default().timestamp()).map(|time| time.to_string())
-}
-
-#[derive(clap::Args)]
 pub struct List {
     /// How many to list, up to 1000
     #[arg(long, default_value_t = 50)]
@@ -323,7 +276,7 @@ pub struct Events {
 
 #[derive(clap::Args)]
 pub struct Show {
-    /// An event id or a webhook-id
+    /// An event id, a webhook-id or a tool call's id
     pub id: String,
     /// Print only the body, exactly as it was received
     #[arg(long, conflicts_with = "json")]
@@ -348,7 +301,7 @@ pub struct Tail {
     target
         .help("In place of copies, take the deliveries of this pull target, and ack or nack each")
         .help_heading(None)
-        .conflicts_with_all(["secret", "source", "event_type", "agent", "state", "since", "until"])
+        .conflicts_with_all(["secret", "source", "event_type", "agent", "state", "since", "until", "contains", "expression", "tool_call"])
 }))]
 pub struct Listen {
     /// The URL of the local app
@@ -401,6 +354,9 @@ pub struct Bulk {
     /// Count the matching events without changing them
     #[arg(long)]
     pub dry_run: bool,
+    /// Do not ask first
+    #[arg(long, short)]
+    pub yes: bool,
     #[command(flatten)]
     pub remote: Remote,
     #[command(flatten)]
@@ -420,16 +376,34 @@ pub struct Replay {
 }
 
 #[derive(clap::Args)]
-pub struct Cancel {
-    /// Do not ask before canceling more than one
-    #[arg(long, short)]
-    pub yes: bool,
+pub struct Status {
+    /// Exit with 1 if anything needs attention
+    #[arg(long)]
+    pub check: bool,
     #[command(flatten)]
-    pub bulk: Bulk,
+    pub remote: Remote,
+}
+
+#[derive(clap::Args)]
+pub struct Recover {
+    /// Only the requests to this source
+    #[arg(long)]
+    pub source: Option<String>,
+    /// Only the requests that arrived since this time, such as 2h or 2026-05-22
+    #[arg(long, value_name = "TIME", value_parser = absolute_time)]
+    pub since: Option<String>,
+    /// Count what would be recovered without changing anything
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub remote: Remote,
 }
 
 #[derive(clap::Args)]
 pub struct Drain {
+    /// Wait only for the deliveries to this target
+    #[arg(long)]
+    pub target: Option<String>,
     /// Fail if a delivery is still pending after this long [default: no limit]
     #[arg(long, value_name = "SPAN", value_parser = humantime::parse_duration)]
     pub timeout: Option<Duration>,

@@ -50,7 +50,7 @@ impl Banner {
                 .admin
                 .targets
                 .iter()
-                .map(|it| format!("{} at {}", it.name, it.origin))
+                .map(|it| format!("{} at {}", it.name, it.address))
                 .collect(),
             data: match &config.fixed.store {
                 Location::Sqlite(settings) => std::path::absolute(settings.file())

@@ -1,165 +1,212 @@
-//! The `replay` and `cancel` commands.
+//! The `replay`, `cancel` and `erase` commands.
 //!
 //! Each counts the matching events with a dry run, and then changes at most that many, within the range that
 //! it counted. Events that arrive in the meantime are therefore not affected.
 
-use std::io::{IsTerminal, Write};
+use std::io::{IsTerminal, Write, stderr, stdin};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
-use super::args::{self, Bulk, Filters};
-use super::client::{Api, print_json};
+use super::args::{self, Bulk};
+use super::client::{Api, path_segment, print_json};
 use super::error::usage_error;
-use super::output::{COUNT_TEMPLATE, outln, progress_bar};
+use super::output::{COUNT_TEMPLATE, outln, progress_bar, sanitize, spinner};
 use crate::ops::requests::Selection;
-use crate::ops::views::{Matched, Status};
+use crate::ops::views::{Event, LaneState, Matched, Status};
 use crate::text::counted;
 
 /// The action is sent in batches of this size, so that the progress bar moves.
 const EVENTS_PER_REQUEST: usize = 2000;
+const NOT_ERASED: &str = "Erasing does not reach backups, what targets and listeners have received, or old copies that \
+                          PostgreSQL, the filesystem or the disk keep. An event's ids, type and agent stay.";
 
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Replay,
+    Cancel,
+    Erase,
+}
+
+impl Kind {
+    /// The command and its route, and the forms of the word for a progress bar and for a result.
+    fn words(self) -> [&'static str; 3] {
+        match self {
+            Self::Replay => ["replay", "Replaying", "Replayed"],
+            Self::Cancel => ["cancel", "Canceling", "Canceled"],
+            Self::Erase => ["erase", "Erasing", "Erased"],
+        }
+    }
+}
+
+/// It asks only on a terminal, because scripts have always replayed without being asked.
 pub async fn replay(args::Replay { new_id, to, bulk }: args::Replay) -> Result<()> {
-    BulkAction::count("replay", bulk, new_id, to)
-        .await?
-        .run("Replaying", "Replayed")
-        .await
-}
-
-pub async fn cancel(args::Cancel { yes, bulk }: args::Cancel) -> Result<()> {
-    let action = BulkAction::count("cancel", bulk, false, None).await?;
-    if action.found.matched > 1 && !yes && !action.selection.dry_run {
-        confirm_cancel(action.found.matched)?;
-        let matched_now = action.dry_run().await?.matched;
-        ensure!(
-            matched_now <= action.found.matched,
-            "nothing was canceled, because the number of matching events has grown to {matched_now}: run it again"
-        );
+    let mut action = BulkAction::count(Kind::Replay, bulk, new_id, to).await?;
+    if action.found.matched > 1 && stdin().is_terminal() {
+        let events = counted(action.found.matched, "event");
+        action
+            .confirm(&format!(
+                "Replay {events}{}? Each is sent again.",
+                action.to_targets()
+            ))
+            .await?;
     }
-    action.run("Canceling", "Canceled").await
+    action.run().await?;
+    action.warn_of_stopped_targets().await
 }
 
-fn confirm_cancel(events: usize) -> Result<()> {
-    let events = counted(events, "event");
-    write!(
-        std::io::stderr(),
-        "Cancel {events}? They will not be delivered unless replayed. [y/N] "
-    )?;
-    let answer = std::io::stdin()
-        .lines()
-        .next()
-        .transpose()?
-        .unwrap_or_default();
-    if !std::io::stdin().is_terminal() {
-        // Piped input is not echoed, so nothing has ended the line of the prompt.
-        writeln!(std::io::stderr())?;
+pub async fn cancel(bulk: Bulk) -> Result<()> {
+    let mut action = BulkAction::count(Kind::Cancel, bulk, false, None).await?;
+    if action.found.matched > 1 {
+        let events = counted(action.found.matched, "event");
+        action
+            .confirm(&format!(
+                "Cancel {events}? They will not be delivered unless replayed."
+            ))
+            .await?;
     }
-    let agreed = ["y", "yes"].contains(&&*answer.trim().to_lowercase());
-    ensure!(agreed, "nothing was canceled. Answer y, or pass --yes");
-    Ok(())
+    action.run().await
 }
 
-/// A replay or a cancel whose events have been counted.
+pub async fn erase(bulk: Bulk) -> Result<()> {
+    let mut action = BulkAction::count(Kind::Erase, bulk, false, None).await?;
+    if action.found.matched > usize::from(!stdin().is_terminal()) {
+        let events = counted(action.found.matched, "event");
+        let open = action.found.deliveries;
+        action
+            .confirm(&format!(
+                "Erase {events}, and cancel {open} of their deliveries? This cannot be undone."
+            ))
+            .await?;
+    }
+    action.run().await?;
+    if action.found.matched > 0 {
+        writeln!(stderr(), "{NOT_ERASED}")?;
+    }
+    action
+        .found
+        .warning
+        .map_or(Ok(()), |warning| bail!(sanitize(&warning)))
+}
+
+/// An action whose events have been counted.
 struct BulkAction {
     api: Api,
-    route: &'static str,
+    kind: Kind,
     selection: Selection,
+    yes: bool,
     found: Matched,
 }
 
 impl BulkAction {
-    async fn count(
-        route: &'static str,
-        bulk: Bulk,
-        new_id: bool,
-        to: Option<String>,
-    ) -> Result<Self> {
+    async fn count(kind: Kind, bulk: Bulk, new_id: bool, to: Option<String>) -> Result<Self> {
         let Bulk {
             ids,
             all,
             dry_run,
+            yes,
             remote,
             filters,
         } = bulk;
         if !filters.any() && to.is_none() && ids.is_empty() && !all && !dry_run {
+            let [verb, ..] = kind.words();
             return Err(usage_error(format!(
-                "say what to {route}: give ids, or a filter such as --state dead, or --all"
+                "say what to {verb}: give ids, or a filter such as --state dead, or --all"
             )));
         }
-        let Filters {
-            source,
-            event_type,
-            agent,
-            target,
-            state,
-            since,
-            until,
-        } = filters;
-        let filtered = Selection {
-            source,
-            event_type,
-            agent,
-            target,
-            state,
-            since,
-            until,
-            ..Default::default()
-        };
         let selection = Selection {
             ids: Some(ids).filter(|ids| !ids.is_empty()),
             dry_run,
             new_id,
             to,
-            ..filtered
+            ..filters.into()
         };
         let mut action = Self {
             api: remote.client()?,
-            route,
+            kind,
             selection,
+            yes,
             found: Matched::default(),
         };
         action.found = action.dry_run().await?;
         action.selection.cursor = action.found.span.clone();
-        if action.found.matched == 0 {
-            action.check_names().await?;
-        }
         Ok(action)
     }
 
     async fn dry_run(&self) -> Result<Matched> {
-        Ok(self
-            .api
-            .post(
-                self.route,
-                &Selection {
-                    dry_run: true,
-                    ..self.selection.clone()
-                },
-            )
-            .await?
-            .value)
+        let _spinner = spinner("Searching");
+        let selection = Selection {
+            dry_run: true,
+            ..self.selection.clone()
+        };
+        let [route, ..] = self.kind.words();
+        Ok(self.api.post(route, &selection).await?.value)
     }
 
-    /// Fails if a filter names an unknown source or target. Otherwise a typo would match nothing and look
-    /// like success.
-    async fn check_names(&self) -> Result<()> {
+    async fn confirm(&self, question: &str) -> Result<()> {
+        if self.yes || self.selection.dry_run {
+            return Ok(());
+        }
+        write!(stderr(), "{question} [y/N] ")?;
+        let answer = stdin().lines().next().transpose()?.unwrap_or_default();
+        if !stdin().is_terminal() {
+            // Piped input is not echoed, so nothing has ended the line of the prompt.
+            writeln!(stderr())?;
+        }
+        let done = self.kind.words()[2].to_lowercase();
+        let agreed = ["y", "yes"].contains(&&*answer.trim().to_lowercase());
+        ensure!(agreed, "nothing was {done}. Answer y, or pass --yes");
+        let matched_now = self.dry_run().await?.matched;
+        ensure!(
+            matched_now <= self.found.matched,
+            "nothing was {done}, because the number of matching events has grown to {matched_now}: run it again"
+        );
+        Ok(())
+    }
+
+    /// Names the targets of a replay, as in ` to app (3), audit (1)`.
+    fn to_targets(&self) -> String {
+        let targets = &self.found.targets;
+        let describe = |(name, count): (&String, &usize)| match targets.len() {
+            1 => sanitize(name),
+            _ => format!("{} ({count})", sanitize(name)),
+        };
+        if targets.is_empty() || self.kind != Kind::Replay {
+            return String::new();
+        }
+        format!(
+            " to {}",
+            Vec::from_iter(targets.iter().map(describe)).join(", ")
+        )
+    }
+
+    async fn warn_of_stopped_targets(&self) -> Result<()> {
+        if self.found.targets.is_empty() {
+            return Ok(());
+        }
         let status = self.api.get::<Status>("status", &()).await?.value;
-        let sources = Vec::from_iter(status.sources.keys());
-        let targets = Vec::from_iter(status.targets.keys());
-        for (kind, given, known) in [
-            ("source", &self.selection.source, sources),
-            ("target", &self.selection.target, targets),
-        ] {
-            if let Some(name) = given {
-                ensure!(
-                    known.contains(&name),
-                    "there is no {kind} {name:?}; the relay knows {known:?}"
-                );
+        for (name, target) in status
+            .targets
+            .iter()
+            .filter(|(name, _)| self.found.targets.contains_key(*name))
+        {
+            let name = sanitize(name);
+            match target.state {
+                LaneState::Paused => writeln!(
+                    stderr(),
+                    "{name} is paused, so nothing is sent to it until `hookhold resume {name}`."
+                )?,
+                LaneState::Holding => writeln!(
+                    stderr(),
+                    "{name} is down, so its events wait until it recovers."
+                )?,
+                LaneState::Healthy => {}
             }
         }
         Ok(())
     }
 
-    async fn apply(&mut self, label: &'static str) -> Result<Matched> {
+    async fn apply(&mut self) -> Result<Matched> {
+        let [route, label, _] = self.kind.words();
         let handled = |it: &Matched| it.matched + it.filtered_out;
         let total = handled(&self.found);
         let mut done = Matched::default();
@@ -167,16 +214,21 @@ impl BulkAction {
         while handled(&done) < total && self.selection.cursor.is_some() {
             let remaining = total - handled(&done);
             self.selection.limit = Some(EVENTS_PER_REQUEST.min(remaining));
-            self.selection.more_follows = self.route == "replay" && remaining > EVENTS_PER_REQUEST;
+            self.selection.more_follows =
+                self.kind != Kind::Cancel && remaining > EVENTS_PER_REQUEST;
             let batch = self
                 .api
-                .post::<Matched>(self.route, &self.selection)
+                .post::<Matched>(route, &self.selection)
                 .await?
                 .value;
+            bar.inc(handled(&batch) as u64);
             done.matched += batch.matched;
             done.deliveries += batch.deliveries;
             done.filtered_out += batch.filtered_out;
-            bar.inc(handled(&batch) as u64);
+            done.warning = batch.warning;
+            for (target, count) in batch.targets {
+                *done.targets.entry(target).or_default() += count;
+            }
             self.selection.cursor = batch.next_cursor;
         }
         Ok(Matched {
@@ -185,46 +237,73 @@ impl BulkAction {
         })
     }
 
-    async fn run(mut self, label: &'static str, past_tense: &str) -> Result<()> {
-        let route = self.route;
+    async fn run(&mut self) -> Result<()> {
+        let [verb, _, past_tense] = self.kind.words();
         let dry_run = self.selection.dry_run;
         if !dry_run {
-            self.found = self.apply(label).await?;
+            self.found = self.apply().await?;
         }
-        match (self.api.json, counted(self.found.matched, "event")) {
+        let events = counted(self.found.matched, "event") + &self.to_targets();
+        match (self.api.json, dry_run) {
             (true, _) => print_json(&serde_json::to_string(&self.found)?)?,
-            (false, events) if dry_run => outln!("Would {route} {events}.")?,
-            (false, events) => outln!("{past_tense} {events}.")?,
+            (false, true) => outln!("Would {verb} {events}.")?,
+            (false, false) => outln!("{past_tense} {events}.")?,
         }
         if self.found.filtered_out > 0 {
             return Ok(writeln!(
-                std::io::stderr(),
+                stderr(),
                 "Left out {}, because a target's `events` or `when` excludes it or fails on it. \
                  A delivery that was dead because its filter failed, and that the filter now excludes, is canceled. \
                  `replay --to TARGET` overrides the filters.",
                 counted(self.found.filtered_out, "event")
             )?);
         }
-        let id_count = self.selection.ids.as_ref().map_or(0, Vec::len);
+        let ids = self.selection.ids.as_deref().unwrap_or_default();
         let nothing = self.found.matched == 0;
-        ensure!(
-            id_count == 0 || dry_run || !nothing,
-            "there is nothing to {route} for that id: see `hookhold show ID`"
-        );
-        if let Some(skipped @ 1..) = id_count.checked_sub(self.found.matched) {
+        if let Some(id) = ids.first().filter(|_| nothing && !dry_run) {
+            bail!(
+                "there is nothing to {verb} for that id: {}",
+                self.explain_no_match(id).await
+            );
+        }
+        if let Some(skipped @ 1..) = ids.len().checked_sub(self.found.matched) {
             writeln!(
-                std::io::stderr(),
-                "{skipped} of the ids matched nothing to {route}: see `hookhold show ID`."
+                stderr(),
+                "{skipped} of the ids matched nothing to {verb}: see `hookhold show ID`."
             )?;
         } else if nothing
-            && route == "replay"
+            && self.kind == Kind::Replay
             && self.selection.state.as_deref() == Some("unrouted")
         {
             writeln!(
-                std::io::stderr(),
+                stderr(),
                 "An unrouted event is replayed only if a configured target matches it."
             )?;
         }
         Ok(())
+    }
+
+    async fn explain_no_match(&self, id: &str) -> String {
+        let event = match self
+            .api
+            .get::<Event>(&format!("events/{}", path_segment(id)), &())
+            .await
+        {
+            Ok(reply) => reply.value,
+            Err(error) => return error.to_string(),
+        };
+        let to = self.selection.to.as_ref();
+        let has_delivery =
+            |target: &&String| event.deliveries.iter().any(|it| it.target == **target);
+        let id = sanitize(&event.id);
+        if event.erased_at.is_some() {
+            "the event has been erased".into()
+        } else if let Some(target) = to.filter(has_delivery) {
+            format!(
+                "{target} already has a delivery of it. To send that again, use `hookhold replay {id} --target {target}`"
+            )
+        } else {
+            format!("see `hookhold show {id}`")
+        }
     }
 }

@@ -157,7 +157,10 @@ impl Api {
         }
         let error = self.read::<ErrorBody>(response).await?.value.error;
         match (status, sanitize(&error.message)) {
-            (StatusCode::BAD_REQUEST, message) => Err(usage_error(message)),
+            // A name that this relay does not know is a failure, although the command is well formed.
+            (StatusCode::BAD_REQUEST, message) if !message.starts_with("there is no ") => {
+                Err(usage_error(message))
+            }
             (_, message) if message.starts_with("no webhook is served") => {
                 bail!(
                     "{relay} is the listener for webhooks. Give --admin the other one, which is port 8081 by default"

@@ -1,13 +1,16 @@
-//! The `events`, `rejections` and `gaps` commands, which each print one page of a list as a table.
+//! The `events`, `rejections`, `gaps` and `audit` commands, which each print one page of a list as a table.
 
 use std::io::Write;
 
 use anyhow::Result;
+use serde::Deserialize;
+use serde_json::Value;
 
 use super::args::{Events, List};
-use super::output::{ago, outln, sanitize, table};
+use super::client::{Api, print_json};
+use super::output::{COUNT_TEMPLATE, ago, outln, progress_bar, sanitize, table};
 use crate::ops::requests::{EventQuery, PageQuery};
-use crate::ops::views::{Delivery, Event, Gap, Page, Rejection};
+use crate::ops::views::{AuditEntry, Delivery, Event, Gap, Page, Rejection};
 use crate::text;
 use crate::time::format_duration;
 
@@ -42,27 +45,56 @@ pub async fn events(Events { list, filters }: Events) -> Result<()> {
         true => "No stored event matches.",
         false => "No event is stored. `hookhold send` posts a sample.",
     };
-    let page = api
-        .get(
-            "events",
-            &EventQuery {
-                limit: Some(list.limit),
-                cursor: list.cursor,
-                ..filters.into_query()
-            },
-        )
-        .await?;
+    let query = EventQuery {
+        limit: Some(list.limit),
+        cursor: list.cursor,
+        ..filters.into()
+    };
     let header = ["ID", "RECEIVED", "SOURCE", "TYPE", "AGENT", "DELIVERIES"];
-    print_page(api.unless_json(page)?, if_empty, header, |it: &Event| {
-        [
-            it.id.clone(),
-            ago(&it.received_at),
-            it.source.clone(),
-            text::line(&it.event_type, 40),
-            agent_cell(it),
-            deliveries_cell(it),
-        ]
-    })
+    let page = search(&api, query).await?;
+    if api.json {
+        return Ok(print_json(&serde_json::to_string(&page)?)?);
+    }
+    let events = page
+        .data
+        .iter()
+        .map(Event::deserialize)
+        .collect::<Result<_, _>>()?;
+    print_page(
+        Some(Page::new(events, page.next_cursor)),
+        if_empty,
+        header,
+        |it: &Event| {
+            [
+                it.id.clone(),
+                ago(&it.received_at),
+                it.source.clone(),
+                text::line(&it.event_type, 40),
+                agent_cell(it),
+                deliveries_cell(it),
+            ]
+        },
+    )
+}
+
+/// Fills one page, and shows progress while a search of bodies goes on. The events stay JSON, so that `--json`
+/// prints the fields of a newer relay too.
+async fn search(api: &Api, mut query: EventQuery) -> Result<Page<Value>> {
+    let mut found = Vec::new();
+    let mut bar = None;
+    loop {
+        let page = api.get::<Page<Value>>("events", &query).await?.value;
+        query.limit = query
+            .limit
+            .map(|limit| limit.saturating_sub(page.data.len()));
+        query.cursor = page.next_cursor;
+        found.extend(page.data);
+        let Some(unsearched) = page.unsearched.map(i64::cast_unsigned) else {
+            return Ok(Page::new(found, query.cursor));
+        };
+        let bar = bar.get_or_insert_with(|| progress_bar("Searching", unsearched, COUNT_TEMPLATE));
+        bar.set_position(bar.length().unwrap_or(0).saturating_sub(unsearched));
+    }
 }
 
 /// Formats the agent and sequence of an event for one cell of a table.
@@ -111,14 +143,15 @@ pub async fn rejections(
     )?;
     print_page(
         page,
-        "No request has been refused since this relay started.",
-        ["WHEN", "PATH", "FROM", "CODE", "LIKELY CAUSE"],
+        "No refused request is kept, and none has been refused since this relay started.",
+        ["WHEN", "PATH", "FROM", "CODE", "KEPT", "LIKELY CAUSE"],
         |it: &Rejection| {
             [
                 ago(&it.at),
                 it.path.clone(),
                 it.from.clone(),
                 it.code.clone(),
+                if it.kept { "yes" } else { "no" }.into(),
                 it.hint.clone(),
             ]
         },
@@ -162,6 +195,45 @@ pub async fn gaps(
                 it.to.to_string(),
                 format_duration(it.age_seconds),
                 state.into(),
+            ]
+        },
+    )
+}
+
+pub async fn audit(
+    List {
+        limit,
+        cursor,
+        remote,
+    }: List,
+) -> Result<()> {
+    let api = remote.client()?;
+    let page = api
+        .get(
+            "audit",
+            &PageQuery {
+                limit: Some(limit),
+                cursor,
+            },
+        )
+        .await?;
+    let header = ["AT", "ACTOR", "ACTION", "COUNT", "DETAILS"];
+    print_page(
+        api.unless_json(page)?,
+        "No action has been recorded.",
+        header,
+        |it: &AuditEntry| {
+            let filter = it
+                .filter
+                .iter()
+                .map(|(name, value)| format!("{name}={value}"));
+            let error = it.error.iter().map(|error| format!("failed: {error}"));
+            [
+                it.at.clone(),
+                it.actor.clone(),
+                it.action.clone(),
+                it.count.map_or("-".into(), |count| count.to_string()),
+                Vec::from_iter(filter.chain(error)).join(" "),
             ]
         },
     )

@@ -13,12 +13,14 @@ mod client;
 mod demo;
 mod editor;
 mod error;
+mod filters;
 mod fixture;
 mod fixture_file;
 mod init;
 mod listen;
 mod lists;
 mod local_secret;
+mod maintenance;
 mod migrate;
 mod output;
 mod salvage;
@@ -66,7 +68,7 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Send(args) => send::run(args).await,
         Command::Init(args) => init::run(&args),
         Command::Check(args) => check::run(&args),
-        Command::Status(remote) => status::run(&remote.client()?).await,
+        Command::Status(args) => status::run(args).await,
         Command::Events(args) => lists::events(args).await,
         Command::Show(args) => show::run(args).await,
         Command::Tail(args) => tail::run(args).await,
@@ -77,6 +79,11 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Resume(args) => actions::resume(args).await,
         Command::Replay(args) => bulk::replay(args).await,
         Command::Cancel(args) => bulk::cancel(args).await,
+        Command::Erase(args) => bulk::erase(args).await,
+        Command::Recover(args) => maintenance::recover(args).await,
+        Command::Reload(remote) => maintenance::reload(remote).await,
+        Command::AlertTest(remote) => maintenance::alert_test(remote).await,
+        Command::Audit(args) => lists::audit(args).await,
         Command::Drain(args) => actions::drain(args).await,
         Command::Backup(args) => backup::run(args).await,
         Command::Backfill(args) => actions::backfill(args).await,

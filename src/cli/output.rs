@@ -62,4 +62,13 @@ pub fn progress_bar(label: &'static str, total: u64, unit: &str) -> ProgressBar 
         .with_finish(indicatif::ProgressFinish::AndClear)
 }
 
+/// Creates a spinner on standard error, which is cleared when it is dropped.
+pub fn spinner(label: &'static str) -> ProgressBar {
+    let spinner = ProgressBar::new_spinner()
+        .with_message(label)
+        .with_finish(indicatif::ProgressFinish::AndClear);
+    spinner.enable_steady_tick(std::time::Duration::from_millis(100));
+    spinner
+}
+
 pub const COUNT_TEMPLATE: &str = "{human_pos}/{human_len}";

@@ -11,13 +11,14 @@ use super::banner::Banner;
 use super::error::AlreadyLogged;
 use crate::config::Config;
 use crate::error::Error;
+use crate::http::otlp;
 use crate::relay::Relay;
 use crate::telemetry;
 use crate::time::Clock;
 
 pub async fn run(args: Serve) -> Result<()> {
     let json = args.log_format == LogFormat::Json;
-    telemetry::start_logs(args.log_level, json);
+    let _logs = telemetry::start_logs(args.log_level, json);
     // Every connection needs a file descriptor, and the default soft limit is often only 1,024.
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;
@@ -26,12 +27,15 @@ pub async fn run(args: Serve) -> Result<()> {
     let mut signals = Signals::listen()?;
     let mut interrupts = signal(SignalKind::interrupt())?;
     let served = async {
-        let config = load(&args, true)?;
+        let config = load(&args)?;
+        if let Some(exporter) = otlp::exporter().map_err(Error::misconfigured)? {
+            telemetry::start_traces(exporter);
+        }
         let banner = Banner::new(&config);
         let relay = Relay::start(config, Clock::default()).await?;
         banner.print(&relay, &args, json);
         let stop = async {
-            signals.until_stop(|| reload(&relay, &args)).await;
+            signals.until_stop(|| relay.reload_on_signal()).await;
             // A second signal skips the rest of the shutdown delay.
             tokio::select! {
                 () = relay.wait_shutdown_delay() => {}
@@ -44,7 +48,11 @@ pub async fn run(args: Serve) -> Result<()> {
             _ = interrupted_twice => Err(Error::failed("interrupted twice: deliveries that were in flight will be sent again after the next start")),
         }
     };
-    served.await.map_err(|error| {
+    let result = served.await;
+    if let Some(tracer) = telemetry::tracer() {
+        tokio::task::spawn_blocking(|| tracer.stop()).await?;
+    }
+    result.map_err(|error| {
         if json {
             tracing::error!("{error}");
             return AlreadyLogged(error).into();
@@ -53,9 +61,9 @@ pub async fn run(args: Serve) -> Result<()> {
     })
 }
 
-fn load(args: &Serve, starting: bool) -> Result<Config, Error> {
+fn load(args: &Serve) -> Result<Config, Error> {
     let config = match (&args.forward, &args.config) {
-        (Some(url), _) => Config::forwarding(url, args.poll, &args.overrides, starting),
+        (Some(url), _) => Config::forwarding(url, args.poll, &args.overrides, true),
         (None, None) if !Path::new(DEFAULT_CONFIG).exists() => Err(Error::misconfigured(
             "there is no hookhold.toml here. Give --forward URL to run without one, or write one with `hookhold init`",
         )),
@@ -69,20 +77,6 @@ fn load(args: &Serve, starting: bool) -> Result<Config, Error> {
         .iter()
         .for_each(|warning| tracing::warn!("{warning}"));
     Ok(config)
-}
-
-fn reload(relay: &Relay, args: &Serve) {
-    let loaded = load(args, false);
-    metrics::gauge!("hookhold_reload_failed").set(u8::from(loaded.is_err()));
-    match loaded {
-        Ok(config) => {
-            relay.reload(config);
-            tracing::info!("reloaded the config");
-        }
-        Err(error) => {
-            tracing::error!("cannot reload, so the previous config is still in use: {error}")
-        }
-    }
 }
 
 struct Signals {

@@ -55,7 +55,10 @@ pub async fn run(
         ("duplicates", it.duplicates.to_string()),
         (
             "body",
-            format!("{} (add --body to print it)", bytes(it.bytes)),
+            match &it.erased_at {
+                Some(at) => format!("erased at {at}"),
+                None => format!("{} (add --body to print it)", bytes(it.bytes)),
+            },
         ),
     ];
     outln!(
@@ -71,7 +74,7 @@ pub async fn run(
             .map(|(name, value)| [name.clone(), value.clone()]);
         outln!("\n{}", table(["HEADER", "VALUE"], rows))?;
     }
-    if it.deliveries.is_empty() {
+    if it.deliveries.is_empty() && it.erased_at.is_none() {
         outln!(
             "\nUnrouted: no target matched it. After changing the config, `hookhold replay {}` routes it again.",
             sanitize(&it.id)

@@ -1,40 +1,44 @@
 //! The `status` command. It prints problems first, each with the command that fixes it, and then the details.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::client::Api;
+use super::args;
 use super::output::{ago, bytes, outln, sanitize, table};
-use crate::ops::requests::PageQuery;
-use crate::ops::views::{Caller, Page, Rejection, Status, StoreStatus};
-use crate::time::{Clock, format_duration};
+use crate::ops::views::{Caller, Status, StoreStatus};
+use crate::text::counted;
+use crate::time::format_duration;
 
-pub async fn run(api: &Api) -> Result<()> {
-    let Some(status) = api.unless_json(api.get::<Status>("status", &()).await?)? else {
-        return Ok(());
-    };
-    let rejections = api
-        .get::<Page<Rejection>>(
-            "rejections",
-            &PageQuery {
-                limit: Some(1000),
-                cursor: None,
-            },
-        )
-        .await?;
-    let conditions = status.conditions(&rejections.value.data, Clock::default().timestamp());
-    if conditions.is_empty() {
+pub async fn run(args::Status { check, remote }: args::Status) -> Result<()> {
+    let api = remote.client()?;
+    let reply = api.get::<Status>("status", &()).await?;
+    let problems = reply.value.diagnostics.len();
+    if let Some(status) = api.unless_json(reply)? {
+        print(&status)?;
+    }
+    ensure!(
+        !check || problems == 0,
+        "{} to check",
+        counted(problems, "problem")
+    );
+    Ok(())
+}
+
+fn print(status: &Status) -> Result<()> {
+    if status.diagnostics.is_empty() {
         outln!("All is well: the relay is accepting events, and nothing is stuck.")?;
     }
-    for condition in conditions {
-        outln!("! {}", sanitize(&condition.summary))?;
-        condition
-            .remedy
-            .map(|remedy| outln!("  Try: hookhold {}", sanitize(&remedy.to_string())))
-            .transpose()?;
+    for diagnostic in &status.diagnostics {
+        outln!("! {}", sanitize(&diagnostic.summary))?;
+        outln!("  {}", sanitize(&diagnostic.remedy))?;
+        outln!(
+            "  ({}, began {})",
+            diagnostic.severity.name(),
+            ago(&diagnostic.since)
+        )?;
     }
 
-    print_targets(&status)?;
-    print_sources(&status)?;
+    print_targets(status)?;
+    print_sources(status)?;
     print_store(&status.store)?;
     if let Some(certificate) = &status.certificate
         && let Some(expires_at) = &certificate.expires_at
@@ -43,6 +47,20 @@ pub async fn run(api: &Api) -> Result<()> {
             "Certificate: {}, valid until {}",
             sanitize(&certificate.domains.join(", ")),
             sanitize(expires_at)
+        )?;
+    }
+    for (name, alert) in &status.alerts {
+        let last_sent = alert
+            .last_sent_at
+            .as_deref()
+            .map_or("none sent since the relay started".into(), |at| {
+                format!("last sent {}", ago(at))
+            });
+        outln!(
+            "Alerts: {} at {}, {} firing, {last_sent}",
+            sanitize(name),
+            sanitize(&alert.origin),
+            alert.firing
         )?;
     }
     if status.streams > 0 {
@@ -70,7 +88,7 @@ fn print_targets(status: &Status) -> Result<()> {
         };
         let failed = it.last_error_at.as_deref().map_or("-".into(), ago);
         let state = if it.configured {
-            it.state.name()
+            it.health.name()
         } else {
             "not in the config"
         };
@@ -83,6 +101,7 @@ fn print_targets(status: &Status) -> Result<()> {
             it.delivered.to_string(),
             bytes(it.held_bytes),
             failed,
+            it.address.clone().unwrap_or_else(|| "-".into()),
         ]
     });
     outln!(
@@ -90,13 +109,14 @@ fn print_targets(status: &Status) -> Result<()> {
         table(
             [
                 "TARGET",
-                "STATE",
+                "HEALTH",
                 "PENDING",
                 "OLDEST",
                 "DEAD",
                 "DELIVERED",
                 "HELD BYTES",
-                "LAST FAILURE"
+                "LAST FAILURE",
+                "ADDRESS"
             ],
             targets
         )
@@ -106,7 +126,7 @@ fn print_targets(status: &Status) -> Result<()> {
             outln!(
                 "{}: workers hold {}.",
                 sanitize(name),
-                crate::text::counted(leased, "event")
+                counted(leased, "event")
             )?;
         }
         if let Some(calls) = target
@@ -117,8 +137,8 @@ fn print_targets(status: &Status) -> Result<()> {
             outln!(
                 "{}: the app is running {}, and Omnara has yet to take {}.",
                 sanitize(name),
-                crate::text::counted(calls.running, "accepted call"),
-                crate::text::counted(calls.unposted, "result")
+                counted(calls.running, "accepted call"),
+                counted(calls.unposted, "result")
             )?;
         }
     }
@@ -163,6 +183,17 @@ fn print_sources(status: &Status) -> Result<()> {
             sources
         )
     )?;
+    for (name, source) in status
+        .sources
+        .iter()
+        .filter(|(_, it)| it.kept_rejections > 0)
+    {
+        outln!(
+            "{}: {} kept for `hookhold recover`.",
+            sanitize(name),
+            counted(source.kept_rejections, "refused request")
+        )?;
+    }
     Ok(())
 }
 

@@ -20,7 +20,7 @@ const RECONNECT_FOR: Duration = Duration::from_secs(10);
 
 pub async fn run(Tail { remote, filters }: Tail) -> Result<()> {
     let api = remote.client()?;
-    let mut query = filters.into_query();
+    let mut query = EventQuery::from(filters);
     if let Some(state) = query.state.as_ref().filter(|&state| state != "unrouted") {
         writeln!(
             std::io::stderr(),

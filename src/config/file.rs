@@ -20,6 +20,35 @@ pub struct File {
     pub sources: BTreeMap<At<String>, Source>,
     /// Where events go, by name.
     pub targets: BTreeMap<At<String>, Target>,
+    /// Where diagnostics are sent, by name.
+    pub alerts: BTreeMap<At<String>, Alert>,
+}
+
+with_connection_options! {
+    #[derive(Deserialize, JsonSchema)]
+    #[serde(deny_unknown_fields)]
+    pub struct Alert {
+        pub url: At<String>,
+        #[serde(default)]
+        pub format: AlertFormat,
+        /// How long a condition lasts before it is sent. Default "1m".
+        pub after: Option<At<Span>>,
+        /// The secrets to sign alerts with, in the Standard Webhooks format.
+        #[serde(default)]
+        pub secrets: Vec<At<String>>,
+        #[serde(default)]
+        pub headers: BTreeMap<At<String>, At<String>>,
+    }
+}
+
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum AlertFormat {
+    /// An object with the `type` of the alert, and the diagnostic as `data`.
+    #[default]
+    Json,
+    /// A message for a Slack incoming webhook.
+    Slack,
 }
 
 /// The public listener.
@@ -30,6 +59,8 @@ pub struct Ingest {
     pub listen: Option<At<Address>>,
     /// The largest request body to accept. Default "32MiB".
     pub max_body: Option<At<Size>>,
+    /// The most space for refused requests, which `hookhold recover` can verify again. Default "64MiB"; "0B" keeps none.
+    pub keep_rejected: Option<At<Size>>,
     /// How long to keep accepting webhooks after SIGTERM, while reporting not ready. Default "0s".
     pub shutdown_delay: Option<At<Span>>,
     pub tls: Option<Tls>,
@@ -87,7 +118,7 @@ pub struct Token {
 pub enum Role {
     /// May see the status and the events, with their bodies.
     Read,
-    /// May also pause, resume, replay, cancel, drain and backfill.
+    /// May also pause, resume, replay, cancel, drain, backfill and recover.
     Operate,
     /// May do everything.
     Admin,

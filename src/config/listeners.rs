@@ -49,6 +49,20 @@ pub fn max_body(reader: &Reader, ingest: &file::Ingest) -> Result<usize, Error> 
         .ok_or_else(|| reader.error_at(size, "max_body must be above zero, and at most \"256MiB\""))
 }
 
+pub fn keep_rejected(reader: &Reader, ingest: &file::Ingest) -> u64 {
+    if let Some(size) = ingest
+        .keep_rejected
+        .as_ref()
+        .filter(|size| (1..1000).contains(&size.0))
+    {
+        reader.warn_at(size, format!("keep_rejected is only {} bytes, so no request is kept: add a unit, as in \"64MiB\"", size.0));
+    }
+    ingest
+        .keep_rejected
+        .as_ref()
+        .map_or(64 << 20, |size| size.0)
+}
+
 pub fn certificate(
     reader: &Reader,
     table: Option<&file::Tls>,

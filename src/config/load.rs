@@ -1,13 +1,14 @@
 //! Loads a config, and assembles the settings of every module from its sections.
 
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::changes::Outline;
 use super::flags::{self, Overrides};
 use super::reader::{Reader, read_text};
-use super::{acme, file, listeners, omnara, sources, storage, targets, warnings};
+use super::{acme, alerts, file, labels, listeners, omnara, sources, storage, targets, warnings};
 use crate::backfill;
 use crate::dispatch;
 use crate::error::Error;
@@ -19,6 +20,8 @@ use crate::store::Location;
 
 /// A relay's settings, checked, with their secrets read.
 pub struct Config {
+    pub(crate) origin: Origin,
+    pub(crate) outline: Outline,
     pub(crate) fixed: Fixed,
     pub(crate) certificate: Option<Arc<rustls::ServerConfig>>,
     pub(crate) acme: Option<crate::acme::Settings>,
@@ -48,6 +51,36 @@ pub(crate) struct Fixed {
     pub store: Location,
 }
 
+/// Where a config came from, so that it can be read again.
+#[derive(Clone)]
+pub(crate) enum Origin {
+    File(PathBuf, Overrides),
+    Flags {
+        url: String,
+        poll: bool,
+        overrides: Overrides,
+    },
+}
+
+impl Origin {
+    pub fn load_again(&self) -> Result<Config, Error> {
+        match self {
+            Self::File(path, overrides) => Config::load_with(path, overrides),
+            Self::Flags {
+                url,
+                poll,
+                overrides,
+            } => Config::forwarding(url, *poll, overrides, false),
+        }
+    }
+
+    fn overrides(&self) -> &Overrides {
+        match self {
+            Self::File(_, overrides) | Self::Flags { overrides, .. } => overrides,
+        }
+    }
+}
+
 impl Config {
     /// Reads and checks a TOML file. An error gives the line, the cause and the remedy.
     pub fn load(file: impl AsRef<Path>) -> Result<Self, Error> {
@@ -63,7 +96,14 @@ impl Config {
 
     pub(super) fn parse(path: &Path, text: &str, overrides: &Overrides) -> Result<Self, Error> {
         let reader = Reader::of_file(path, text);
-        Self::check(&reader, reader.parse()?, overrides)
+        let file = reader.parse()?;
+        let outline = Outline::new(&text.parse().unwrap_or_default(), reader.base());
+        Self::check(
+            &reader,
+            file,
+            Origin::File(path.into(), overrides.clone()),
+            outline,
+        )
     }
 
     /// A config with one Omnara source and one target at `url`, for `serve --forward`.
@@ -73,14 +113,33 @@ impl Config {
         overrides: &Overrides,
         starting: bool,
     ) -> Result<Self, Error> {
-        Self::check(
-            &Reader::of_flags(),
-            flags::forwarding(url, poll, overrides, starting)?,
-            overrides,
-        )
+        let file = flags::forwarding(url, poll, overrides, starting)?;
+        // Of these settings, only the secret's file can change while the relay runs.
+        let secrets = Vec::from_iter(
+            file.sources
+                .values()
+                .flat_map(|it| &it.secrets)
+                .map(|it| it.as_str()),
+        );
+        let outline = Outline::new(
+            &toml::toml! { sources.omnara.secrets = secrets },
+            Path::new(""),
+        );
+        let origin = Origin::Flags {
+            url: url.into(),
+            poll,
+            overrides: overrides.clone(),
+        };
+        Self::check(&Reader::of_flags(), file, origin, outline)
     }
 
-    fn check(reader: &Reader, file: file::File, overrides: &Overrides) -> Result<Self, Error> {
+    fn check(
+        reader: &Reader,
+        file: file::File,
+        origin: Origin,
+        outline: Outline,
+    ) -> Result<Self, Error> {
+        let overrides = origin.overrides();
         let mut sources = sources::sources(reader, &file.sources)?;
         let targets::Targets { routes, lanes } = targets::targets(reader, &file, &mut sources)?;
         warnings::about_routing(reader, &sources, &routes);
@@ -96,11 +155,7 @@ impl Config {
         let acme = acme::settings(reader, &file, ingest_address)?;
         let certificate = listeners::certificate(reader, file.ingest.tls.as_ref())?;
         let admin_certificate = listeners::certificate(reader, file.admin.tls.as_ref())?;
-        let labels = lanes.iter().map(|(name, lane)| ops::TargetLabel {
-            name: name.clone(),
-            kind: lane.target.kind(),
-            origin: lane.target.origin(),
-        });
+        let retention = storage::retention(reader, &file.store);
         Ok(Self {
             fixed: Fixed {
                 ingest: ingest_address,
@@ -114,14 +169,20 @@ impl Config {
             acme,
             admin_certificate,
             shutdown_delay: reader.duration(&file.ingest.shutdown_delay, "shutdown_delay", 0),
-            retention: storage::retention(reader, &file.store),
+            retention,
             admin: ops::Settings {
                 tokens,
                 https: file.admin.tls.is_some(),
-                targets: labels.collect(),
+                targets: labels::labels(&file, &lanes),
+                alerts: alerts::destinations(reader, &file)?,
                 pull_queues: dispatch::pull_queues(&lanes),
             },
             ingest: ingest::Settings {
+                keep_rejected: ingest::KeepPolicy {
+                    bytes: listeners::keep_rejected(reader, &file.ingest),
+                    sources: sources.len(),
+                    retention,
+                },
                 sources,
                 router,
                 max_body: listeners::max_body(reader, &file.ingest)?,
@@ -131,6 +192,8 @@ impl Config {
             secret_places: sources::secret_origins(reader, &file.sources),
             warnings: reader.take_warnings(),
             notes: reader.take_notes(),
+            origin,
+            outline,
         })
     }
 }

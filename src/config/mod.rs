@@ -4,12 +4,15 @@
 //! reload can therefore apply a new `Config` completely, or keep the old one untouched.
 
 mod acme;
+mod alerts;
 mod batch;
 mod brokers;
+mod changes;
 mod clients;
 mod connection;
 mod file;
 mod flags;
+mod labels;
 mod listeners;
 mod load;
 mod mistakes;
@@ -25,9 +28,10 @@ mod transports;
 mod values;
 mod warnings;
 
+pub(crate) use changes::Outline;
 pub use flags::{DEFAULT_DIR, Overrides, SECRET_FILE, SECRET_VARIABLE, generate_secret_file};
-pub(crate) use load::Fixed;
 pub use load::{Config, SenderSettings, sender_settings};
+pub(crate) use load::{Fixed, Origin};
 pub use reader::{read_text, resolve};
 
 #[cfg(test)]

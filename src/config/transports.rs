@@ -1,6 +1,8 @@
 //! Constructs the transport of each kind of target. A new kind is registered in [`TargetTable::transport`].
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::{HeaderMap, HeaderValue};
 
@@ -10,6 +12,7 @@ use super::reader::Reader;
 use super::values::At;
 use super::{batch, omnara, secrets, sources, warnings};
 use crate::error::Error;
+use crate::http::client::Client;
 use crate::model::{ao, is_credential_name};
 use crate::omnara::ready_call::ServedTools;
 use crate::omnara::tool_calls::ToolCalls;
@@ -72,7 +75,7 @@ impl TargetTable<'_> {
 
     fn broker(&self, destination: NameTemplate) -> Result<Transport, Error> {
         self.warn_about_signatures();
-        let (headers, _) = headers(self.reader, self.table)?;
+        let (headers, _) = headers(self.reader, &self.table.headers)?;
         let table = BrokerTable {
             reader: self.reader,
             name: self.name,
@@ -267,20 +270,37 @@ pub fn http_transport(
         table.connection(),
         &format!("the url of target \"{}\"", **name),
     )?;
+    with_headers(
+        reader,
+        client,
+        &table.headers,
+        reader.positive(&table.timeout, "timeout", 30)?,
+    )
+}
+
+type HeaderTable = BTreeMap<At<String>, At<String>>;
+
+/// A transport that adds the configured headers to each request.
+pub fn with_headers(
+    reader: &Reader,
+    client: Client,
+    table: &HeaderTable,
+    timeout: Duration,
+) -> Result<HttpTransport, Error> {
     let (headers, secrets) = headers(reader, table)?;
     Ok(HttpTransport {
         redactions: [client.redactions(), secrets].concat(),
         client,
         headers,
-        timeout: reader.positive(&table.timeout, "timeout", 30)?,
+        timeout,
     })
 }
 
-/// The target's `headers`, and the secrets in them.
-fn headers(reader: &Reader, table: &file::Target) -> Result<(HeaderMap, Vec<String>), Error> {
+/// The `headers` of a target or an alert, and the secrets in them.
+fn headers(reader: &Reader, table: &HeaderTable) -> Result<(HeaderMap, Vec<String>), Error> {
     let mut headers = HeaderMap::new();
     let mut redactions = Vec::new();
-    for (header, written) in &table.headers {
+    for (header, written) in table {
         let parsed = reader.header_name(header)?;
         if is_reserved_header(parsed.as_str()) {
             return Err(

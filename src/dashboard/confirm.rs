@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use askama::Template;
+use axum::Extension;
 use axum::extract::{Path, State};
 use axum::response::{IntoResponse, Redirect};
 use serde::Deserialize;
@@ -17,6 +18,7 @@ use super::format;
 use super::notice::Notice;
 use super::page::{Layout, OpsState, render};
 use crate::ops::Ops;
+use crate::ops::access::Caller;
 use crate::ops::error::{Error, Result};
 use crate::ops::requests::{EventQuery, Selection};
 use crate::ops::views::{Matched, Status};
@@ -40,10 +42,10 @@ impl Action {
         }
     }
 
-    async fn apply(self, ops: &Ops, selection: &Selection) -> Result<Matched> {
+    async fn apply(self, ops: &Ops, caller: &Caller, selection: &Selection) -> Result<Matched> {
         match self {
-            Self::Replay => ops.replay(selection).await,
-            Self::Cancel => ops.cancel(selection).await,
+            Self::Replay => ops.replay(caller, selection).await,
+            Self::Cancel => ops.cancel(caller, selection).await,
         }
     }
 }
@@ -77,6 +79,7 @@ fn holds(matched: &Matched, status: &Status, now: Timestamp) -> Vec<String> {
 
 pub async fn show(
     State(ops): OpsState,
+    caller: Extension<Caller>,
     layout: Layout,
     Path(name): Path<String>,
     filters: Filters,
@@ -94,7 +97,7 @@ pub async fn show(
         dry_run: true,
         ..select_dead(&pinned)?
     };
-    let preview = action.apply(&ops, &dry_run).await?;
+    let preview = action.apply(&ops, &caller, &dry_run).await?;
     Ok(render(&ConfirmPage {
         replaying: action == Action::Replay,
         holds: holds(&preview, &ops.status().await?, layout.now),
@@ -118,6 +121,7 @@ pub struct Confirmation {
 
 pub async fn apply(
     State(ops): OpsState,
+    caller: Extension<Caller>,
     Path(name): Path<String>,
     filters: Filters,
     Form(submit, shown): Form<Confirmation>,
@@ -131,14 +135,14 @@ pub async fn apply(
         ..select_dead(&filters)?
     };
     // A reload that changes a target's filters, or a clock that is set back, can still widen the selection.
-    let now = action.apply(&ops, &selection).await?;
+    let now = action.apply(&ops, &caller, &selection).await?;
     if now.matched > shown.count || shown.deliveries.is_some_and(|shown| now.deliveries > shown) {
         return Ok(Redirect::to(&filters.link(&format!("/dead/{name}"))).into_response());
     }
     selection.dry_run = false;
     selection.limit = Some(shown.count);
     let run = async move {
-        let applied = action.apply(&ops, &selection).await?;
+        let applied = action.apply(&ops, &caller, &selection).await?;
         let holds = holds(&applied, &ops.status().await?, ops.clock.timestamp());
         Ok(report(action, &applied, shown.count, &holds))
     };

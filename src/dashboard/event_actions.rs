@@ -3,6 +3,7 @@
 //! A button names the state in which the page showed its delivery, and does nothing from any other. "Try now"
 //! therefore cannot send again an event that has been delivered in the meantime.
 
+use axum::Extension;
 use axum::extract::{Path, State};
 use serde::Deserialize;
 
@@ -12,6 +13,7 @@ use super::form::Form;
 use super::notice::Notice;
 use super::page::OpsState;
 use crate::ops::Ops;
+use crate::ops::access::Caller;
 use crate::ops::error::{Error, Result};
 use crate::ops::requests::Selection;
 use crate::ops::views::{Delivery, Event, Matched};
@@ -61,6 +63,7 @@ pub struct Fields {
 
 pub async fn apply(
     State(ops): OpsState,
+    caller: Extension<Caller>,
     Path((id, action)): Path<(String, String)>,
     Form(submit, fields): Form<Fields>,
 ) -> PageResult {
@@ -80,9 +83,9 @@ pub async fn apply(
     };
     let run = async move {
         let applied = match &*action {
-            "replay" => ops.replay(&selection).await?,
-            "cancel" => ops.cancel(&selection).await?,
-            "restore" => ops.restore(&selection, fields.dead).await?,
+            "replay" => ops.replay(&caller, &selection).await?,
+            "cancel" => ops.cancel(&caller, &selection).await?,
+            "restore" => ops.restore(&caller, &selection, fields.dead).await?,
             _ => {
                 return Err(Error::not_found(
                     "there is no such action: an event can be replayed, canceled or restored",

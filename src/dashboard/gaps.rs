@@ -1,6 +1,7 @@
 //! The page that lists the ranges missing from agents' timelines, and dismisses those that are lost.
 
 use askama::Template;
+use axum::Extension;
 use axum::extract::State;
 use serde::Deserialize;
 
@@ -12,6 +13,7 @@ use super::notice::Notice;
 use super::page::{Layout, OpsState, agent_link, render};
 use super::pager::{Pager, Position};
 use super::params::Params;
+use crate::ops::access::Caller;
 use crate::ops::views::Gap;
 
 #[derive(Template)]
@@ -79,10 +81,14 @@ pub struct Fields {
     gaps: String,
 }
 
-pub async fn dismiss(State(ops): OpsState, Form(submit, fields): Form<Fields>) -> PageResult {
+pub async fn dismiss(
+    State(ops): OpsState,
+    caller: Extension<Caller>,
+    Form(submit, fields): Form<Fields>,
+) -> PageResult {
     let run = async move {
         let keys = Vec::from_iter(fields.gaps.split(','));
-        let dismissed = ops.dismiss_gaps(&keys).await?;
+        let dismissed = ops.dismiss_gaps(&caller, &keys).await?;
         let done = format!("Dismissed {}.", format::counted(dismissed, "gap"));
         Ok(match keys.len() - dismissed {
             0 => Notice::done(done),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use askama::Template;
+use axum::Extension;
 use axum::extract::{Path, State};
 
 use super::button::Button;
@@ -13,16 +14,14 @@ use super::format;
 use super::history::{History, Sample};
 use super::notice::Notice;
 use super::page::{Layout, OpsState, link, render};
-use crate::ops::diagnostics::{Condition, Remedy};
-use crate::ops::requests::PageQuery;
-use crate::ops::views::{LaneState, Status, TargetStatus};
+use crate::ops::access::Caller;
+use crate::ops::views::{Diagnostic, LaneState, Status, TargetStatus};
 
 #[derive(Template)]
 #[template(path = "overview.html")]
 struct OverviewPage {
     layout: Layout,
     status: Status,
-    conditions: Vec<Condition>,
     charts: [Chart; 3],
     ever_accepted: bool,
     ingest_url: String,
@@ -35,15 +34,8 @@ pub async fn show(
     ingest_url: String,
 ) -> PageResult {
     let status = ops.status().await?;
-    let rejections = ops
-        .rejections(&PageQuery {
-            limit: Some(1000),
-            cursor: None,
-        })?
-        .data;
     let latest = Sample::of(&status, ops.clock.uptime());
     Ok(render(&OverviewPage {
-        conditions: status.conditions(&rejections, layout.now),
         charts: charts::draw_all(history.samples(), latest),
         ever_accepted: status.sources.values().any(|source| source.accepted > 0),
         ingest_url,
@@ -67,54 +59,69 @@ impl OverviewPage {
     }
 
     /// The page that shows the details of a condition, if there is one.
-    fn details_link(condition: &Condition) -> Option<String> {
-        Some(match condition.remedy.as_ref()? {
-            Remedy::Rejections => "/rejections".into(),
-            Remedy::Gaps => "/gaps".into(),
-            Remedy::Show { event } => format!("/events/{event}"),
-            Remedy::ReplayDead { target }
-            | Remedy::List {
-                state: "dead",
-                target,
-            } => link("/dead", [("target", target)]),
-            Remedy::List { state, target } => {
-                link("/events", [("state", *state), ("target", target)])
+    fn details_link(diagnostic: &Diagnostic) -> Option<String> {
+        let target = diagnostic.target.as_deref().unwrap_or_default();
+        let source = diagnostic.source.as_deref().unwrap_or_default();
+        Some(match &*diagnostic.code {
+            "requests_refused" => "/rejections".into(),
+            "events_missing" => "/gaps".into(),
+            "order_blocked" => format!("/events/{}", diagnostic.event.as_ref()?),
+            "dead_events" => link("/dead", [("target", target)]),
+            "target_failing" | "target_slow" | "target_down" | "target_removed" => {
+                link("/events", [("state", "pending"), ("target", target)])
             }
-            Remedy::ListUnrouted { source } => {
-                link("/events", [("state", "unrouted"), ("source", source)])
-            }
-            Remedy::Backfill | Remedy::Resume { .. } => return None,
+            "events_unrouted" => link("/events", [("state", "unrouted"), ("source", source)]),
+            _ => return None,
         })
     }
 }
 
-pub async fn pause(ops: OpsState, Path(target): Path<String>, form: Form) -> PageResult {
+pub async fn pause(
+    ops: OpsState,
+    caller: Extension<Caller>,
+    Path(target): Path<String>,
+    form: Form,
+) -> PageResult {
     let notice = Notice::done(format!(
         "Paused {target}. Its events are kept until you resume it."
     ));
-    set_paused(ops, target, form, true, notice).await
+    set_paused(ops, caller, target, form, true, notice).await
 }
 
-pub async fn resume(ops: OpsState, Path(target): Path<String>, form: Form) -> PageResult {
+pub async fn resume(
+    ops: OpsState,
+    caller: Extension<Caller>,
+    Path(target): Path<String>,
+    form: Form,
+) -> PageResult {
     let notice = Notice::done(format!("Resumed {target}."));
-    set_paused(ops, target, form, false, notice).await
+    set_paused(ops, caller, target, form, false, notice).await
 }
 
 async fn set_paused(
     State(ops): OpsState,
+    caller: Extension<Caller>,
     target: String,
     Form(submit, _): Form,
     paused: bool,
     notice: Notice,
 ) -> PageResult {
     let back = format!("/#target-{target}");
-    let run = async move { ops.set_paused(&target, paused).await.map(|_| notice) };
+    let run = async move {
+        ops.set_paused(&caller, &target, paused)
+            .await
+            .map(|_| notice)
+    };
     submit.apply(&back, run).await
 }
 
-pub async fn resume_ingest(State(ops): OpsState, Form(submit, _): Form) -> PageResult {
+pub async fn resume_ingest(
+    State(ops): OpsState,
+    caller: Extension<Caller>,
+    Form(submit, _): Form,
+) -> PageResult {
     let run = async move {
-        ops.ingest.reopen();
+        ops.resume_ingest(&caller).await;
         Ok(Notice::done("This relay is no longer being drained."))
     };
     submit.apply("/", run).await

@@ -23,7 +23,7 @@ pub async fn list(
     layout: Layout,
     Params(position): Params<Position>,
 ) -> PageResult {
-    let page = ops.rejections(&position.query())?;
+    let page = ops.rejections(&position.query()).await?;
     Ok(render(&RejectionsPage {
         layout,
         rejections: page.data,

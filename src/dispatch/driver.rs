@@ -13,8 +13,10 @@ use tokio_util::sync::CancellationToken;
 use super::lane::{Effect, Flush, Input, Lane, Now};
 use super::settings::LaneSettings;
 use super::telemetry::LaneTelemetry;
+use super::traces;
 use crate::route::Route;
 use crate::store::{LaneLease, Store};
+use crate::telemetry::{self, TaskHealth};
 use crate::time::Clock;
 
 /// A future that is pending for ever once it has finished, until it is replaced.
@@ -26,6 +28,8 @@ struct Driver {
     clock: Clock,
     settings: Arc<LaneSettings>,
     telemetry: LaneTelemetry,
+    fetch_health: TaskHealth,
+    flush_health: TaskHealth,
     fetch: Slot,
     flush: Slot,
     timer: Slot,
@@ -42,7 +46,14 @@ pub async fn run(
     stop: CancellationToken,
 ) {
     let mut notifications = store.subscribe(lease.target.clone());
+    let task = |work: &str| {
+        store
+            .task_failures()
+            .task(format!("{work} {}", lease.target))
+    };
     let mut driver = Driver {
+        fetch_health: task("read the pending deliveries of"),
+        flush_health: task("record the attempts of"),
         telemetry: LaneTelemetry::new(lease.target.clone()),
         settings: settings.borrow_and_update().clone(),
         lease,
@@ -70,6 +81,11 @@ pub async fn run(
             Some(joined) = driver.requests.join_next() => resume_panic(joined).unwrap_or(Input::Tick),
             Ok(()) = settings.changed() => driver.reconfigure(settings.borrow_and_update().clone()),
         };
+        match &input {
+            Input::Fetched(result) => driver.fetch_health.record(result),
+            Input::Flushed(result) => driver.flush_health.record(result),
+            _ => {}
+        }
         let now = Now::read(&driver.clock);
         if driver.lease.lease.is_held() != lease_held {
             lease_held = !lease_held;
@@ -115,7 +131,22 @@ impl Driver {
                 let settings = self.settings.clone();
                 let clock = self.clock.clone();
                 self.requests.spawn(async move {
-                    let result = settings.target.send(deliveries, connection, &clock).await;
+                    let LaneSettings { route, target, .. } = &*settings;
+                    let result = match telemetry::tracer() {
+                        Some(tracer) => {
+                            traces::send(
+                                tracer,
+                                &route.target,
+                                target,
+                                deliveries,
+                                connection,
+                                &clock,
+                            )
+                            .boxed()
+                            .await
+                        }
+                        None => target.send(deliveries, connection, &clock).await,
+                    };
                     Input::Sent { request, result }
                 });
             }

@@ -19,6 +19,9 @@ pub async fn run(lane: &LaneLease, policy: &RetryPolicy, store: &Store, clock: &
         return;
     };
     let target = &*lane.target;
+    let health = store
+        .task_failures()
+        .task(format!("apply max_age to {target}"));
     loop {
         let started = Instant::now();
         let began_at = clock.timestamp();
@@ -26,7 +29,9 @@ pub async fn run(lane: &LaneLease, policy: &RetryPolicy, store: &Store, clock: &
             cutoff: began_at - max_age,
             reports_failures: policy.reports_failures,
         };
-        let next = match store.expire(lane, expiry).await {
+        let result = store.expire(lane, expiry).await;
+        health.record(&result);
+        let next = match result {
             Ok(expired) => {
                 if expired.count > 0 {
                     tracing::error!(
@@ -37,10 +42,7 @@ pub async fn run(lane: &LaneLease, policy: &RetryPolicy, store: &Store, clock: &
                 }
                 expired.oldest_left.unwrap_or(began_at) + max_age
             }
-            Err(cause) => {
-                tracing::debug!(target, %cause, "cannot apply max_age for now");
-                began_at + Duration::from_secs(1)
-            }
+            Err(_) => began_at + Duration::from_secs(1),
         };
         let rest = SHORTEST_SLEEP.max(started.elapsed() * 4);
         clock

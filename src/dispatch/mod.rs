@@ -14,6 +14,7 @@ mod simulator;
 mod supervisor;
 mod telemetry;
 mod tool_results;
+mod traces;
 
 pub use lane::{LONGEST_RETRY_AFTER, RetryPolicy};
 pub use pull::{POLL_INTERVAL, PullQueue, PullQueues, Pulled, pull_queues};

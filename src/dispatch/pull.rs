@@ -20,6 +20,7 @@ use crate::store::{
     Limit, Store,
 };
 use crate::target::PulledRequest;
+use crate::telemetry;
 use crate::time::{Clock, Uptime};
 
 /// While workers wait, a replica looks for due deliveries this often, however many they are.
@@ -162,10 +163,12 @@ impl PullQueue {
             duration,
         };
         let mut prepared = Vec::new();
-        for delivery in fetched.deliveries {
+        for mut delivery in fetched.deliveries {
+            let span =
+                telemetry::tracer().map(|it| it.start_attempt(&route.target, &mut delivery, now));
             match self.settings.target.prepare_pull(&delivery, now).await {
                 Ok(ready) => {
-                    prepared.push((delivery.stored.clone(), ready));
+                    prepared.push((delivery.stored.clone(), ready, span));
                     request.deliveries.push(delivery);
                 }
                 Err((cause, error)) => {
@@ -182,9 +185,13 @@ impl PullQueue {
         let unsendable = request.unsendable.clone();
         let mut receipts = store.lease_to_worker(request).await?.into_iter().peekable();
         self.record(&unsendable, clock);
-        let pulled = prepared.into_iter().filter_map(|(stored, request)| {
+        let pulled = prepared.into_iter().filter_map(|(stored, request, span)| {
+            let receipt = receipts.next_if(|receipt| receipt.event == stored.id)?;
+            if let Some(span) = span {
+                span.leased();
+            }
             Some(Pulled {
-                receipt: receipts.next_if(|receipt| receipt.event == stored.id)?,
+                receipt,
                 event_id: stored.public_id.clone(),
                 request,
             })
@@ -272,10 +279,11 @@ impl PullQueue {
 
     /// Records expired leases even while no worker pulls. It never returns.
     pub async fn keep_expiring(&self, store: &Store, clock: &Clock) {
+        let health = store
+            .task_failures()
+            .task(format!("record the expired leases of {}", self.target()));
         loop {
-            if let Err(cause) = self.expire_leases(store, clock).await {
-                tracing::debug!(target = &*self.target(), %cause, "cannot record expired leases for now");
-            }
+            health.record(&self.expire_leases(store, clock).await);
             clock.sleep(EXPIRE_EVERY).await;
         }
     }

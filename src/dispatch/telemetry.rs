@@ -1,4 +1,6 @@
 //! A lane's log lines and metrics. A failing target is logged at intervals with a count, not once an event.
+//!
+//! That a target is down, or is back, is logged from the diagnostics.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -40,10 +42,6 @@ pub struct LaneTelemetry {
     latencies: Histogram,
     failures: LogLimiter,
     deaths: LogLimiter,
-    holds: LogLimiter,
-    store_errors: LogLimiter,
-    /// Whether the start of the current hold was logged, in which case its end is too.
-    logged_hold: bool,
 }
 
 #[derive(Default)]
@@ -75,9 +73,6 @@ impl LaneTelemetry {
             target,
             failures: LogLimiter::default(),
             deaths: LogLimiter::default(),
-            holds: LogLimiter::default(),
-            store_errors: LogLimiter::default(),
-            logged_hold: false,
         }
     }
 
@@ -109,39 +104,6 @@ impl LaneTelemetry {
                     holding,
                     now,
                 );
-            }
-            Report::Holding { attempt, outcome } => {
-                self.logged_hold = self.holds.count(now).is_some();
-                let status = attempt.status;
-                let cause = attempt
-                    .error
-                    .filter(|_| status.is_none() || outcome == Outcome::Denied);
-                if self.logged_hold && outcome == Outcome::DependencyUnavailable {
-                    tracing::warn!(
-                        target,
-                        cause,
-                        "cannot confirm tool calls with Omnara; holding them until it is back"
-                    );
-                } else if self.logged_hold {
-                    tracing::warn!(
-                        target,
-                        status,
-                        cause,
-                        "the target is down; holding its events until it is back"
-                    );
-                }
-            }
-            Report::Recovered if self.logged_hold => {
-                tracing::info!(target, "the target answers again")
-            }
-            Report::Recovered => {}
-            Report::FetchFailed(cause) => {
-                if self.store_errors.count(now).is_some() {
-                    tracing::error!(target, %cause, "cannot read the pending deliveries");
-                }
-            }
-            Report::FlushFailed(cause) => {
-                tracing::debug!(target, %cause, "attempts are not recorded yet")
             }
             Report::Draining { in_flight } => {
                 tracing::info!(target, in_flight, "waiting for the target's answers")

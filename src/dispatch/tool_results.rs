@@ -68,23 +68,18 @@ pub async fn run(lane: &LaneLease, omnara: &ToolCalls, store: &Store, clock: &Cl
     for outcome in ["answered", "gave_up", "not_needed", "refused", "error"] {
         poster.count(outcome, 0);
     }
+    let health = store
+        .task_failures()
+        .task(format!("post the tool results of {}", lane.target));
     let mut saved_error = None;
     let mut outage = Backoff::default();
     loop {
         while notifications.try_recv().is_ok() {}
-        let api_is_up = poster.post_all().await.unwrap_or_else(|cause| {
-            tracing::debug!(target = &*lane.target, %cause, "cannot post tool results for now");
-            false
-        });
+        let posted = poster.post_all().await;
+        health.record(&posted);
+        let api_is_up = posted.unwrap_or(false);
         let error = poster.error.clone().unwrap_or_default();
         if saved_error.as_ref() != Some(&error) {
-            if !error.is_empty() && saved_error.as_ref().is_none_or(String::is_empty) {
-                tracing::warn!(
-                    target = &*lane.target,
-                    cause = error,
-                    "tool results are stored, but cannot be posted yet"
-                );
-            }
             let saved = store.set_metadata(subject.clone(), error.clone()).await;
             saved_error = saved.is_ok().then_some(error);
         }

@@ -5,6 +5,7 @@ pub mod client;
 mod connections;
 pub mod connector;
 mod endpoint;
+pub mod otlp;
 mod proxy;
 pub mod server;
 mod session;

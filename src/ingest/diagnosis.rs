@@ -87,8 +87,8 @@ fn cause(source: &Source, all: &[Source], credentials: &Credentials, request: &R
         );
     }
     credentials.likely_mistake(source).unwrap_or_else(|| {
-        "the signature matches no secret of this source: the sender has another secret, or something \
-         between changed the body"
+        "the signature matches no secret of this source, so the sender has another one: copy the sender's \
+         signing secret into this source's `secrets`"
             .into()
     })
 }

@@ -11,16 +11,21 @@ use http::request::Parts;
 use http::{Method, Request, Response};
 use http_body_util::Full;
 use hyper::body::Incoming;
+use tokio_util::sync::CancellationToken;
 
-use super::rejections::{self, Rejection};
+use super::open_request::{OpenRequest, RequestBody};
+use super::rejection_writer::{KeepPolicy, RejectionWriter};
+use super::rejections::Refused;
 use super::response::{self, Reply};
-use super::{body, budget, diagnosis};
+use super::{body, budget, diagnosis, request_head};
 use crate::http::Peer;
 use crate::http::server::Handler;
+use crate::model::{KeptRejection, NewEvent, Rejection, RejectionId, TRACEPARENT};
 use crate::route::Router;
 use crate::signature::standard;
 use crate::source::{self, Code, Credentials, Parsed, Protocol, Refusal, Source};
-use crate::store::Store;
+use crate::store::{self, Inserted, Store};
+use crate::telemetry;
 use crate::time::Clock;
 
 pub const CONNECTIONS: usize = 2048;
@@ -37,15 +42,16 @@ pub struct Settings {
     pub sources: Vec<Source>,
     pub router: Router,
     pub max_body: usize,
+    pub keep_rejected: KeepPolicy,
 }
 
 pub struct Ingest {
     settings: ArcSwap<Settings>,
-    store: Store,
-    clock: Clock,
+    pub(super) store: Store,
+    pub(super) clock: Clock,
     budget: budget::Budget,
     diagnosis: diagnosis::Diagnosis,
-    rejections: rejections::Rejections,
+    pub(super) refused: RejectionWriter,
     /// Set during the shutdown delay, when the relay still accepts events but reports that it is not ready.
     stopping: AtomicBool,
     /// Set while the operator has stopped ingest in order to drain.
@@ -59,12 +65,12 @@ pub struct Ingest {
 impl Ingest {
     pub fn new(settings: Settings, store: Store, clock: Clock) -> Arc<Self> {
         Arc::new(Self {
+            refused: RejectionWriter::new(settings.keep_rejected, store.clone(), clock.clone()),
             settings: ArcSwap::from_pointee(settings),
             store,
             clock,
             budget: Default::default(),
             diagnosis: Default::default(),
-            rejections: Default::default(),
             stopping: false.into(),
             closed: false.into(),
             storing: Default::default(),
@@ -79,6 +85,7 @@ impl Ingest {
 
     /// Requests that have begun finish under the settings that they began with.
     pub fn reconfigure(&self, settings: Settings) {
+        self.refused.reconfigure(settings.keep_rejected);
         self.settings.store(Arc::new(settings));
     }
 
@@ -96,6 +103,10 @@ impl Ingest {
         self.closed.store(false, Ordering::Relaxed);
     }
 
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.load(Ordering::Relaxed)
+    }
+
     pub fn is_closed(&self) -> bool {
         self.closed.load(Ordering::Relaxed)
     }
@@ -103,17 +114,43 @@ impl Ingest {
     /// The reason why the relay is not ready to accept events, if there is one.
     pub fn unready(&self) -> Option<String> {
         let stopping = self
-            .stopping
-            .load(Ordering::Relaxed)
+            .is_stopping()
             .then(|| "the relay is stopping".to_owned());
         stopping
             .or_else(|| self.is_closed().then(|| CLOSED.to_owned()))
             .or_else(|| self.store.health().problem())
     }
 
-    /// The recently refused requests, newest first.
-    pub fn rejections(&self) -> Vec<Rejection> {
-        self.rejections.recent()
+    /// The requests that this process refused last, in no particular order.
+    pub fn recent_rejections(&self) -> Vec<Rejection> {
+        self.refused.rejections.recent()
+    }
+
+    pub fn last_rejection(&self) -> RejectionId {
+        self.refused.rejections.last_id()
+    }
+
+    /// Brings the store's counts of refusals up to date.
+    pub async fn save_refusal_counts(&self) {
+        self.refused.flush_counts().await;
+    }
+
+    /// Writes refused requests to the store until `stop`, and then those that are still queued.
+    pub async fn keep_rejections(&self, stop: CancellationToken) {
+        let flush = async {
+            stop.cancelled().await;
+            let last_writes = async {
+                (
+                    self.refused.flush_requests().await,
+                    self.refused.flush_counts().await,
+                )
+            };
+            let _ = tokio::time::timeout(STORE_TIMEOUT, last_writes).await;
+        };
+        tokio::select! {
+            () = self.refused.run() => {}
+            () = flush => {}
+        }
     }
 
     /// The response for `/healthz` or `/readyz`. The process exits if a worker dies, so any response proves liveness.
@@ -129,10 +166,10 @@ impl Ingest {
         self: &Arc<Self>,
         settings: &Arc<Settings>,
         index: usize,
-        head: &Arc<Parts>,
-        body: &mut Incoming,
+        request: &mut OpenRequest,
         peer: &Peer,
     ) -> Result<Reply, Refusal> {
+        let head = &request.head.clone();
         let source = &settings.sources[index];
         let started = Instant::now();
         if let Some(response) = source.handshake_in_head(head) {
@@ -145,18 +182,18 @@ impl Ingest {
             ));
         }
         let limit = source.max_body(settings.max_body);
-        body::check_declared_length(body, limit)?;
-        let credentials = match source.check_headers(head, self.clock.timestamp()) {
+        body::check_declared_length(&request.stream, limit)?;
+        let credentials = match source.check_headers(head, request.arrived_at) {
             Ok(credentials) => credentials,
             Err(refusal) => {
                 return self
-                    .unsigned_handshake(source, head, body)
+                    .unsigned_handshake(source, request)
                     .await
                     .ok_or(refusal);
             }
         };
         let mut reservation = self.budget.reserve(settings.max_body, &head.headers)?;
-        let bytes = body::read(body, limit, &mut reservation).await?;
+        let bytes = request.read(limit, &mut reservation).await?;
         if let Some(response) = source.unsigned_handshake(&bytes) {
             return Ok(handshake(source, response));
         }
@@ -197,26 +234,37 @@ impl Ingest {
                 .await
                 .map_err(|_| Refusal::new(Code::Unavailable, "verification stopped"))?
         };
-        let (new_events, ack) = match parsed? {
+        let (mut new_events, ack) = match parsed? {
             Parsed::Handshake(response) => return Ok(handshake(source, response)),
             Parsed::Events { events, ack } => (events, ack),
         };
         if verified {
             peer.mark_authenticated();
         }
-        let _storing = self.storing.read().await;
-        if self.is_closed() {
-            return Err(Refusal::new(Code::Unavailable, CLOSED));
+        let span = telemetry::tracer().map(|tracer| {
+            let parent = head
+                .headers
+                .get(TRACEPARENT)
+                .and_then(|it| it.to_str().ok());
+            tracer.start_ingest(parent, request.arrived_at, &mut new_events)
+        });
+        let accepted = match tokio::time::timeout(
+            STORE_TIMEOUT,
+            self.insert_unless_closed(new_events),
+        )
+        .await
+        {
+            Ok(inserted) => inserted.map_err(|cause| cause.to_string()),
+            Err(_) => {
+                Err("the store took over 3 s: it is overloaded, locked or unreachable".into())
+            }
+        };
+        match (span, accepted.as_deref()) {
+            (Some(span), Ok([first, ..])) => span.stored(&first.public_id, first.duplicate),
+            (Some(span), Err(cause)) => span.failed(cause),
+            _ => {}
         }
-        let accepted = tokio::time::timeout(STORE_TIMEOUT, self.store.insert(new_events)).await;
-        let accepted = accepted
-            .map_err(|_| {
-                Refusal::new(
-                    Code::Unavailable,
-                    "the store took over 3 s: it is overloaded, locked or unreachable",
-                )
-            })?
-            .map_err(|cause| Refusal::new(Code::Unavailable, cause.to_string()))?;
+        let accepted = accepted.map_err(|cause| Refusal::new(Code::Unavailable, cause))?;
         self.ack_duration.record(started.elapsed());
         let duplicates = accepted.iter().filter(|event| event.duplicate).count();
         let name = || source.name.clone();
@@ -229,20 +277,30 @@ impl Ingest {
         Ok(response::accepted(ack, &accepted))
     }
 
+    pub(super) async fn insert_unless_closed(
+        &self,
+        events: Vec<NewEvent>,
+    ) -> store::Result<Vec<Inserted>> {
+        let _storing = self.storing.read().await;
+        if self.is_closed() {
+            return Err(store::Error::Unavailable(CLOSED.into()));
+        }
+        self.store.insert(events).await
+    }
+
     /// Reads the start of a request that failed authentication, if its sender has a handshake that is not signed.
     async fn unsigned_handshake(
         &self,
         source: &Source,
-        head: &Parts,
-        body: &mut Incoming,
+        request: &mut OpenRequest,
     ) -> Option<Reply> {
         let limit = source.max_unsigned_handshake()?;
-        body::check_declared_length(body, limit).ok()?;
+        body::check_declared_length(&request.stream, limit).ok()?;
         let mut reservation = self
             .budget
-            .reserve(self.settings.load().max_body, &head.headers)
+            .reserve(self.settings.load().max_body, &request.head.headers)
             .ok()?;
-        let bytes = body::read(body, limit, &mut reservation).await.ok()?;
+        let bytes = request.read(limit, &mut reservation).await.ok()?;
         source
             .unsigned_handshake(&bytes)
             .map(|response| handshake(source, response))
@@ -275,9 +333,8 @@ impl Ingest {
     }
 
     async fn respond(self: &Arc<Self>, request: Request<Incoming>, peer: &Peer) -> Reply {
-        let (head, mut body) = request.into_parts();
+        let (head, stream) = request.into_parts();
         let settings = self.settings();
-        let head = Arc::new(head);
         let is_read = head.method == Method::GET || head.method == Method::HEAD;
         if let Some(response) = self.probe(head.uri.path()).filter(|_| is_read) {
             return response;
@@ -287,29 +344,99 @@ impl Ingest {
             .sources
             .iter()
             .position(|source| source.path.trim_end_matches('/') == path);
+        let mut request = OpenRequest {
+            head: Arc::new(head),
+            stream,
+            body: RequestBody::Unread,
+            arrived_at: self.clock.timestamp(),
+        };
         let received = match index {
-            Some(index) => self.receive(&settings, index, &head, &mut body, peer).await,
+            Some(index) => self.receive(&settings, index, &mut request, peer).await,
             None => Err(Refusal::new(
                 Code::NotFound,
                 "no source is served at this path: check the URL that the sender has",
             )),
         };
-        let source = index.map(|index| &settings.sources[index]);
-        let has_unread_body = match &received {
-            Ok(_) => head.headers.contains_key(standard::CHALLENGE),
-            Err(refusal) => refusal.code != Code::RequestTimeout,
+        let refusal = match received {
+            Ok(response) => {
+                if request.head.headers.contains_key(standard::CHALLENGE) {
+                    self.discard(request);
+                }
+                return response;
+            }
+            Err(refusal) => refusal,
         };
-        if has_unread_body {
-            body::discard(body, &head, &self.budget, settings.max_body);
+        let source = index.map(|index| &settings.sources[index]);
+        let refused = Refused {
+            source,
+            head: &request.head,
+            from: peer.address.ip(),
+            arrived_at: request.arrived_at,
+            refusal: &refusal,
+        };
+        let rejection = self.refused.rejections.add(&self.clock, &refused);
+        match index {
+            Some(index) if refusal.code.is_recoverable() => {
+                self.keep(settings.clone(), index, request, rejection)
+            }
+            _ if refusal.code == Code::RequestTimeout => {}
+            _ => self.discard(request),
         }
-        received.unwrap_or_else(|refusal| {
-            self.rejections
-                .add(&self.clock, source, &head, peer.address, &refusal);
-            response::refused(
-                source.map_or(Protocol::Plain, |source| source.kind.protocol),
-                &refusal,
-            )
-        })
+        response::refused(
+            source.map_or(Protocol::Plain, |source| source.kind.protocol),
+            &refusal,
+        )
+    }
+
+    fn discard(&self, request: OpenRequest) {
+        body::discard(
+            request.stream,
+            &request.head,
+            &self.budget,
+            self.settings.load().max_body,
+        );
+    }
+
+    /// Keeps a refused request for `recover`. It is read, if it has not been, and prepared after the response.
+    fn keep(
+        self: &Arc<Self>,
+        settings: Arc<Settings>,
+        index: usize,
+        mut request: OpenRequest,
+        rejection: Rejection,
+    ) {
+        let source = &settings.sources[index];
+        let limit = self
+            .refused
+            .room_for(&source.name)
+            .min(source.max_body(settings.max_body));
+        let fits = limit > 0 && body::check_declared_length(&request.stream, limit).is_ok();
+        let reserve = || {
+            self.budget
+                .reserve(settings.max_body, &request.head.headers)
+                .ok()
+        };
+        let Some(mut reservation) = fits.then(reserve).flatten() else {
+            self.refused.drop_request(&rejection);
+            return self.discard(request);
+        };
+        let ingest = self.clone();
+        tokio::spawn(async move {
+            if let RequestBody::Unread = request.body {
+                let _ = request.read(limit, &mut reservation).await;
+            }
+            let RequestBody::Whole(body) = request.body else {
+                ingest.refused.drop_request(&rejection);
+                return ingest.discard(request);
+            };
+            let (uri, headers) = settings.sources[index].without_tokens(&request.head);
+            ingest.refused.keep(KeptRejection {
+                signed: rejection.code != Code::MissingSignature.name(),
+                rejection,
+                head: request_head::encode(uri, &headers),
+                body,
+            });
+        });
     }
 }
 

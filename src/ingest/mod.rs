@@ -2,13 +2,20 @@
 //!
 //! A request passes the size and memory limits, is verified and parsed by its source, is routed, and is stored.
 //! It is acknowledged only after the store has synced it. Anyone can reach this listener, so every step before
-//! verification has a bound on its memory, time and log output, and none of them touches the disk.
+//! verification has a bound on its memory, time and log output. A refused request is kept for `recover`, but only
+//! after the response, and within limits that leave the store to events.
 
 mod body;
 mod budget;
 mod diagnosis;
 mod listener;
+mod open_request;
+mod recover;
+mod rejection_writer;
 mod rejections;
+mod request_head;
 mod response;
 
 pub use listener::{CONNECTIONS, Ingest, Settings};
+pub use recover::RecoverRequest;
+pub use rejection_writer::KeepPolicy;

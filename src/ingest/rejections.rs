@@ -1,9 +1,10 @@
-//! Records recently refused requests for the operator, and logs them at a limited rate.
+//! Notes each refused request in memory, counts them, and logs them at a limited rate.
 //!
-//! The records are kept only in memory, so that an unauthenticated sender cannot cause a write to the disk.
+//! This works while the store is away. `rejection_writer` copies the counts to the store, with the requests that
+//! `recover` can use.
 
-use std::collections::{HashMap, VecDeque};
-use std::net::{IpAddr, SocketAddr};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,35 +12,25 @@ use http::StatusCode;
 use http::request::Parts;
 use parking_lot::Mutex;
 
+use crate::model::{RefusalRun, Rejection, RejectionId};
 use crate::signature::standard;
 use crate::source::{Code, Refusal, Source};
 use crate::text;
 use crate::time::{Clock, Timestamp, Uptime};
 
-/// The limit applies to each code, so that a scanner's 404s do not push out a sender's bad signature.
-const KEPT_PER_CODE: usize = 50;
+/// The limit applies to each source and code, so that a scanner does not push out a sender's bad signature.
+const LISTED: usize = 50;
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Debug)]
-pub struct Rejection {
-    /// Counts all rejections since the relay started, and so orders them.
-    pub number: u64,
-    pub at: Timestamp,
-    pub source: Option<Arc<str>>,
-    pub path: String,
-    pub from: IpAddr,
-    pub webhook_id: Option<String>,
-    pub code: Code,
-    pub hint: String,
-}
 
 #[derive(Default)]
 pub struct Rejections(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    count: u64,
-    by_code: HashMap<Code, History>,
+    last_id: RejectionId,
+    histories: HashMap<(Option<Arc<str>>, Code), History>,
+    /// What has yet to be added to the store's counts, by source and code.
+    unsaved: BTreeMap<(Arc<str>, String), RefusalRun>,
 }
 
 #[derive(Default)]
@@ -49,70 +40,141 @@ struct History {
     unlogged: u64,
 }
 
+/// A refusal, and the request that it answers.
+pub struct Refused<'a> {
+    pub source: Option<&'a Source>,
+    pub head: &'a Parts,
+    pub from: IpAddr,
+    pub arrived_at: Timestamp,
+    pub refusal: &'a Refusal,
+}
+
 impl Rejections {
-    pub fn add(
-        &self,
-        clock: &Clock,
-        source: Option<&Source>,
-        head: &Parts,
-        from: SocketAddr,
-        refusal: &Refusal,
-    ) {
-        let source = source.map(|source| source.name.clone());
-        let code = refusal.code.name();
+    pub fn add(&self, clock: &Clock, refused: &Refused) -> Rejection {
+        let Refused { head, refusal, .. } = refused;
+        let source = refused.source.map(|source| source.name.clone());
         let label = source.as_deref().unwrap_or_default().to_owned();
-        metrics::counter!("hookhold_requests_refused_total", "source" => label, "reason" => code)
+        metrics::counter!("hookhold_requests_refused_total", "source" => label, "reason" => refusal.code.name())
             .increment(1);
 
         let state = &mut *self.0.lock();
-        let history = state.by_code.entry(refusal.code).or_default();
-        state.count += 1;
-        history.unlogged += 1;
-        let now = clock.uptime();
-        if history
-            .logged_at
-            .is_none_or(|then| now.since(then) >= LOG_INTERVAL)
-        {
-            // The hint for a malformed body can quote that body, and bodies are never logged.
-            let hint = if refusal.code.status() == StatusCode::BAD_REQUEST {
-                refusal.code.default_message()
-            } else {
-                &refusal.hint
-            };
-            tracing::warn!(
-                source = source.as_deref(),
-                code,
-                requests = history.unlogged,
-                hint,
-                "refused"
-            );
-            history.logged_at = Some(now);
-            history.unlogged = 0;
-        }
-        history.recent.truncate(KEPT_PER_CODE - 1);
-        history.recent.push_front(Rejection {
-            number: state.count,
-            at: clock.timestamp(),
-            source,
+        state.last_id = state.last_id.next(clock.timestamp());
+        let rejection = Rejection {
+            id: state.last_id,
+            at: refused.arrived_at,
+            source: source.clone(),
             path: text::line(head.uri.path(), 100),
-            from: from.ip(),
+            from: refused.from.to_string(),
             webhook_id: standard::id(&head.headers)
                 .map(|id| text::line(&String::from_utf8_lossy(id), 100)),
-            code: refusal.code,
-            hint: refusal.hint.clone(),
-        });
+            code: refusal.code.name().into(),
+            hint: text::line(&refusal.hint, 1000),
+        };
+        let history = state.histories.entry((source, refusal.code)).or_default();
+        history.log(&rejection, refusal.code, clock.uptime());
+        history.recent.truncate(LISTED - 1);
+        history.recent.push_front(rejection.clone());
+        if points_to_a_sender(&rejection, refusal.code) {
+            let run = state.unsaved_run(&rejection);
+            run.requests += 1;
+            run.last_at = clock.timestamp();
+            run.path.clone_from(&rejection.path);
+            run.hint.clone_from(&rejection.hint);
+        }
+        rejection
     }
 
-    /// The kept rejections, newest first.
+    /// Counts a request that `recover` could have used, but that could not be kept.
+    pub fn count_dropped(&self, rejection: &Rejection) {
+        self.0.lock().unsaved_run(rejection).dropped += 1;
+    }
+
+    /// The counts since the last call, sorted by source and code.
+    pub fn take_unsaved(&self) -> Vec<RefusalRun> {
+        std::mem::take(&mut self.0.lock().unsaved)
+            .into_values()
+            .collect()
+    }
+
+    /// Takes back counts that the store did not take.
+    pub fn restore_unsaved(&self, runs: Vec<RefusalRun>) {
+        let unsaved = &mut self.0.lock().unsaved;
+        for earlier in runs {
+            let key = (earlier.source.clone(), earlier.code.clone());
+            let add_earlier = |later: &mut RefusalRun| {
+                later.requests += earlier.requests;
+                later.dropped += earlier.dropped;
+                later.first_at = earlier.first_at;
+            };
+            unsaved
+                .entry(key)
+                .and_modify(add_earlier)
+                .or_insert(earlier);
+        }
+    }
+
+    /// The latest rejections of this process, in no particular order.
     pub fn recent(&self) -> Vec<Rejection> {
         let state = self.0.lock();
-        let mut all = Vec::from_iter(
-            state
-                .by_code
-                .values()
-                .flat_map(|history| history.recent.iter().cloned()),
+        state
+            .histories
+            .values()
+            .flat_map(|history| history.recent.iter().cloned())
+            .collect()
+    }
+
+    pub fn last_id(&self) -> RejectionId {
+        self.0.lock().last_id
+    }
+}
+
+/// A scanner has neither a source's path nor a webhook id, whereas a real sender with a mistyped URL still sends
+/// an id. A refusal with a 5xx status is the relay's own fault, and has a diagnostic of its own.
+fn points_to_a_sender(rejection: &Rejection, code: Code) -> bool {
+    (rejection.source.is_some() || rejection.webhook_id.is_some())
+        && code != Code::MethodNotAllowed
+        && !code.status().is_server_error()
+}
+
+impl State {
+    fn unsaved_run(&mut self, rejection: &Rejection) -> &mut RefusalRun {
+        let source = rejection.source.clone().unwrap_or_default();
+        let key = (source.clone(), rejection.code.clone());
+        self.unsaved.entry(key).or_insert_with(|| RefusalRun {
+            source,
+            code: rejection.code.clone(),
+            first_at: rejection.at,
+            last_at: rejection.at,
+            path: rejection.path.clone(),
+            hint: rejection.hint.clone(),
+            ..RefusalRun::default()
+        })
+    }
+}
+
+impl History {
+    fn log(&mut self, rejection: &Rejection, code: Code, now: Uptime) {
+        self.unlogged += 1;
+        if self
+            .logged_at
+            .is_some_and(|then| now.since(then) < LOG_INTERVAL)
+        {
+            return;
+        }
+        // The hint for a malformed body can quote that body, and bodies are never logged.
+        let hint = if code.status() == StatusCode::BAD_REQUEST {
+            code.default_message()
+        } else {
+            &rejection.hint
+        };
+        let requests = std::mem::take(&mut self.unlogged);
+        tracing::warn!(
+            source = rejection.source.as_deref(),
+            code = code.name(),
+            requests,
+            hint,
+            "refused"
         );
-        all.sort_by_key(|rejection| std::cmp::Reverse(rejection.number));
-        all
+        self.logged_at = Some(now);
     }
 }

@@ -57,15 +57,18 @@ struct Retention<'a> {
 
 impl Retention<'_> {
     async fn keep_pruning(&mut self) {
+        let health = self.store.task_failures().task("remove old events");
         loop {
             let period = *self.period.borrow();
             let started = Instant::now();
             let mut pause = (period / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-            match self.prune(period).await {
+            let result = self.prune(period).await;
+            health.record(&result);
+            match result {
                 // A pass that removed nothing may have read through a long backlog, and the next one will too.
                 Ok(0) => pause = pause.max(started.elapsed() * 20),
                 Ok(_) => {}
-                Err(cause) => tracing::debug!(%cause, "retention will try again"),
+                Err(_) => pause = SHORTEST_PAUSE,
             }
             let until = self.clock.uptime() + pause;
             while self.clock.uptime() < until {

@@ -157,6 +157,8 @@ pub struct Delivery {
     /// A later event of the same agent has already been delivered.
     pub late: bool,
     pub replayed_at: Option<Timestamp>,
+    /// The context of this attempt's span, while traces are on.
+    pub traceparent: Option<Arc<str>>,
 }
 
 impl Delivery {
@@ -171,6 +173,7 @@ impl Delivery {
             order_key: None,
             late: false,
             replayed_at: None,
+            traceparent: None,
         }
     }
 

@@ -14,6 +14,10 @@ const CREDENTIAL_MARK: &str = "(credential)";
 const LOCAL_MARK: &str = "(local)";
 const QUERY: &str = "(query)";
 const SIGNED_URL: &str = "(url)";
+const INGEST_SPAN: &str = "(span)";
+
+pub const TRACEPARENT: &str = "traceparent";
+pub const TRACESTATE: &str = "tracestate";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HeaderUse {
@@ -87,18 +91,26 @@ pub fn is_credential_name(name: &str) -> bool {
             || ANYWHERE.iter().any(|word| letters.contains(word)))
 }
 
+fn lines(headers: &str) -> impl Iterator<Item = (&str, &str)> {
+    headers.lines().filter_map(|line| line.split_once(':'))
+}
+
+fn line<'a>(headers: &'a str, wanted: &str) -> Option<&'a str> {
+    lines(headers).find_map(|(name, value)| (name == wanted).then_some(value))
+}
+
+/// A stored body with the headers that say how to read it.
+pub fn encoded_body<'a>(headers: &'a str, bytes: &'a [u8]) -> Body<'a> {
+    Body {
+        bytes,
+        content_type: line(headers, "content-type"),
+        content_encoding: line(headers, "content-encoding"),
+    }
+}
+
 impl Event {
-    fn lines(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.headers.lines().filter_map(|line| line.split_once(':'))
-    }
-
-    fn line(&self, wanted: &str) -> Option<&str> {
-        self.lines()
-            .find_map(|(name, value)| (name == wanted).then_some(value))
-    }
-
     pub fn kept_headers(&self) -> impl Iterator<Item = KeptHeader<'_>> {
-        self.lines().filter_map(|(name, value)| {
+        lines(&self.headers).filter_map(|(name, value)| {
             let (name, usage) = match (
                 name.strip_prefix(CREDENTIAL_MARK),
                 name.strip_prefix(LOCAL_MARK),
@@ -137,7 +149,7 @@ impl Event {
 
     /// The query string as it was sent, except for the source's token.
     pub fn query(&self) -> Option<&str> {
-        self.line(QUERY)
+        line(&self.headers, QUERY)
     }
 
     /// The decoded query parameters that may be shown.
@@ -148,14 +160,19 @@ impl Event {
 
     /// The URL that the sender's signature covers, for schemes that sign one.
     pub fn signed_url(&self) -> Option<&str> {
-        self.line(SIGNED_URL)
+        line(&self.headers, SIGNED_URL)
+    }
+
+    /// The trace context that attempts continue: the relay's own ingest span if it made one, or else the sender's.
+    pub fn traceparent(&self) -> Option<&str> {
+        line(&self.headers, INGEST_SPAN).or_else(|| line(&self.headers, TRACEPARENT))
+    }
+
+    pub fn set_ingest_span(&mut self, traceparent: &str) {
+        self.headers.extend([INGEST_SPAN, ":", traceparent, "\n"]);
     }
 
     pub fn encoded_body(&self) -> Body<'_> {
-        Body {
-            bytes: &self.body,
-            content_type: self.line("content-type"),
-            content_encoding: self.line("content-encoding"),
-        }
+        encoded_body(&self.headers, &self.body)
     }
 }

@@ -10,6 +10,7 @@ mod ids;
 mod kept_request;
 mod order;
 mod pull;
+mod rejection;
 mod tool_call;
 
 pub use attempt::{Attempt, AttemptResult, Completion, Outcome, SendResult, Transition};
@@ -19,7 +20,10 @@ pub use event::{
     UNKNOWN_TYPE,
 };
 pub use ids::{AgentId, EventId, derived_webhook_id, random_id, usable_webhook_id};
-pub use kept_request::{HeaderUse, KeptHeader, KeptRequest, is_credential_name};
+pub use kept_request::{
+    HeaderUse, KeptHeader, KeptRequest, TRACEPARENT, TRACESTATE, encoded_body, is_credential_name,
+};
 pub use order::{Order, OrderKey, OrderRule};
 pub use pull::{LeaseAction, PULL_KIND, Receipt, WorkerLease};
+pub use rejection::{KeptRejection, RefusalRun, Rejection, RejectionId};
 pub use tool_call::{CallProgress, Posted, ResultRecord, TOOLS_KIND, ToolResult};

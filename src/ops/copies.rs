@@ -10,7 +10,7 @@ use base64::engine::general_purpose::STANDARD;
 
 use super::error::Result;
 use super::handle::Ops;
-use super::queries::{event_view, no_such_event};
+use super::queries::{event_view, no_such_event, refuse_erased};
 use super::views::{self, EventCopy};
 use crate::model::{Event, is_credential_name};
 use crate::source::Signing;
@@ -27,7 +27,9 @@ impl Ops {
     }
 
     pub async fn event_copy(&self, id: &str) -> Result<EventCopy> {
-        self.copy_within(id, LARGEST_INLINE_BODY).await
+        let copy = self.copy_within(id, LARGEST_INLINE_BODY).await?;
+        refuse_erased(&self.record(id).await?)?;
+        Ok(copy)
     }
 
     async fn copy_within(&self, id: &str, largest_body: usize) -> Result<EventCopy> {

@@ -50,7 +50,10 @@ impl Ops {
         status: &Status,
         time_limit: Duration,
     ) -> Result<EventList> {
-        let filter = Arc::new(query.filter(self.clock.timestamp())?);
+        let filter = Arc::new(
+            self.known_filter(query.filter(self.clock.timestamp())?)
+                .await?,
+        );
         let size = page_size(query.limit)?;
         let deadline = Instant::now() + time_limit;
         let after = parse_cursor(&query.after)?.map(|[id]| EventId(id));
@@ -91,7 +94,9 @@ impl Ops {
             size + 1,
             deadline,
         );
-        let Found { mut events, rest } = search.await?;
+        let Found {
+            mut events, rest, ..
+        } = search.await?;
         let is_full = events.len() > size;
         events.truncate(size);
         Ok(EventList {
@@ -121,7 +126,9 @@ impl Ops {
             size + 1,
             deadline,
         );
-        let Found { mut events, rest } = search.await?;
+        let Found {
+            mut events, rest, ..
+        } = search.await?;
         let is_full = events.len() > size;
         events.truncate(size);
         events.reverse();
@@ -171,7 +178,7 @@ impl Ops {
             events.extend(found.events);
             match found.rest {
                 Some(rest) if events.len() < limit && Instant::now() < deadline => within = rest,
-                rest => return Ok(Found { events, rest }),
+                rest => return Ok(Found::new(events, rest)),
             }
         }
     }

@@ -1,5 +1,7 @@
 //! Dismisses gaps whose events will never arrive.
 
+use super::access::Caller;
+use super::audit_log::Intent;
 use super::error::Result;
 use super::handle::Ops;
 use super::paging::parse_cursor;
@@ -8,13 +10,21 @@ use crate::time::Timestamp;
 
 impl Ops {
     /// Takes the `key` of each gap, and returns how many it dismissed. A gap that may still be filled stays.
-    pub async fn dismiss_gaps(&self, keys: &[&str]) -> Result<usize> {
+    pub async fn dismiss_gaps(&self, caller: &Caller, keys: &[&str]) -> Result<usize> {
         let now = self.clock.timestamp();
         let mut gaps = Vec::new();
         for &key in keys {
             gaps.extend(parse_cursor(&Some(key.into()))?);
         }
         gaps.retain(|&[opened_at, _, _]| is_gap_lost(Timestamp::from_millis(opened_at), now));
-        Ok(self.store.dismiss_gaps(gaps).await?)
+        let store = self.store.clone();
+        let dismiss = async move { Ok(store.dismiss_gaps(gaps).await?) };
+        self.audit_log
+            .run(
+                Intent::new(&caller.name, "dismiss_gaps", ()),
+                dismiss,
+                |&count| Some(count),
+            )
+            .await
     }
 }

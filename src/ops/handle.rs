@@ -1,18 +1,24 @@
 //! The [`Ops`] handle and its settings. The other files of this folder add its methods.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use tokio::sync::{OnceCell, watch};
+use parking_lot::Mutex;
+use tokio::sync::{OnceCell, mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::access::Token;
+use super::alerts::{AlertDestination, AlertStates};
+use super::audit_log::AuditLog;
+use super::diagnostics::Tracker;
 use super::open_streams::OpenStreams;
+use super::views::{Diagnostic, Reloaded};
 use crate::acme::Renewal;
 use crate::dispatch::PullQueues;
 use crate::ingest::Ingest;
 use crate::store::Store;
-use crate::time::Clock;
+use crate::time::{Clock, Timestamp};
 
 #[derive(Clone)]
 pub struct Settings {
@@ -22,6 +28,8 @@ pub struct Settings {
     pub https: bool,
     pub targets: Vec<TargetLabel>,
     pub pull_queues: PullQueues,
+    /// Sorted by name.
+    pub alerts: Vec<Arc<AlertDestination>>,
 }
 
 /// The part of a target's config that may be shown to an operator. It holds no secret.
@@ -30,7 +38,29 @@ pub struct TargetLabel {
     pub name: Arc<str>,
     pub kind: &'static str,
     pub origin: String,
+    /// The origin, with a short digest of the whole URL if another target has the same origin.
+    pub address: String,
+    /// The target is slow once a delivery that could be sent has waited for this long.
+    pub slow_after: Duration,
 }
+
+/// The result of the latest check of the diagnostics.
+#[derive(Default)]
+pub struct Check {
+    pub diagnostics: Vec<Diagnostic>,
+    pub store_is_readable: bool,
+}
+
+/// How the config in use came to be.
+#[derive(Default)]
+pub(super) struct ConfigState {
+    pub loaded_at: Timestamp,
+    /// Why the last reload failed.
+    pub failure: Option<String>,
+    pub needs_restart: Vec<String>,
+}
+
+pub type ReloadReply = oneshot::Sender<Result<Reloaded, String>>;
 
 /// An operator's access to one running relay.
 pub struct Ops {
@@ -40,6 +70,13 @@ pub struct Ops {
     pub streams: OpenStreams,
     pub(super) identity: OnceCell<String>,
     pub(super) renewal: Option<Arc<Renewal>>,
+    pub(super) tracker: Mutex<Tracker>,
+    pub checks: watch::Sender<Arc<Check>>,
+    pub alert_states: AlertStates,
+    pub audit_log: Arc<AuditLog>,
+    pub(super) config_state: Mutex<ConfigState>,
+    pub(super) reload_requests: mpsc::Sender<ReloadReply>,
+    pub(super) waiting_reloads: tokio::sync::Mutex<mpsc::Receiver<ReloadReply>>,
     pub store: Store,
     pub ingest: Arc<Ingest>,
     pub clock: Clock,
@@ -55,12 +92,23 @@ impl Ops {
         renewal: Option<Arc<Renewal>>,
         clock: Clock,
     ) -> Arc<Self> {
+        let (reload_requests, waiting_reloads) = mpsc::channel(1);
         Arc::new(Self {
             settings: ArcSwap::from_pointee(settings),
             access_changes: watch::Sender::new(()),
             streams: OpenStreams::default(),
             identity: OnceCell::new(),
             renewal,
+            tracker: Mutex::default(),
+            checks: watch::Sender::default(),
+            alert_states: AlertStates::default(),
+            audit_log: AuditLog::new(store.clone(), clock.clone()),
+            config_state: Mutex::new(ConfigState {
+                loaded_at: clock.timestamp(),
+                ..ConfigState::default()
+            }),
+            reload_requests,
+            waiting_reloads: waiting_reloads.into(),
             store,
             ingest,
             clock,
@@ -71,6 +119,10 @@ impl Ops {
     pub fn reconfigure(&self, settings: Settings) {
         self.settings.store(Arc::new(settings));
         self.access_changes.send_replace(());
+    }
+
+    pub fn alert_destinations(&self) -> Vec<Arc<AlertDestination>> {
+        self.settings.load().alerts.clone()
     }
 
     pub fn tokens(&self) -> Vec<Token> {

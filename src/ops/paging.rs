@@ -1,7 +1,6 @@
 //! Validates the `limit` and `cursor` parameters that every list takes.
 
 use super::error::{Error, Result};
-use super::requests::non_blank;
 
 pub fn page_size(limit: Option<usize>) -> Result<usize> {
     match limit {
@@ -12,14 +11,15 @@ pub fn page_size(limit: Option<usize>) -> Result<usize> {
 
 /// Parses a cursor, which is `N` non-negative integers joined by dots.
 pub fn parse_cursor<const N: usize>(text: &Option<String>) -> Result<Option<[i64; N]>> {
-    let numbers = |text: String| {
+    let numbers = |text: &str| {
         text.split('.')
             .map(|it| it.parse().ok().filter(|&it| it >= 0))
             .collect::<Option<Vec<_>>>()?
             .try_into()
             .ok()
     };
-    non_blank(text)
+    Some(text.as_deref().unwrap_or_default().trim())
+        .filter(|text| !text.is_empty())
         .map(|text| {
             numbers(text).ok_or_else(|| Error::invalid("the cursor is not valid for this list: use the `next_cursor` of an earlier page"))
         })

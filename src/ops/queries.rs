@@ -1,4 +1,4 @@
-//! Lists and looks up events, rejections and gaps, and converts the store's records into their views.
+//! Lists and looks up events, gaps and the audit log, and converts the store's records into their views.
 
 use std::time::Duration;
 
@@ -6,13 +6,15 @@ use super::error::{Error, Result};
 use super::handle::Ops;
 use super::paging::{page_size, parse_cursor};
 use super::requests::{EventQuery, PageQuery};
-use super::views::{Attempt, Delivery, Event, Gap, Page, Rejection};
+use super::views::{Attempt, AuditEntry, Delivery, Event, Gap, Page};
 use crate::model::{EventId, State, StoredEvent};
 use crate::store::{DeliveryRecord, EventRecord};
 use crate::time::{Timestamp, millis};
 
 /// How long Omnara keeps retrying a webhook.
 const OMNARA_RETRY_WINDOW: Duration = Duration::from_secs(600);
+/// A search of bodies returns what it has found after this long, so that its client can show progress.
+const SEARCH_TIME: Duration = Duration::from_secs(1);
 
 impl Ops {
     pub async fn events(&self, query: &EventQuery) -> Result<Page<Event>> {
@@ -20,21 +22,24 @@ impl Ops {
             parse_cursor(&query.after)?.map_or(EventId::FIRST, |[after]| EventId(after).next());
         let last = parse_cursor(&query.cursor)?
             .map_or(EventId::LAST, |[before]| EventId(before).previous());
-        let (events, has_more) = self
-            .store
-            .events(
-                query.filter(self.clock.timestamp())?,
-                first..=last,
-                page_size(query.limit)?,
-            )
+        let filter = self
+            .known_filter(query.filter(self.clock.timestamp())?)
             .await?;
-        let next_cursor = events
-            .last()
-            .filter(|_| has_more)
-            .map(|last| last.id.to_string());
+        // Clients have always got a full page for the other filters, however long that takes.
+        let time = if filter.content.is_empty() {
+            Duration::MAX
+        } else {
+            SEARCH_TIME
+        };
+        let limit = page_size(query.limit)?;
+        let (events, rest) = self.store.events(filter, first..=last, limit, time).await?;
+        let ran_out_of_time = events.len() < limit;
         Ok(Page {
             data: events.into_iter().map(event_view).collect(),
-            next_cursor,
+            next_cursor: rest.as_ref().map(|rest| rest.end().next().to_string()),
+            unsearched: rest
+                .filter(|_| ran_out_of_time)
+                .map(|rest| rest.end().0 - rest.start().0 + 1),
         })
     }
 
@@ -49,10 +54,10 @@ impl Ops {
     }
 
     pub async fn stored_event(&self, id: &str) -> Result<StoredEvent> {
-        self.store
-            .stored_event(self.record(id).await?.id)
-            .await?
-            .ok_or_else(|| no_such_event(id))
+        let stored = self.store.stored_event(self.record(id).await?.id).await?;
+        // This is checked after the read, so that an erase that comes between is noticed too.
+        refuse_erased(&self.record(id).await?)?;
+        stored.ok_or_else(|| no_such_event(id))
     }
 
     pub(super) async fn record(&self, id: &str) -> Result<EventRecord> {
@@ -62,30 +67,25 @@ impl Ops {
             .ok_or_else(|| no_such_event(id))
     }
 
-    pub fn rejections(&self, query: &PageQuery) -> Result<Page<Rejection>> {
-        let before =
-            parse_cursor(&query.cursor)?.map_or(u64::MAX, |[before]| before.cast_unsigned());
+    pub async fn audit(&self, query: &PageQuery) -> Result<Page<AuditEntry>> {
+        let before = parse_cursor(&query.cursor)?.map_or(i64::MAX, |[before]| before);
         let limit = page_size(query.limit)?;
-        let mut recent = self.ingest.rejections();
-        recent.retain(|it| it.number < before);
-        let next_cursor = recent
-            .get(limit - 1)
-            .filter(|_| recent.len() > limit)
-            .map(|last| last.number.to_string());
-        let data = recent.into_iter().take(limit).map(|it| Rejection {
+        let mut entries = self.store.audit(before, limit + 1).await?;
+        let has_more = entries.len() > limit;
+        entries.truncate(limit);
+        let next_cursor = entries
+            .last()
+            .filter(|_| has_more)
+            .map(|(id, _)| id.to_string());
+        let data = entries.into_iter().map(|(_, it)| AuditEntry {
             at: it.at.to_string(),
-            source: it.source.as_deref().map(Into::into),
-            path: it.path,
-            from: it.from.to_string(),
-            webhook_id: it.webhook_id,
-            status: it.code.status().as_u16(),
-            code: it.code.name().into(),
-            hint: it.hint,
+            actor: it.actor,
+            action: it.action,
+            filter: serde_json::from_str(&it.filter).unwrap_or_default(),
+            count: it.count,
+            error: it.error,
         });
-        Ok(Page {
-            data: data.collect(),
-            next_cursor,
-        })
+        Ok(Page::new(data.collect(), next_cursor))
     }
 
     pub async fn gaps(&self, query: &PageQuery) -> Result<Page<Gap>> {
@@ -105,6 +105,7 @@ impl Ops {
             .filter(|_| gaps.len() > limit)
             .map(|last| last.cursor.map(|it| it.to_string()).join("."));
         Ok(Page {
+            unsearched: None,
             data: gaps
                 .into_iter()
                 .take(limit)
@@ -115,9 +116,19 @@ impl Ops {
     }
 }
 
+pub(super) fn refuse_erased(record: &EventRecord) -> Result<()> {
+    record.erased_at.map_or(Ok(()), |at| {
+        let message = format!(
+            "the content of event {} was erased at {at}",
+            record.public_id
+        );
+        Err(Error::new(http::StatusCode::GONE, "erased", message))
+    })
+}
+
 pub(super) fn no_such_event(id: &str) -> Error {
     Error::not_found(format!(
-        "no stored event has the id or webhook id {id:?}: retention may have removed it"
+        "no stored event has the id, webhook id or tool call id {id:?}: retention may have removed it"
     ))
 }
 
@@ -165,6 +176,7 @@ pub fn event_view(it: EventRecord) -> Event {
         verified: it.verified,
         backfilled: it.backfilled,
         duplicates: it.duplicates,
+        erased_at: it.erased_at.map(|at| at.to_string()),
         deliveries: it.deliveries.into_iter().map(delivery_view).collect(),
         cursor: it.id.to_string(),
         headers: None,

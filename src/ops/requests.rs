@@ -3,16 +3,21 @@
 //! Unknown fields are refused, because a mistyped filter would otherwise match every event. The doc comments
 //! of these types appear in `schema/openapi.json`.
 
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::error::{Error, Result};
-use crate::model::State;
-use crate::store::{Filter, StateFilter};
+use super::paging::parse_cursor;
+use crate::model::{EventId, State};
+use crate::store::{ContentFilter, Filter, StateFilter};
+use crate::template;
 use crate::time::Timestamp;
 
 pub const STATES: [&str; 5] = ["pending", "delivered", "dead", "canceled", "unrouted"];
 const MAX_IDS: usize = 10_000;
+const LONGEST_SEARCH: usize = 4096;
 
 /// Declares a request with the filter fields that listing and bulk actions share. It is a macro because serde
 /// cannot combine `flatten` with `deny_unknown_fields`.
@@ -30,10 +35,17 @@ macro_rules! with_filters {
             pub target: Option<String>,
             /// `pending`, `delivered`, `dead`, `canceled` or `unrouted`.
             pub state: Option<String>,
-            /// An RFC 3339 time, or a duration before now such as `2h`.
+            /// A time or a date, which is in UTC unless it has an offset, or a duration before now such as `2h`.
             pub since: Option<String>,
             /// The same format as `since`.
             pub until: Option<String>,
+            /// Text that the body contains, however it is escaped or encoded there. Case matters.
+            pub contains: Option<String>,
+            /// An expression, written as a target's `when` is, that is true of the event.
+            #[serde(rename = "where")]
+            pub expression: Option<String>,
+            /// The id of a tool call. It matches the call's updates and its result.
+            pub tool_call: Option<String>,
             $($rest)*
         }
 
@@ -51,6 +63,8 @@ macro_rules! with_filters {
                     state: non_blank(&self.state).map(|state| state_filter(&state)).transpose()?,
                     since: time(&self.since)?,
                     until: time(&self.until)?,
+                    content: content_filter(&self.contains, &self.expression, &self.tool_call)?,
+                    skip_erased: false,
                 })
             }
         }
@@ -96,7 +110,7 @@ pub enum Content {
 }
 
 with_filters! {
-    /// The events to replay or cancel. With no filter and no `ids`, every event matches.
+    /// The events to replay, cancel or erase. With no filter and no `ids`, every event matches.
     #[derive(ToSchema)]
     pub struct Selection {
         /// Up to 10,000 event ids or webhook ids. Without `state` or `target`, each event is replayed to the
@@ -117,6 +131,7 @@ with_filters! {
         pub cursor: Option<String>,
         /// For a replay with a `limit`: another request will continue from `next_cursor`. Ordered targets then
         /// wait for the last request, for up to 15 minutes, because it may replay earlier events of an agent.
+        /// For an erase, only the last request clears the store's files.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub more_follows: bool,
         /// Set by a confirmation in the dashboard, to leave out the deliveries that died after it was shown.
@@ -126,10 +141,8 @@ with_filters! {
 }
 
 impl Selection {
-    /// Unlike a query, this refuses a blank filter. An unset shell variable would otherwise select every
-    /// event.
-    pub fn checked_filter(&self, now: Timestamp) -> Result<Filter> {
-        let fields = [
+    fn filter_values(&self) -> [&Option<String>; 10] {
+        [
             &self.source,
             &self.event_type,
             &self.agent,
@@ -137,16 +150,43 @@ impl Selection {
             &self.state,
             &self.since,
             &self.until,
-            &self.to,
-        ];
-        if fields
-            .iter()
-            .any(|value| value.as_ref().is_some_and(|value| value.trim().is_empty()))
-        {
-            return Err(Error::invalid(
-                "a filter is empty: give it a value, or leave it out to match everything",
-            ));
+            &self.contains,
+            &self.expression,
+            &self.tool_call,
+        ]
+    }
+
+    pub fn is_unrestricted(&self) -> bool {
+        self.ids.is_none()
+            && non_blank(&self.cursor).is_none()
+            && self.filter_values().iter().all(|it| it.is_none())
+    }
+
+    pub fn refuse_replay_fields(&self, action: &str) -> Result<()> {
+        if self.new_id || self.to.is_some() {
+            return Err(Error::invalid(format!(
+                "`new_id` and `to` apply only to replay. To {action} by target, use `target`"
+            )));
         }
+        Ok(())
+    }
+
+    pub fn range(&self) -> Result<RangeInclusive<EventId>> {
+        let ids = parse_cursor(&self.cursor)?;
+        let [first, last] = ids.map_or([EventId::FIRST, EventId::LAST], |ids| ids.map(EventId));
+        Ok(first..=last)
+    }
+
+    pub fn checked_limit(&self) -> Result<usize> {
+        match self.limit {
+            Some(0) => Err(Error::invalid("limit must be at least 1")),
+            limit => Ok(limit.unwrap_or(usize::MAX)),
+        }
+    }
+
+    /// Unlike a query, this refuses a blank filter.
+    pub fn checked_filter(&self, now: Timestamp) -> Result<Filter> {
+        refuse_blank(self.filter_values().into_iter().chain([&self.to]))?;
         if self.ids.as_ref().is_some_and(|ids| ids.len() > MAX_IDS) {
             return Err(Error::invalid(
                 "there are over 10,000 ids: send them in several requests, or use filters",
@@ -176,6 +216,9 @@ pub struct PageQuery {
 #[derive(Debug, Default, Deserialize, Serialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Drain {
+    /// Waits only for the deliveries to this target.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub target: Option<String>,
     /// How long to wait until no delivery is pending. The default is 30.
     pub timeout_seconds: Option<f64>,
     /// Makes this replica refuse new events with 503 first, until it restarts or ingest is resumed.
@@ -189,6 +232,59 @@ pub struct Drain {
 pub struct Backfill {
     /// Replaces the configured `since` for this sweep. It is an RFC 3339 time, or a duration before now such as `2h`.
     pub since: Option<String>,
+}
+
+#[derive(Debug, Default, Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Recover {
+    pub source: Option<String>,
+    /// Leaves out the requests that arrived before this time. It has the format of the filter `since`.
+    pub since: Option<String>,
+    /// Counts what would be recovered, without changing anything.
+    #[serde(default)]
+    pub dry_run: bool,
+}
+
+/// An action refuses a blank filter, because an unset shell variable would otherwise select everything.
+pub fn refuse_blank<'a>(values: impl IntoIterator<Item = &'a Option<String>>) -> Result<()> {
+    if values
+        .into_iter()
+        .flatten()
+        .any(|value| value.trim().is_empty())
+    {
+        return Err(Error::invalid(
+            "a filter is empty: give it a value, or leave it out to match everything",
+        ));
+    }
+    Ok(())
+}
+
+/// The text of `contains` is not trimmed, because a space may be what tells `order 47 ` from `order 4711`.
+fn content_filter(
+    contains: &Option<String>,
+    expression: &Option<String>,
+    tool_call: &Option<String>,
+) -> Result<ContentFilter> {
+    if [contains, expression, tool_call]
+        .into_iter()
+        .flatten()
+        .any(|it| it.len() > LONGEST_SEARCH)
+    {
+        return Err(Error::invalid(
+            "`contains`, `where` and `tool_call` may each have up to 4,096 bytes",
+        ));
+    }
+    let expression = non_blank(expression)
+        .map(|source| template::Filter::new(&source))
+        .transpose();
+    let expression = expression
+        .map_err(|cause| Error::invalid(format!("`where` is not a valid expression: {cause}")))?;
+    let contains = contains.as_deref().filter(|text| !text.trim().is_empty());
+    Ok(ContentFilter::new(
+        contains,
+        expression,
+        non_blank(tool_call),
+    ))
 }
 
 /// Trims a value, and treats a blank one as absent, because an HTML form also submits its empty fields.
@@ -209,16 +305,16 @@ fn state_filter(name: &str) -> Result<StateFilter> {
     })
 }
 
-/// Parses an RFC 3339 time, or a duration before `now`.
+/// Parses a time, or a duration before `now`. It takes every form in which the relay itself prints a time.
 pub fn parse_time(text: &str, now: Timestamp) -> std::result::Result<Timestamp, &'static str> {
+    let text = text.trim();
     let ago = || {
-        humantime::parse_duration(text)
-            .ok()
-            .map(|ago| (now - ago).max(Timestamp::EPOCH))
+        let ago = humantime::parse_duration(text.trim_end_matches("ago").trim_end()).ok()?;
+        Some((now - ago).max(Timestamp::EPOCH))
     };
-    Timestamp::parse_rfc3339(text)
-        .or_else(ago)
-        .ok_or("a time must be a duration before now, such as 2h, or a timestamp, such as 2026-05-22T14:03:00Z")
+    Timestamp::parse(text).or_else(ago).ok_or(
+        "a time must be a duration before now, such as 2h, a date, such as 2026-05-22, or a timestamp, such as 2026-05-22T14:03:00Z",
+    )
 }
 
 #[derive(Debug, Default, Deserialize, Serialize, ToSchema)]

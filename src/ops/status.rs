@@ -5,24 +5,65 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
+use super::diagnostics::{self, Condition, RelayFacts, TargetFacts};
 use super::error::Result;
 use super::handle::{Ops, TargetLabel};
 use super::views::{
-    Blocker, CertificateStatus, LaneState, SourceStatus, Status, StoreStatus, Sweep, TargetStatus,
-    ToolCallsStatus,
+    Blocker, CertificateStatus, Diagnostic, Failure, LaneState, SourceStatus, Status, StoreStatus,
+    Sweep, TargetStatus, ToolCallsStatus,
 };
 use crate::acme;
 use crate::backfill;
 use crate::dispatch;
+use crate::http::otlp;
 use crate::model::{OrderKey, PULL_KIND, TOOLS_KIND};
 use crate::omnara::project::API_NAME;
 use crate::source::Source;
-use crate::store::{SourceCounts, TargetCounts};
+use crate::store::{EventRecord, SourceCounts, TargetCounts};
+use crate::telemetry;
 use crate::time::Timestamp;
 
+const STORE_TIMEOUT: Duration = Duration::from_secs(3);
+
 impl Ops {
+    /// The status, or else the diagnostics alone, because they matter most when the store cannot be read.
+    pub async fn status_or_diagnostics(&self) -> std::result::Result<Status, Vec<Diagnostic>> {
+        let cause = match tokio::time::timeout(STORE_TIMEOUT, self.status()).await {
+            Ok(Ok(status)) => return Ok(status),
+            Ok(Err(error)) => error.message,
+            Err(_) => "the store does not answer".into(),
+        };
+        Err(self.diagnostics(Err(cause)))
+    }
+
+    fn diagnostics(
+        &self,
+        of_store: std::result::Result<Vec<Condition>, String>,
+    ) -> Vec<Diagnostic> {
+        let now = self.clock.timestamp();
+        let mut tracker = self.tracker.lock();
+        let config = self.config_state.lock();
+        let facts = RelayFacts {
+            store: self.store.health(),
+            read_failure: of_store.as_ref().err().cloned(),
+            ingest_stopped: self.ingest.is_closed(),
+            stopping: self.ingest.is_stopping(),
+            certificate: self.certificate_report(),
+            reload_failure: config.failure.clone(),
+            needs_restart: config.needs_restart.clone(),
+            failed_tasks: self.store.task_failures().current(),
+            alerts: self.alert_states.of(&self.settings.load().alerts),
+            dropped_log_lines: tracker
+                .recently_dropped(telemetry::dropped_log_lines(), self.clock.uptime()),
+            trace_failure: otlp::export_failure(),
+        };
+        tracker.list(diagnostics::of_relay(&facts, now), of_store.ok(), now)
+    }
+
     pub async fn status(&self) -> Result<Status> {
+        self.ingest.save_refusal_counts().await;
         let mut overview = self.store.overview().await?;
         let now = self.clock.timestamp();
         let settings = self.settings.load_full();
@@ -35,20 +76,31 @@ impl Ops {
                 TOOLS_KIND => Some(self.tool_calls_status(&label.name, &counts).await?),
                 _ => None,
             };
+            let facts = target_facts(&counts, label.slow_after);
             let mut status = target_status(&label.name, Some(label), counts, now);
             status.tool_calls = tool_calls;
             if label.kind == PULL_KIND {
                 self.add_pull_status(&label.name, &mut status).await?;
             }
-            targets.insert(label.name.to_string(), status);
+            targets.insert(label.name.to_string(), (status, facts));
         }
         let removed = overview
             .targets
             .into_iter()
             .filter(|(_, it)| it.pending + it.delivered + it.dead + it.canceled > 0);
-        targets.extend(
-            removed.map(|(name, counts)| (name.clone(), target_status(&name, None, counts, now))),
-        );
+        for (name, counts) in removed {
+            let facts = target_facts(&counts, Duration::MAX);
+            targets.insert(
+                name.clone(),
+                (target_status(&name, None, counts, now), facts),
+            );
+        }
+        let mut conditions = Vec::new();
+        for (name, (status, facts)) in &mut targets {
+            let (health, of_target) = diagnostics::of_target(name, status, *facts, now);
+            status.health = health;
+            conditions.extend(of_target);
+        }
 
         let mut sources = BTreeMap::new();
         for configured in &ingest.sources {
@@ -71,13 +123,35 @@ impl Ops {
             .filter(|(_, counts)| counts.stored > 0);
         sources.extend(removed.map(|(name, counts)| (name, source_status(None, &counts))));
 
+        let loaded_at = self.config_state.lock().loaded_at;
+        for (name, source) in &sources {
+            conditions.extend(diagnostics::of_refusals(
+                Some((name, source)),
+                &overview.refusals,
+                loaded_at,
+                now,
+            ));
+            conditions.extend(diagnostics::of_source(name, source));
+        }
+        conditions.extend(diagnostics::of_refusals(
+            None,
+            &overview.refusals,
+            loaded_at,
+            now,
+        ));
+
         let problem = self.ingest.unready();
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").into(),
             ready: problem.is_none(),
             problem,
             ingest_stopped: self.ingest.is_closed(),
-            targets,
+            diagnostics: self.diagnostics(Ok(conditions)),
+            alerts: self.alert_states.of(&settings.alerts),
+            targets: targets
+                .into_iter()
+                .map(|(name, (status, _))| (name, status))
+                .collect(),
             sources,
             store: self.store_status(),
             certificate: self.certificate_report().map(certificate_status),
@@ -145,6 +219,29 @@ fn certificate_status(report: acme::Report) -> CertificateStatus {
     }
 }
 
+fn target_facts(counts: &TargetCounts, slow_after: Duration) -> TargetFacts {
+    TargetFacts {
+        due_since: counts.due_since,
+        slow_after,
+        suspended_since: counts.lane.state.suspended_since,
+        failure_run: counts.lane.state.failure_run,
+    }
+}
+
+/// A delivery that has only grown too old has no failed attempt, and then the reason for giving up is its error.
+fn failure(event: EventRecord, target: &str) -> Option<Failure> {
+    let delivery = event.delivery_to(target)?;
+    let error = delivery
+        .attempts
+        .last()
+        .and_then(|it| it.attempt.error.as_deref());
+    let error = error.or(delivery.row.gave_up.map(|cause| cause.reason()));
+    Some(Failure {
+        error: error.unwrap_or("its error was not recorded").into(),
+        event: event.public_id,
+    })
+}
+
 fn target_status(
     name: &str,
     label: Option<&TargetLabel>,
@@ -178,9 +275,11 @@ fn target_status(
     };
     TargetStatus {
         state,
+        health: Default::default(),
         configured: label.is_some(),
         kind: label.map(|label| label.kind.into()),
         origin: label.map(|label| label.origin.clone()),
+        address: label.map(|label| label.address.clone()),
         pending: counts.pending,
         delivered: counts.delivered,
         dead: counts.dead,
@@ -192,6 +291,8 @@ fn target_status(
         held_bytes: counts.held_bytes,
         last_error: lane.last_error,
         last_error_at: lane.last_error_at.map(|at| at.to_string()),
+        retrying: counts.retrying.and_then(|event| failure(event, name)),
+        newest_dead: counts.newest_dead.and_then(|event| failure(event, name)),
         quiet_until: lane
             .retry_after_until
             .filter(|&until| until > now)
@@ -214,6 +315,7 @@ fn source_status(configured: Option<&Source>, counts: &SourceCounts) -> SourceSt
         backfilled: counts.backfilled,
         stored: counts.stored,
         unrouted: counts.unrouted,
+        kept_rejections: counts.rejected,
         gaps: tracks_gaps.then_some(counts.gaps),
         missing: tracks_gaps.then_some(counts.missing),
         backfill: None,

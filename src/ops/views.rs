@@ -28,6 +28,115 @@ pub struct Page<T> {
     pub data: Vec<T>,
     /// Pass this as `cursor` to get the next page. It is null on the last page.
     pub next_cursor: Option<String>,
+    /// Set if a search of events ran out of time, so that the page is short or empty although it is not the last.
+    /// It is about how many events are left to search.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unsearched: Option<i64>,
+}
+
+impl<T> Page<T> {
+    pub fn new(data: Vec<T>, next_cursor: Option<String>) -> Self {
+        Self {
+            data,
+            next_cursor,
+            unsearched: None,
+        }
+    }
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, Deserialize, Serialize, ToSchema, PartialEq, Eq, PartialOrd, Ord,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Critical,
+    #[default]
+    Warning,
+}
+
+impl Severity {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Critical => "critical",
+            Self::Warning => "warning",
+        }
+    }
+}
+
+/// A condition that needs an operator's attention.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema)]
+pub struct Diagnostic {
+    /// Names this condition for as long as it lasts, as in `dead_events:app`.
+    pub key: String,
+    /// The kind of condition, as in `dead_events`.
+    pub code: String,
+    pub severity: Severity,
+    pub since: String,
+    pub summary: String,
+    /// What to do. Commands are in backticks.
+    pub remedy: String,
+    /// This and the next two fields are present if the condition is about one source, target or event.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub target: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub event: Option<String>,
+    /// The summary without any text that could quote an event.
+    #[serde(skip)]
+    pub summary_for_log: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, ToSchema, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum TargetHealth {
+    #[default]
+    Ok,
+    Failing,
+    Slow,
+    Down,
+    Paused,
+}
+
+impl TargetHealth {
+    pub const ALL: [Self; 5] = [
+        Self::Ok,
+        Self::Failing,
+        Self::Slow,
+        Self::Down,
+        Self::Paused,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Failing => "failing",
+            Self::Slow => "slow",
+            Self::Down => "down",
+            Self::Paused => "paused",
+        }
+    }
+}
+
+/// A delivery that has failed, with its own last error.
+#[derive(Debug, Deserialize, Serialize, ToSchema)]
+pub struct Failure {
+    pub event: String,
+    pub error: String,
+}
+
+/// One destination of alerts. Apart from its settings, this is what the replica that answers has done.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema)]
+pub struct AlertStatus {
+    pub origin: String,
+    /// `json` or `slack`.
+    pub format: String,
+    pub after_seconds: f64,
+    /// The number of conditions that have lasted long enough to be sent, and have not been resolved.
+    pub firing: usize,
+    pub last_sent_at: Option<String>,
+    /// Why an alert that is waiting could not be sent.
+    pub error: Option<String>,
 }
 
 #[derive(Debug, Deserialize, Serialize, ToSchema)]
@@ -38,6 +147,11 @@ pub struct Status {
     pub problem: Option<String>,
     /// True if this replica is refusing new events so that it can be drained.
     pub ingest_stopped: bool,
+    /// Everything that needs attention, most severe first. It is empty if all is well.
+    #[serde(default)]
+    pub diagnostics: Vec<Diagnostic>,
+    #[serde(default)]
+    pub alerts: BTreeMap<String, AlertStatus>,
     pub targets: BTreeMap<String, TargetStatus>,
     pub sources: BTreeMap<String, SourceStatus>,
     pub store: StoreStatus,
@@ -91,12 +205,18 @@ impl LaneState {
 /// The counts cover the deliveries that are stored now, so retention lowers `delivered` and `canceled`.
 #[derive(Debug, Deserialize, Serialize, ToSchema)]
 pub struct TargetStatus {
+    /// Whether deliveries are being sent. `healthy` does not mean that they succeed; `health` says that.
     pub state: LaneState,
+    #[serde(default)]
+    pub health: TargetHealth,
     /// False if the target was removed from the config. Its deliveries are kept until it is added back.
     pub configured: bool,
     pub kind: Option<String>,
     /// The scheme, host and port of the target's URL. The rest is omitted because it may be secret.
     pub origin: Option<String>,
+    /// The origin, followed by a short digest of the whole URL if another target has the same origin.
+    #[serde(default)]
+    pub address: Option<String>,
     pub pending: i64,
     pub delivered: i64,
     pub dead: i64,
@@ -109,6 +229,11 @@ pub struct TargetStatus {
     pub held_bytes: i64,
     pub last_error: Option<String>,
     pub last_error_at: Option<String>,
+    /// A recent delivery that has failed, and that will be retried.
+    #[serde(default)]
+    pub retrying: Option<Failure>,
+    #[serde(default)]
+    pub newest_dead: Option<Failure>,
     /// When the target's `Retry-After` ends. It is set only while that keeps a holding lane from sending.
     pub quiet_until: Option<String>,
     /// For an ordered target, up to ten failing events that block the later events with the same agent or `order_by` value.
@@ -159,6 +284,9 @@ pub struct SourceStatus {
     /// The number of events that are stored now.
     pub stored: i64,
     pub unrouted: i64,
+    /// The number of refused requests that are kept for `recover`.
+    #[serde(default)]
+    pub kept_rejections: i64,
     /// The number of ranges missing from timelines; `missing` counts the events in them. Both are null unless
     /// the source's `events` lists all four timeline types.
     pub gaps: Option<i64>,
@@ -223,6 +351,9 @@ pub struct Event {
     pub backfilled: bool,
     /// The number of duplicates that were acknowledged and dropped.
     pub duplicates: i64,
+    /// Set if the event's body, headers and answers have been erased.
+    #[serde(default)]
+    pub erased_at: Option<String>,
     pub deliveries: Vec<Delivery>,
     /// Pass this as `after` to list the events stored after this one.
     pub cursor: String,
@@ -331,6 +462,9 @@ pub struct Rejection {
     pub code: String,
     /// The likely cause, and the remedy.
     pub hint: String,
+    /// True if the whole request is kept, so that `recover` can verify it again.
+    #[serde(default)]
+    pub kept: bool,
 }
 
 /// A range of sequence numbers missing from an agent's timeline. Both `from` and `to` are included.
@@ -358,6 +492,12 @@ pub struct Matched {
     /// fail on it.
     #[serde(default)]
     pub filtered_out: usize,
+    /// For a replay or a cancel, the number of deliveries to each target.
+    #[serde(default)]
+    pub targets: BTreeMap<String, usize>,
+    /// Set if an erase could not yet clear the old bytes from the store's files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
     /// The range of events that matched. Pass a dry run's `span` as `cursor` to exclude events older or newer
     /// than those that it counted.
     pub span: Option<String>,
@@ -377,4 +517,49 @@ pub struct Paused {
 pub struct Drained {
     pub drained: bool,
     pub pending: i64,
+}
+
+#[derive(Debug, Deserialize, Serialize, ToSchema)]
+pub struct Recovered {
+    /// The number of new events that were accepted, or that would be in a dry run.
+    pub recovered: usize,
+    /// The number of events that passed, but that the relay had already.
+    pub duplicates: usize,
+    /// The number of requests that do not pass with today's settings either. They stay kept.
+    pub still_refused: usize,
+}
+
+/// The lists hold dotted config keys, such as `targets.app.url`, and no values.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema)]
+pub struct Reloaded {
+    pub added: Vec<String>,
+    pub changed: Vec<String>,
+    pub removed: Vec<String>,
+    /// The settings that differ from those that the relay started with, and that only a restart applies.
+    pub needs_restart: Vec<String>,
+    /// Settings that are valid, but are probably mistakes.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Default, Deserialize, Serialize, ToSchema)]
+pub struct AlertsTested {
+    /// The names of the destinations that took the alert.
+    pub sent: Vec<String>,
+    /// The error for each of the others.
+    pub failed: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Deserialize, Serialize, ToSchema)]
+pub struct AuditEntry {
+    pub at: String,
+    /// The token's name, `anonymous` if the relay has no token, or `SIGHUP`.
+    pub actor: String,
+    pub action: String,
+    /// The request's ids, filters and options.
+    #[schema(value_type = Object)]
+    pub filter: serde_json::Map<String, serde_json::Value>,
+    /// How many events or other things the action applied to.
+    pub count: Option<usize>,
+    /// Set if the action failed, in which case it may have done part of its work.
+    pub error: Option<String>,
 }

@@ -10,9 +10,11 @@ mod compression;
 mod document;
 mod form;
 mod media_type;
+mod search;
 
 pub use compression::{decompress, is_compressed};
 pub use document::{Body, Document};
+pub use search::SearchText;
 
 #[cfg(test)]
 mod tests;

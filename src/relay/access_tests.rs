@@ -71,6 +71,11 @@ const TABLE: &[(&str, &str, &[&str])] = &[
     ("POST /api/v1/ingest/resume", "", ADMINS),
     ("POST /api/v1/backfill", "", OPERATORS),
     ("POST /api/v1/backup", "", ADMINS),
+    ("GET /api/v1/audit", "", READERS),
+    ("POST /api/v1/recover", "{}", OPERATORS),
+    ("POST /api/v1/alert-test", "", OPERATORS),
+    ("POST /api/v1/erase", r#"{"dry_run": true}"#, ADMINS),
+    ("POST /api/v1/reload", "", ADMINS),
     ("POST /api/v1/tool-calls/{id}/result", "{}", WORKERS),
     (
         "POST /api/v1/targets/{name}/pull",

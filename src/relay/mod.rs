@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod access_tests;
 mod admin_listener;
+mod reload;
 mod workers;
 
 use std::net::SocketAddr;
@@ -16,13 +17,13 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use crate::acme::Renewal;
+use crate::alert;
 use crate::backfill;
 use crate::config::Config;
-use crate::config::Fixed;
 use crate::dashboard::History;
 use crate::dispatch;
 use crate::error::Error;
-use crate::http::server::{self, Certificate, Server};
+use crate::http::server::{self, Server};
 use crate::ingest::{self, Ingest};
 use crate::maintenance;
 use crate::ops::Ops;
@@ -30,6 +31,7 @@ use crate::store::{Location, Store};
 use crate::telemetry;
 use crate::time::Clock;
 use admin_listener::AdminRouter;
+use reload::Reloadable;
 use workers::Workers;
 
 /// The time limit for each of the last two steps of a shutdown: reading the final counts, and closing the
@@ -40,17 +42,10 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(4);
 pub struct Relay {
     ingest_address: SocketAddr,
     admin_address: SocketAddr,
-    fixed: Fixed,
     store: Store,
     ingest: Arc<Ingest>,
     ops: Arc<Ops>,
-    certificate: Option<Certificate>,
-    renewal: Option<Arc<Renewal>>,
-    admin_certificate: Option<Certificate>,
-    lanes: watch::Sender<dispatch::Settings>,
-    backfills: watch::Sender<Vec<Arc<backfill::Settings>>>,
-    retention: watch::Sender<Duration>,
-    shutdown_delay: Mutex<Duration>,
+    settings: Arc<Reloadable>,
     workers: Workers,
 }
 
@@ -79,17 +74,17 @@ impl Relay {
         let automatic = renewal.as_ref().map(|it| it.server_config());
         let automatic = automatic.transpose().map_err(Error::failed)?;
         let replaceable = |certificate| Arc::new(ArcSwap::new(certificate));
-        let mut relay = Self {
-            ingest_address,
-            admin_address,
+        let ops = Ops::new(
+            config.admin,
+            store.clone(),
+            ingest.clone(),
+            renewal.clone(),
+            clock.clone(),
+        );
+        let settings = Reloadable {
             fixed: config.fixed,
-            ops: Ops::new(
-                config.admin,
-                store.clone(),
-                ingest.clone(),
-                renewal.clone(),
-                clock.clone(),
-            ),
+            admin_is_exposed: !admin_address.ip().is_loopback(),
+            ops: ops.clone(),
             certificate: config.certificate.or(automatic).map(replaceable),
             renewal,
             admin_certificate: config.admin_certificate.map(replaceable),
@@ -97,9 +92,16 @@ impl Relay {
             backfills: watch::Sender::new(config.backfills),
             retention: watch::Sender::new(config.retention),
             shutdown_delay: Mutex::new(config.shutdown_delay),
-            workers: Workers::default(),
+            current: Mutex::new((config.origin, config.outline)),
+        };
+        let mut relay = Self {
+            ingest_address,
+            admin_address,
             store,
             ingest,
+            ops,
+            settings: Arc::new(settings),
+            workers: Workers::default(),
         };
         relay.start_workers(ingest_listener, admin_listener, clock);
         Ok(relay)
@@ -113,13 +115,19 @@ impl Relay {
         let ingest_server = Server {
             listener: ingest,
             connections: ingest::CONNECTIONS,
-            certificate: self.certificate.clone(),
+            certificate: self.settings.certificate.clone(),
             long_answers: false,
         };
         workers.spawn("ingest", |stop| {
             ingest_server.serve(self.ingest.clone(), stop)
         });
-        if let Some(renewal) = self.renewal.clone() {
+        let ingest = self.ingest.clone();
+        workers.spawn("keeping refused requests", |stop| async move {
+            ingest.keep_rejections(stop).await
+        });
+        // A shutdown can take a while, and its conditions must not be sent as alerts.
+        workers.spawn("alerts", |stop| alert::run(self.ops.clone(), stop));
+        if let Some(renewal) = self.settings.renewal.clone() {
             workers.spawn("certificate renewal", |stop| async move {
                 _ = stop.run_until_cancelled(renewal.run()).await
             });
@@ -128,18 +136,23 @@ impl Relay {
             backfill::run(
                 store.clone(),
                 clock.clone(),
-                self.backfills.subscribe(),
+                self.settings.backfills.subscribe(),
                 stop,
             )
         });
         workers.spawn("delivery", |stop| {
-            dispatch::run(store.clone(), clock.clone(), self.lanes.subscribe(), stop)
+            dispatch::run(
+                store.clone(),
+                clock.clone(),
+                self.settings.lanes.subscribe(),
+                stop,
+            )
         });
         workers.spawn("retention", |stop| {
             maintenance::run(
                 store.clone(),
                 clock.clone(),
-                self.retention.subscribe(),
+                self.settings.retention.subscribe(),
                 stop,
             )
         });
@@ -148,7 +161,11 @@ impl Relay {
             _ = stop.run_until_cancelled(watched_store.stopped()).await
         });
         let history = Arc::new(History::default());
-        let scheme = self.certificate.as_ref().map_or("http", |_| "https");
+        let scheme = self
+            .settings
+            .certificate
+            .as_ref()
+            .map_or("http", |_| "https");
         let routes = admin_listener::routes(
             history.clone(),
             format!("{scheme}://{}", self.ingest_address),
@@ -156,7 +173,13 @@ impl Relay {
         let router = AdminRouter::new(self.ops.clone(), routes);
         let ops = self.ops.clone();
         workers.spawn("monitoring", |stop| async move {
-            let work = async { tokio::join!(telemetry::maintain_recorder(), history.sample(&ops)) };
+            let work = async {
+                tokio::join!(
+                    telemetry::maintain_recorder(),
+                    history.sample(&ops),
+                    ops.monitor()
+                )
+            };
             _ = stop.run_until_cancelled(work).await
         });
         let ops = self.ops.clone();
@@ -167,16 +190,21 @@ impl Relay {
         let admin_server = Server {
             listener: admin,
             connections: admin_listener::MAX_CONNECTIONS,
-            certificate: self.admin_certificate.clone(),
+            certificate: self.settings.admin_certificate.clone(),
             long_answers: true,
         };
         let stopping = self.ops.stopping.clone();
+        let settings = self.settings.clone();
         workers.spawn("admin", |stop| async move {
             let relay_stop = async {
                 stop.cancelled().await;
                 stopping.cancel();
             };
-            tokio::join!(admin_server.serve(router, stopping.clone()), relay_stop);
+            tokio::join!(
+                admin_server.serve(router, stopping.clone()),
+                stopping.run_until_cancelled(settings.serve_requests()),
+                relay_stop
+            );
         });
     }
 
@@ -193,34 +221,14 @@ impl Relay {
 
     /// Applies new settings without dropping any request. A changed setting that needs a restart is logged
     /// and ignored.
-    pub fn reload(&self, mut config: Config) {
-        for setting in self.fixed.changed_settings(&config.fixed) {
-            tracing::warn!(setting, "this setting has changed, and needs a restart");
-        }
-        // A config without a token is valid only if its admin listener is on loopback. The listener does not
-        // move until a restart, so one that is exposed must keep its current tokens.
-        if config.admin.tokens.is_empty() && !self.admin_address.ip().is_loopback() {
-            config.admin.tokens = self.ops.tokens();
-        }
-        config.admin.https = self.fixed.admin_tls;
-        if let Some((renewal, settings)) = self.renewal.as_ref().zip(config.acme) {
-            renewal.reconfigure(settings);
-        }
-        let from_files = self.certificate.as_ref().filter(|_| self.fixed.tls);
-        let ingest = from_files.zip(config.certificate);
-        let admin = self
-            .admin_certificate
-            .as_ref()
-            .zip(config.admin_certificate);
-        for (current, new) in ingest.into_iter().chain(admin) {
-            current.store(new);
-        }
-        self.lanes.send_replace(config.lanes);
-        self.ingest.reconfigure(config.ingest);
-        self.ops.reconfigure(config.admin);
-        self.backfills.send_replace(config.backfills);
-        self.retention.send_replace(config.retention);
-        *self.shutdown_delay.lock() = config.shutdown_delay;
+    pub fn reload(&self, config: Config) {
+        self.settings.apply(config);
+    }
+
+    /// Reads the config again from where it came from, in the background.
+    pub(crate) fn reload_on_signal(&self) {
+        let ops = self.ops.clone();
+        tokio::spawn(async move { ops.reload("SIGHUP").await });
     }
 
     /// Runs until `shutdown` resolves, then finishes and records the requests in flight, within a time limit.
@@ -234,7 +242,7 @@ impl Relay {
     /// balancers have time to stop sending to it.
     pub(crate) async fn wait_shutdown_delay(&self) {
         self.ingest.announce_leaving();
-        let delay = *self.shutdown_delay.lock();
+        let delay = *self.settings.shutdown_delay.lock();
         tracing::info!(delay = %humantime::format_duration(delay), "stopping");
         tokio::time::sleep(delay).await;
     }
@@ -278,33 +286,4 @@ fn bind(address: SocketAddr, setting: &str) -> Result<(TcpListener, SocketAddr),
             "cannot listen on {address}: {error}. Free it, or choose another with {setting}"
         ))
     })
-}
-
-impl Fixed {
-    /// The config keys that differ in `new`. None of them can be applied without a restart.
-    fn changed_settings(&self, new: &Self) -> Vec<&'static str> {
-        let mut changed = vec![
-            (self.ingest != new.ingest, "ingest.listen"),
-            (self.tls != new.tls, "ingest.tls"),
-            (self.acme != new.acme, "ingest.acme"),
-            (self.admin != new.admin, "admin.listen"),
-            (self.admin_tls != new.admin_tls, "admin.tls"),
-        ];
-        match (&self.store, &new.store) {
-            (Location::Sqlite(old), Location::Sqlite(new)) => {
-                changed.extend([
-                    (old.dir != new.dir, "store.dir"),
-                    (old.max_size != new.max_size, "store.max_size"),
-                ]);
-            }
-            (Location::Postgres(old), Location::Postgres(new)) if old.max_size != new.max_size => {
-                changed.push((true, "store.max_size"))
-            }
-            (old, new) => changed.push((old != new, "store.url")),
-        }
-        changed
-            .into_iter()
-            .filter_map(|(changed, setting)| changed.then_some(setting))
-            .collect()
-    }
 }

@@ -11,7 +11,9 @@ use super::request::{Request, ValidSignature};
 use super::settings::Source;
 use super::token;
 use crate::json;
-use crate::model::{HeaderUse, KeptHeader, KeptRequest, is_credential_name};
+use crate::model::{
+    HeaderUse, KeptHeader, KeptRequest, TRACEPARENT, TRACESTATE, is_credential_name,
+};
 use crate::signature::{Scheme, ao, standard};
 use crate::text;
 
@@ -64,6 +66,7 @@ impl Source {
                 "content-type" | "content-encoding" => {
                     (!body_is_replaced).then_some(HeaderUse::Forwarded)
                 }
+                TRACEPARENT | TRACESTATE => Some(HeaderUse::Forwarded),
                 text => self.header_use(name, scheme).filter(|_| {
                     !hop_by_hop
                         .split(',')
@@ -177,7 +180,8 @@ impl Source {
         Vec::from_iter(query.split('&').filter(is_kept)).join("&")
     }
 
-    fn repeats_token(&self, text: &str) -> bool {
-        self.tokens().any(|secret| token::appears_in(secret, text))
+    pub(super) fn repeats_token(&self, text: &str) -> bool {
+        self.tokens()
+            .any(|secret| token::appears_in(secret.expose(), text))
     }
 }

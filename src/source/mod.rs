@@ -29,6 +29,7 @@ mod settings;
 mod signing;
 mod test_request;
 mod token;
+mod token_digests;
 
 pub use authenticate::Credentials;
 pub use kept::is_reserved_header;

@@ -24,6 +24,34 @@ pub enum Code {
 }
 
 impl Code {
+    const ALL: [Self; 13] = [
+        Self::MissingSignature,
+        Self::BadSignature,
+        Self::ExpiredTimestamp,
+        Self::BadVerifyToken,
+        Self::InvalidPayload,
+        Self::InvalidSchema,
+        Self::UnsupportedType,
+        Self::NotFound,
+        Self::MethodNotAllowed,
+        Self::RequestTimeout,
+        Self::PayloadTooLarge,
+        Self::Unavailable,
+        Self::InternalError,
+    ];
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|code| code.name() == name)
+    }
+
+    /// Whether the same request could be accepted after a change to its source's settings.
+    pub fn is_recoverable(self) -> bool {
+        matches!(
+            self.status(),
+            StatusCode::UNAUTHORIZED | StatusCode::BAD_REQUEST
+        )
+    }
+
     pub fn status(self) -> StatusCode {
         match self {
             Self::MissingSignature => StatusCode::UNAUTHORIZED,

@@ -5,8 +5,6 @@ use std::borrow::Cow;
 use http::{HeaderMap, HeaderName};
 use percent_encoding::percent_decode_str;
 
-use crate::signature::Key;
-
 /// Each candidate costs a hash for each secret, and nothing legitimate repeats a token many times.
 const MAX_CANDIDATES: usize = 8;
 
@@ -63,9 +61,9 @@ impl TokenLocation {
 }
 
 /// Whether `text` repeats the token, plainly or percent-encoded, as a proxy's `x-original-uri` header can.
-/// It is used only after authentication, so its timing reveals nothing.
-pub(super) fn appears_in(token: &Key, text: &str) -> bool {
-    let token = String::from_utf8_lossy(token.expose());
+/// No response waits for it before authentication, so its timing reveals nothing.
+pub(super) fn appears_in(token: &[u8], text: &str) -> bool {
+    let token = String::from_utf8_lossy(token);
     let prefixed = token
         .split_once(' ')
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));

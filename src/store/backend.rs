@@ -86,6 +86,13 @@ impl Backend {
         dispatch!(self, close());
     }
 
+    pub fn sqlite(&self) -> Option<&sqlite::Database> {
+        match &self.database {
+            Database::Sqlite(database) => Some(database),
+            _ => None,
+        }
+    }
+
     pub fn postgres(&self) -> Option<&postgres::Database> {
         match &self.database {
             Database::Postgres(database) => Some(database),

@@ -134,6 +134,9 @@ pub trait DeliveryDriver {
     /// Locks the events and all their deliveries.
     fn lock_events(&mut self, events: &[EventId]) -> Result<()>;
 
+    /// Removes the bodies and the headers of events that are locked, and keeps their rows.
+    fn erase_bodies(&mut self, events: &[EventId]) -> Result<()>;
+
     /// Locks and loads those of the deliveries that exist.
     fn lock_deliveries<'a>(
         &'a mut self,

@@ -16,6 +16,8 @@ pub struct Usage {
     pub full: Option<Error>,
     pub bytes: u64,
     pub wal_bytes: u64,
+    /// Whether a long read keeps SQLite's write-ahead log from being reused, so that it only grows.
+    pub wal_held: bool,
     pub max_bytes: Option<u64>,
     /// How large `bytes` can grow under `max_bytes`.
     pub usable_bytes: Option<u64>,
@@ -47,12 +49,17 @@ impl Health {
         error.map(Error::to_string).or(stuck.map(String::from))
     }
 
+    /// Whether writes that need no new space, such as renewing a lease, can be expected to work.
+    pub fn takes_small_writes(&self) -> bool {
+        self.failure.is_none() && matches!(self.usage.full, Some(Error::OverMaxSize))
+    }
+
     pub fn is_short_of_space(&self) -> bool {
         self.usage.nearly_full || self.usage.full.is_some()
     }
 }
 
-/// The health that a backend publishes. It logs changes, so that a lasting problem is logged once.
+/// The health that a backend publishes.
 #[derive(Clone, Default)]
 pub struct SharedHealth(Arc<Mutex<Health>>);
 
@@ -70,11 +77,11 @@ impl SharedHealth {
     }
 
     pub fn set_usage(&self, usage: Usage) {
-        self.update(|health| health.usage = usage);
+        self.0.lock().usage = usage;
     }
 
     pub fn set_failure(&self, failure: Option<Error>) {
-        self.update(|health| health.failure = failure);
+        self.0.lock().failure = failure;
     }
 
     /// Records the error of a write, unless it says nothing about whether the next write can succeed.
@@ -88,32 +95,6 @@ impl SharedHealth {
     }
 
     pub fn set_damaged(&self, error: &Error) {
-        self.update(|health| _ = health.damage.get_or_insert_with(|| error.clone()));
-    }
-
-    fn update(&self, change: impl FnOnce(&mut Health)) {
-        let mut health = self.0.lock();
-        let before = Health {
-            busy_since: None,
-            ..health.clone()
-        };
-        change(&mut health);
-        let after = Health {
-            busy_since: None,
-            ..health.clone()
-        };
-        drop(health);
-        match (before.problem(), after.problem()) {
-            (None, Some(cause)) => {
-                tracing::error!(%cause, "cannot store events, so senders get 503")
-            }
-            (Some(_), None) => tracing::info!("storing events again"),
-            _ => {}
-        }
-        if after.usage.nearly_full && !before.usage.nearly_full {
-            tracing::warn!(
-                "the store is nearly full; `hookhold status` shows what each target holds"
-            );
-        }
+        self.0.lock().damage.get_or_insert_with(|| error.clone());
     }
 }

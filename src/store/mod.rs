@@ -10,7 +10,7 @@
 //! | `driver` | The locks and bulk statements that each backend implements in its own SQL |
 //! | `write` | The operations that are one transaction: lock and load, apply the rules, write back |
 //! | `sqlite`, `postgres` | The drivers, and how each database commits, migrates and is backed up |
-//! | `bulk` | The operations that take many transactions: replay, cancel, prune and transfer |
+//! | `bulk` | The operations that take many transactions: search, replay, cancel, erase, prune and transfer |
 
 mod backend;
 mod bulk;
@@ -34,6 +34,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -41,9 +42,12 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::model::{
-    AgentId, EventId, GiveUp, NewEvent, Posted, Receipt, ResultRecord, StoredEvent, ToolResult,
+    AgentId, EventId, GiveUp, KeptRejection, NewEvent, Posted, Receipt, RefusalRun, Rejection,
+    RejectionId, ResultRecord, StoredEvent, ToolResult,
 };
+use crate::omnara::webhook::{ready_key, series_key};
 use crate::route::Route;
+use crate::telemetry::TaskFailures;
 use crate::time::{Clock, Timestamp};
 use backend::{Backend, Database};
 use driver::AgentName;
@@ -56,6 +60,7 @@ use write::prune::CallsToPrune;
 
 pub use bulk::actions::{ActionRequest, ActionResult};
 pub use bulk::coverage::Coverage;
+pub use bulk::erase::{EraseRequest, Erased};
 pub use bulk::expiry::{Expired, Expiry};
 pub use bulk::lane_tasks::LaneTask;
 pub use bulk::plan::Action;
@@ -66,17 +71,20 @@ pub use health::Health;
 pub use lease::Lease;
 pub use notifier::{Notification, Notifications, results_subject};
 pub use postgres::PostgresSettings;
+pub use query::audit::AuditEntry;
 pub use query::events::{DeliveryRecord, EventRecord};
 pub use query::fetch::{FetchMode, FetchRequest, Fetched, Limit, Probe};
 pub use query::lanes::{LaneControl, LaneRow, LaneState};
 pub use query::overview::{Overview, SourceCounts, TargetCounts};
 pub use query::recent::RecentAgent;
+pub use query::rejections::StoredRun;
 pub use query::search::{Direction, Filter, Found, StateFilter};
 pub use query::stream::{Position, StoredRequest};
 pub use query::submissions::Submission;
 pub use query::timeline_page::{Side, TimelinePage, TimelineQuery};
 pub use query::timelines::{Gap, Progress, Swept};
 pub use query::tool_results::UnpostedCall;
+pub use rules::content::ContentFilter;
 pub use rules::gaps::GapRow;
 pub use sqlite::{SqliteSettings, create_private_dir, salvage, undelivered_in, verify_backup};
 pub use write::insert::Inserted;
@@ -96,6 +104,7 @@ pub struct Store {
     backend: Arc<Backend>,
     notifier: Notifier,
     health: SharedHealth,
+    failures: TaskFailures,
 }
 
 /// Opening, health and closing.
@@ -127,6 +136,7 @@ impl Store {
             backend: Arc::new(Backend::new(database, context.clock)),
             notifier: context.notifier,
             health: context.health,
+            failures: TaskFailures::default(),
         }
     }
 
@@ -140,6 +150,11 @@ impl Store {
 
     pub fn health(&self) -> Health {
         self.health.get()
+    }
+
+    /// Where the background tasks that work on this store say that they are failing.
+    pub fn task_failures(&self) -> &TaskFailures {
+        &self.failures
     }
 
     /// Resolves if one of the store's own tasks ends, after which nothing can be stored.
@@ -372,6 +387,34 @@ impl Store {
             .await
     }
 
+    /// Removes the content of the matching events, and cancels their open deliveries.
+    pub async fn erase(&self, request: EraseRequest) -> Result<Erased> {
+        bulk::erase::erase(&self.backend, request).await
+    }
+
+    /// Clears what was erased out of SQLite's files. Returns false if another reader prevents that for now.
+    pub async fn scrub(&self) -> Result<bool> {
+        bulk::erase::scrub(&self.backend).await
+    }
+
+    pub async fn append_to_audit(&self, entry: AuditEntry) -> Result<()> {
+        let kept = write::audit::entries_kept(self.health().usage.max_bytes);
+        let write = self.backend.write((entry, kept), |txn, (entry, kept)| {
+            async move { write::audit::append(txn, entry, *kept) }.boxed()
+        });
+        write.await
+    }
+
+    /// Lists the entries before this id, newest first, each with its id.
+    pub async fn audit(&self, before: i64, limit: usize) -> Result<Vec<(i64, AuditEntry)>> {
+        let read = self
+            .backend
+            .read_in_background((before, limit), |sql, &(before, limit)| {
+                query::audit::newest_before(sql, before, limit).boxed()
+            });
+        read.await
+    }
+
     /// Makes a verified copy of the store as a SQLite database, and returns it with its length. The file
     /// has no name, so it is deleted when it is closed.
     pub async fn backup(&self) -> Result<(File, u64)> {
@@ -392,11 +435,25 @@ impl Store {
 impl Store {
     pub async fn overview(&self) -> Result<Overview> {
         self.backend
-            .read((), |sql, ()| query::overview::overview(sql).boxed())
+            .read(self.backend.clock.timestamp(), |sql, &now| {
+                query::overview::overview(sql, now).boxed()
+            })
             .await
     }
 
-    /// Lists matching events, newest first, and says whether there are more.
+    /// Searches one window of a range, so that the caller can stop when its time is up.
+    pub async fn search_window(
+        &self,
+        filter: Arc<Filter>,
+        within: RangeInclusive<EventId>,
+        direction: Direction,
+        limit: usize,
+    ) -> Result<Found> {
+        bulk::search::search(&self.backend, &filter, within, direction, limit).await
+    }
+
+    /// Lists matching events, newest first, until it has `limit` or has searched for `time`. It also returns the
+    /// ids that are left to search, unless there are none.
     ///
     /// No event can appear later with a lower id than one that has been listed, so an id is a safe cursor.
     pub async fn events(
@@ -404,34 +461,47 @@ impl Store {
         filter: Filter,
         within: RangeInclusive<EventId>,
         limit: usize,
-    ) -> Result<(Vec<EventRecord>, bool)> {
+        time: Duration,
+    ) -> Result<(Vec<EventRecord>, Option<RangeInclusive<EventId>>)> {
         let filter = Arc::new(filter);
-        let mut ids = Vec::new();
-        let mut rest = Some(*within.start()..=self.backend.watermark().await?.min(*within.end()));
-        while let Some(within) = rest.filter(|_| ids.len() <= limit) {
-            let args = (filter.clone(), within, limit + 1 - ids.len());
-            let search = self
-                .backend
-                .read_in_background(args, |sql, (filter, within, limit)| {
-                    query::search::search(sql, filter, within, Direction::NewestFirst, *limit)
-                        .boxed()
-                });
-            let found = search.await?;
-            ids.extend(found.events);
-            rest = found.rest;
+        let deadline = self.backend.clock.uptime() + time;
+        let last = self.backend.watermark().await?.min(*within.end());
+        let mut found = Found::new(Vec::new(), Some(*within.start()..=last));
+        while let Some(within) = found.rest.take_if(|_| found.events.len() <= limit) {
+            let wanted = limit + 1 - found.events.len();
+            let step = self
+                .search_window(filter.clone(), within, Direction::NewestFirst, wanted)
+                .await?;
+            found.events.extend(step.events);
+            found.rest = step.rest;
+            if self.backend.clock.uptime() >= deadline {
+                break;
+            }
         }
-        let more = ids.len() > limit;
-        ids.truncate(limit);
-        Ok((self.records(ids, History::Latest).await?, more))
+        found.truncate(limit, Direction::NewestFirst);
+        Ok((
+            self.records(found.events, History::Latest).await?,
+            found.rest,
+        ))
     }
 
-    /// Finds an event by its public id or its webhook id. If several have that webhook id, returns the newest.
+    /// Finds an event by its public id or a webhook id. If several have that webhook id, returns the newest.
+    /// For the id of a tool call, it returns the update that made the call ready, or else its first update.
     pub async fn event(&self, id: String) -> Result<Option<EventRecord>> {
-        let resolve = self.backend.read_in_background([id], |sql, ids| {
-            query::search::resolve_all(sql, ids).boxed()
+        let resolve = self.backend.read_in_background([id], |sql, ids @ [id]| {
+            async move {
+                let mut found = query::search::resolve_all(sql, ids).await?.pop();
+                for key in [ready_key(id), series_key(id)] {
+                    if found.is_none() && !id.contains('\0') {
+                        found = query::search::with_key(sql, &key).await?;
+                    }
+                }
+                Ok(found)
+            }
+            .boxed()
         });
-        let newest = Vec::from_iter(resolve.await?.pop());
-        Ok(self.records(newest, History::All).await?.pop())
+        let found = Vec::from_iter(resolve.await?);
+        Ok(self.records(found, History::All).await?.pop())
     }
 
     /// Those of these events that are still stored, without their attempts.
@@ -479,6 +549,83 @@ impl Store {
     }
 }
 
+/// Refused requests.
+impl Store {
+    /// Keeps requests for one source within its share of bytes, and returns how many it kept. The oldest make
+    /// room for them, but a signed request never makes room for an unsigned one.
+    pub async fn keep_rejections(
+        &self,
+        source: Arc<str>,
+        requests: Vec<KeptRejection>,
+        share: usize,
+    ) -> Result<usize> {
+        let write = self.backend.write(
+            (source, requests, share),
+            |txn, (source, requests, share)| {
+                write::rejections::keep(txn, source, requests, *share).boxed()
+            },
+        );
+        write.await
+    }
+
+    /// Removes one batch of the requests that are beyond a source's share, or from before the cutoff. Returns
+    /// whether it removed any.
+    pub async fn trim_rejections(&self, share: usize, cutoff: Timestamp) -> Result<bool> {
+        let read = self.backend.read((share, cutoff), |sql, &(share, cutoff)| {
+            query::rejections::sources_to_trim(sql, share, cutoff).boxed()
+        });
+        let mut removed = false;
+        for source in read.await? {
+            let write =
+                self.backend
+                    .write((source, share, cutoff), |txn, (source, share, cutoff)| {
+                        write::rejections::trim(txn, source, *share, *cutoff).boxed()
+                    });
+            removed |= write.await?;
+        }
+        Ok(removed)
+    }
+
+    pub async fn remove_rejections(&self, ids: Vec<RejectionId>) -> Result<()> {
+        let write = self
+            .backend
+            .write(ids, |txn, ids| write::rejections::remove(txn, ids).boxed());
+        write.await.map(drop)
+    }
+
+    /// Lists the kept requests before this id, newest first.
+    pub async fn rejections(&self, before: RejectionId, limit: usize) -> Result<Vec<Rejection>> {
+        let read = self
+            .backend
+            .read_in_background((before, limit), |sql, &(before, limit)| {
+                query::rejections::list(sql, before, limit).boxed()
+            });
+        read.await
+    }
+
+    /// Loads the first batch of the kept requests in a range, oldest first.
+    pub async fn kept_rejections(
+        &self,
+        source: Option<String>,
+        within: RangeInclusive<RejectionId>,
+    ) -> Result<Vec<KeptRejection>> {
+        let read = self
+            .backend
+            .read_in_background((source, within), |sql, (source, within)| {
+                query::rejections::kept(sql, source.as_deref(), within).boxed()
+            });
+        read.await
+    }
+
+    /// Adds to the counts that [`Self::overview`] reports. `runs` must be sorted by source and code.
+    pub async fn extend_refusal_runs(&self, runs: Vec<RefusalRun>) -> Result<()> {
+        let write = self.backend.write(runs, |txn, runs| {
+            async move { write::rejections::extend_runs(txn, runs) }.boxed()
+        });
+        write.await
+    }
+}
+
 /// What live streams use.
 impl Store {
     /// Whether other replicas may write to the store.
@@ -516,13 +663,9 @@ impl Store {
         within: RangeInclusive<EventId>,
         limit: usize,
     ) -> Result<(Vec<EventRecord>, Option<RangeInclusive<EventId>>)> {
-        let search = self.backend.read_in_background(
-            (filter, within, limit),
-            |sql, (filter, within, limit)| {
-                query::search::search(sql, filter, within, Direction::OldestFirst, *limit).boxed()
-            },
-        );
-        let found = search.await?;
+        let found = self
+            .search_window(filter, within, Direction::OldestFirst, limit)
+            .await?;
         if found.events.is_empty() {
             return Ok((Vec::new(), found.rest));
         }
@@ -549,23 +692,6 @@ impl Store {
 
 /// What the dashboard's lists use.
 impl Store {
-    /// Searches one window of a range, so that the caller can stop when its time is up.
-    pub async fn search_window(
-        &self,
-        filter: Arc<Filter>,
-        within: RangeInclusive<EventId>,
-        direction: Direction,
-        limit: usize,
-    ) -> Result<Found> {
-        let search = self.backend.read_in_background(
-            (filter, within, direction, limit),
-            |sql, (filter, within, direction, limit)| {
-                query::search::search(sql, filter, within, *direction, *limit).boxed()
-            },
-        );
-        search.await
-    }
-
     /// Those of these events that are still stored, with the last attempt of each delivery.
     pub async fn listed_events(&self, ids: Vec<EventId>) -> Result<Vec<EventRecord>> {
         self.records(ids, History::Latest).await
@@ -844,6 +970,25 @@ impl Store {
         self.backend
             .read(name, |sql, name| query::metadata::get(sql, name).boxed())
             .await
+    }
+
+    /// The names that start with `prefix`, each with its value.
+    pub async fn metadata_with_prefix(
+        &self,
+        prefix: &'static str,
+    ) -> Result<Vec<(String, String)>> {
+        self.backend
+            .read(prefix, |sql, prefix| {
+                query::metadata::with_prefix(sql, prefix).boxed()
+            })
+            .await
+    }
+
+    pub async fn remove_metadata(&self, name: String) -> Result<()> {
+        let write = self.backend.write(name, |txn, name| {
+            async move { write::backfill::remove_metadata(txn, name) }.boxed()
+        });
+        write.await
     }
 
     pub async fn set_metadata(&self, name: String, value: String) -> Result<()> {

@@ -9,7 +9,9 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
 use super::error::{Error, Result};
-use crate::model::{AgentId, EarlyRetry, EventId, GiveUp, OrderKey, OrderRule, Stage, State};
+use crate::model::{
+    AgentId, EarlyRetry, EventId, GiveUp, OrderKey, OrderRule, RejectionId, Stage, State,
+};
 use crate::time::{Timestamp, millis};
 
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +68,7 @@ stored_as_integer! {
     bool: i64::from, |it| Some(it != 0);
     EventId: |it| it.0, |it| Some(Self(it));
     AgentId: |it| it.0, |it| Some(Self(it));
+    RejectionId: |it| it.0, |it| Some(Self(it));
     OrderKey: |it| it.0, |it| Some(Self(it));
     Timestamp: Self::as_millis, |it| Some(Self::from_millis(it));
     Duration: millis, |it| Some(Self::from_millis(it.try_into().unwrap_or(0)));

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use sha2::{Digest, Sha256};
 
 use super::forwarding::Forwarding;
 use super::pull::PulledRequest;
@@ -51,6 +52,11 @@ impl Target {
 
     pub fn has_same_address(&self, other: &Self) -> bool {
         self.sender().map(Sender::address) == other.sender().map(Sender::address)
+    }
+
+    /// Four hex digits, which tell two addresses apart but are too few to reveal a secret in one.
+    pub fn address_digest(&self) -> String {
+        hex::encode(&Sha256::digest(self.sender().map_or("", Sender::address))[..2])
     }
 
     pub async fn connect(&self) -> Result<(), String> {

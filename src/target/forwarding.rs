@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 
-use crate::model::{Delivery, Event, StoredEvent};
+use crate::model::{Delivery, Event, StoredEvent, TRACEPARENT, TRACESTATE};
 use crate::signature::{Key, Message, standard};
 use crate::source::Source;
 use crate::template::{Fields, Template};
@@ -111,8 +111,10 @@ impl Forwarding {
         if self.template.is_some() {
             // The sender's own headers describe and sign a body that has been replaced.
             let listed = headers.iter().filter(|(name, _)| {
-                !name.as_str().starts_with("content-")
-                    && source.is_some_and(|source| source.forwards_header(name.as_str()))
+                let name = name.as_str();
+                let is_listed = source.is_some_and(|source| source.forwards_header(name));
+                [TRACEPARENT, TRACESTATE].contains(&name)
+                    || is_listed && !name.starts_with("content-")
             });
             headers = listed
                 .map(|(name, value)| (name.clone(), value.clone()))
@@ -250,5 +252,8 @@ fn add_metadata(delivery: &Delivery, headers: &mut HeaderMap) {
     set!("hookhold-replay", flag(delivery.generation > 0));
     set!("hookhold-backfilled", flag(stored.event.backfilled));
     set!("hookhold-late", flag(delivery.late));
+    if let Some(traceparent) = delivery.traceparent.as_deref().and_then(text) {
+        headers.insert(TRACEPARENT, traceparent);
+    }
     set!("hookhold-unverified", flag(!stored.event.verified));
 }

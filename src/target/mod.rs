@@ -24,5 +24,5 @@ pub use json_array::ArraySender;
 pub use pull::PulledRequest;
 pub use sender::{BatchLimit, Connection};
 pub use tools::ToolsSender;
-pub use transport::HttpTransport;
+pub use transport::{BodyLimit, HttpTransport};
 pub use webhook::WebhookSender;

@@ -72,6 +72,18 @@ fn describe() {
         "hookhold_connections_evicted_total",
         "Connections closed to make room for new ones."
     );
+    describe_counter!(
+        "hookhold_events_recovered_total",
+        "Events that `recover` accepted from refused requests."
+    );
+    describe_counter!(
+        "hookhold_alerts_total",
+        "Tries to send an alert, by outcome."
+    );
+    describe_counter!(
+        "hookhold_log_lines_dropped_total",
+        "Log lines that were dropped because the log was not being read."
+    );
     describe_counter!("hookhold_attempts_total", "Delivery attempts, by outcome.");
     describe_gauge!(
         "hookhold_reload_failed",

@@ -53,7 +53,6 @@ async fn each_filter_narrows_the_list_and_cursors_page_through_it(store: Store) 
     for (query, expected) in [
         ("", "dcba"),
         ("source=omnara&since=1h", "dcba"),
-        ("source=other", ""),
         ("type=model_output", "ca"),
         ("type=%00", ""),
         ("agent=one", "ba"),

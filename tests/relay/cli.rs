@@ -38,12 +38,13 @@ async fn status_lists_problems_first_with_commands_that_fix_them() {
     let status = relay.cli(&["status"]).await.ok();
     assert!(
         status.starts_with("! app is paused")
-            && status.contains("app has 2 dead events. Its last error: answered 410"),
+            && status.contains("app has 2 dead events")
+            && status.contains("answered 410"),
         "{status}"
     );
     for command in status
         .lines()
-        .filter_map(|line| line.strip_prefix("  Try: hookhold "))
+        .filter_map(|line| line.split_once("`hookhold ")?.1.split('`').next())
     {
         relay.cli(&Vec::from_iter(command.split(' '))).await.ok();
     }
@@ -64,7 +65,7 @@ async fn status_reports_refused_and_unrouted_events_but_not_scanners() {
     relay.accept(&Webhook::unique()).await;
     let status = relay.cli(&["status"]).await.ok();
     assert!(
-        status.contains("Requests to /webhooks/omnra are being refused"),
+        status.contains("at /webhooks/omnra, no source is served"),
         "{status}"
     );
     assert!(

@@ -248,16 +248,18 @@ fn no_link_in_the_manual_is_broken() {
     assert!(broken.is_empty(), "{broken:#?}");
 }
 
-/// The text of `/metrics` after one event has been delivered.
+/// The text of `/metrics` after one event has been delivered, while there is a diagnostic.
 async fn live_metrics() -> String {
     let app = Receiver::start();
     let tools = format!(
         "targets.jobs.kind = 'pull'\ntargets.jobs.events = ['tool_result']\n[targets.tools]\nkind = 'omnara-tools'\nurl = '{0}'\nomnara = {{ api_url = '{0}', token = 'unused', org = 'o', project = 'p' }}",
         app.url()
     );
-    let relay = Setup::to(&app).with(&tools).start().await;
+    let alerts = format!("alerts.oncall.url = '{}'", app.url());
+    let relay = Setup::to(&app).with(&tools).with(&alerts).start().await;
     relay.accept(&Webhook::unique()).await;
     relay.drain().await;
+    relay.cli(&["pause", "app"]).await.ok();
     http::get(relay.admin, "/metrics").await.text()
 }
 

@@ -9,7 +9,7 @@ use std::path::Path;
 use syn::visit::{self, Visit};
 
 /// A top-level module may import only the modules that come before it.
-const ORDER: [&str; 26] = [
+const ORDER: [&str; 27] = [
     "time",
     "text",
     "json",
@@ -31,6 +31,7 @@ const ORDER: [&str; 26] = [
     "maintenance",
     "acme",
     "ops",
+    "alert",
     "api",
     "dashboard",
     "config",

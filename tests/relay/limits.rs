@@ -188,8 +188,8 @@ async fn unauthenticated_peers_that_leave_responses_unread_are_disconnected() {
 
 #[cfg(target_os = "linux")]
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_flood_uses_bounded_memory_and_log_no_disk_and_does_not_block_acks() {
-    let setup = Setup::without_targets();
+async fn a_flood_uses_bounded_memory_log_and_disk_and_does_not_block_acks() {
+    let setup = Setup::without_targets().with("ingest.keep_rejected = '100KB'");
     let relay = setup.start().await;
     let written = || {
         ["", "-wal"].map(|suffix| {
@@ -225,7 +225,8 @@ async fn a_flood_uses_bounded_memory_and_log_no_disk_and_does_not_block_acks() {
             [401; 40]
         );
     }
-    assert_eq!(written(), before);
+    until("the store is at rest", async || written()[1] == 0).await;
+    assert!(written()[0] < before[0] + 150_000, "{:?}", written());
     assert!(
         relay.log().lines().count() < lines_before + 12,
         "{}",

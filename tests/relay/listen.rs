@@ -275,9 +275,8 @@ async fn a_gateway_error_is_retried_and_a_revoked_token_ends_the_listener() {
 async fn a_mistake_in_the_command_is_reported_at_once() {
     let app = Receiver::stopped();
     let relay = Setup::without_targets().with(TOKENS).start().await;
-    let mistyped = Listener::start(&mut listen(&relay, &app, &["--source", "omnarra"])).await;
-    assert!(mistyped.messages().contains("it has: omnara"));
     for (flags, code, remedy) in [
+        (["--source", "omnarra"], 1, "the relay knows [\"omnara\"]"),
         (["--secret", " "], 2, "--secret is empty"),
         (["--secret", "env:UNSET"], 2, "export it"),
         (

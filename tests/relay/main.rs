@@ -1,5 +1,10 @@
 //! The relay's behaviour, through real sockets, a real database and the real binary.
 
+mod alerts;
+mod diagnostics;
+mod erase;
+mod recover;
+mod search;
 mod support;
 
 mod access;
@@ -62,4 +67,5 @@ mod templates;
 mod test_events;
 mod tls;
 mod tools;
+mod traces;
 mod upgrade;

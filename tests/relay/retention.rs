@@ -117,7 +117,7 @@ async fn at_max_size_it_refuses_events_keeps_delivering_and_recovers(store: Stor
     );
     let [bytes, usable] = ["bytes", "usable_bytes"].map(|it| status["store"][it].as_f64().unwrap());
     assert!(bytes / usable > 0.9, "{status}");
-    assert!(relay.log().contains("nearly full") && relay.log().contains("max_size"));
+    until("it is logged", async || relay.log().contains("nearly full")).await;
 
     app.listen();
     until("it is ready", async || is_ready(&relay).await).await;

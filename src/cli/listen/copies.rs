@@ -12,18 +12,13 @@ use super::report::{Report, Subject};
 use crate::cli::client::Api;
 use crate::cli::fixture::Fixture;
 use crate::cli::local_secret;
-use crate::cli::output::sanitize;
 use crate::cli::stream::{EventStream, retry_temporary};
 use crate::ops::requests::{Content, EventQuery};
-use crate::ops::views::{EventCopy, Status};
+use crate::ops::views::EventCopy;
 use crate::time::Clock;
 
 pub async fn forward(api: &Api, app: &App, query: EventQuery, secret: Option<&str>) -> Result<()> {
-    let source = query.source.clone();
     let mut stream = EventStream::open(api, query, Content::Copies).await?;
-    if let Some(source) = source {
-        warn_if_unknown(api, source.trim()).await?;
-    }
     let secret = local_secret::find(secret)?;
     writeln!(
         std::io::stderr(),
@@ -49,15 +44,4 @@ pub async fn forward(api: &Api, app: &App, query: EventQuery, secret: Option<&st
         };
         report.print(api.json)?;
     }
-}
-
-/// A mistyped name would otherwise look like a relay that gets no events.
-async fn warn_if_unknown(api: &Api, source: &str) -> Result<()> {
-    let sources = api.get::<Status>("status", &()).await?.value.sources;
-    if !source.is_empty() && !sources.contains_key(source) {
-        let known = Vec::from_iter(sources.into_keys()).join(", ");
-        let warning = format!("warning: the relay has no source {source:?}; it has: {known}");
-        writeln!(std::io::stderr(), "{}", sanitize(&warning))?;
-    }
-    Ok(())
 }

@@ -39,11 +39,5 @@ pub async fn run(args: Listen) -> Result<()> {
         .run()
         .await;
     }
-    copies::forward(
-        &api,
-        &app,
-        args.filters.into_query(),
-        args.secret.as_deref(),
-    )
-    .await
+    copies::forward(&api, &app, args.filters.into(), args.secret.as_deref()).await
 }

@@ -119,13 +119,6 @@ pub enum Report {
         transition: Transition,
         holding: bool,
     },
-    Holding {
-        attempt: Attempt,
-        outcome: Outcome,
-    },
-    Recovered,
-    FetchFailed(store::Error),
-    FlushFailed(store::Error),
     Draining {
         in_flight: usize,
     },

@@ -93,6 +93,9 @@ impl SavedState {
         if attempt.error.is_some() && !repeated && !resent_at_once {
             state.last_error.clone_from(&attempt.error);
             state.last_error_at = Some(now);
+            state.failure_run += 1;
+        } else if outcome == Outcome::Delivered {
+            state.failure_run = 0;
         }
     }
 }

@@ -40,6 +40,10 @@ async fn snapshot(ops: &Ops) -> Result<String> {
     status.store.bytes = 0;
     status.store.wal_bytes = 0;
     status.store.disk_free_bytes = None;
-    let rejection = ops.ingest.rejections().first().map(|it| it.number);
+    for diagnostic in &mut status.diagnostics {
+        diagnostic.summary.clear();
+        diagnostic.summary_for_log.clear();
+    }
+    let rejection = ops.ingest.last_rejection();
     Ok(format!("{status:?} {rejection:?}"))
 }

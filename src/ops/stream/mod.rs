@@ -20,6 +20,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::access::{Caller, Permission};
+use super::audit_log::Intent;
 use super::error::{Error, Result};
 use super::handle::Ops;
 use super::open_streams::MAX_STREAMS;
@@ -61,9 +62,12 @@ impl Ops {
             );
             Error::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message)
         })?;
-        let mut filter = query.filter(self.clock.timestamp())?;
+        let mut filter = self
+            .known_filter(query.filter(self.clock.timestamp())?)
+            .await?;
+        filter.skip_erased = query.content == Some(Content::Copies);
         // A client that resumes sends the same URL again, in which a `since` such as `1h` now means a later time.
-        let is_relative = |since: String| Timestamp::parse_rfc3339(&since).is_none();
+        let is_relative = |since: String| Timestamp::parse(&since).is_none();
         if non_blank(&query.after).is_some() && non_blank(&query.since).is_some_and(is_relative) {
             filter.since = None;
         }
@@ -73,6 +77,11 @@ impl Ops {
                 Some(EventReader::new(self, filter, non_blank(&query.after), content).await?)
             }
         };
+        if query.content == Some(Content::Copies) {
+            self.audit_log
+                .record(Intent::new(&caller.name, "listen", query), None)
+                .await;
+        }
         let (sender, messages) = mpsc::channel(1);
         let ended = CancellationToken::new();
         let on_end = ended.clone().drop_guard();

@@ -9,12 +9,13 @@ use futures_util::FutureExt;
 
 use super::coverage::Coverage;
 use super::plan::{Action, Planner};
+use super::search::search;
 use crate::model::{Event, EventId, State, StoredEvent};
 use crate::route::Router;
 use crate::store::backend::Backend;
 use crate::store::error::Result;
 use crate::store::query::events::{self, BULK_BYTES, EventRecord, History};
-use crate::store::query::search::{self, Direction, Filter};
+use crate::store::query::search::{Direction, Filter, Found};
 use crate::store::query::{fetch, lanes};
 use crate::store::sql::Sql;
 use crate::store::write::actions::{self, Step, StepKind};
@@ -73,16 +74,9 @@ impl ActionRequest {
         }
     }
 
-    async fn read_batch(
-        &self,
-        sql: &mut Sql,
-        within: &RangeInclusive<EventId>,
-        limit: usize,
-    ) -> Result<Batch> {
-        let found =
-            search::search(sql, &self.filter, within, Direction::OldestFirst, limit).await?;
+    async fn read_batch(&self, sql: &mut Sql, found: &Found) -> Result<Batch> {
         let mut records = events::records(sql, &found.events, History::None).await?;
-        let mut rest = found.rest;
+        let mut rest = found.rest.clone();
         let planner = self.planner();
         let sizes = records
             .iter()
@@ -133,6 +127,10 @@ pub async fn apply_action(backend: &Backend, request: Arc<ActionRequest>) -> Res
 }
 
 async fn apply_batches(backend: &Backend, request: &Arc<ActionRequest>) -> Result<ActionResult> {
+    let filter = Arc::new(Filter {
+        skip_erased: true,
+        ..request.filter.clone()
+    });
     let mut result = ActionResult {
         rest: Some(request.within.clone()),
         ..ActionResult::default()
@@ -142,14 +140,11 @@ async fn apply_batches(backend: &Backend, request: &Arc<ActionRequest>) -> Resul
         .clone()
         .filter(|_| result.events < request.limit)
     {
-        let args = (
-            request.clone(),
-            within,
-            BATCH.min(request.limit - result.events),
-        );
+        let limit = BATCH.min(request.limit - result.events);
+        let found = search(backend, &filter, within, Direction::OldestFirst, limit).await?;
         let batch = backend
-            .read_in_background(args, |sql, (request, within, limit)| {
-                request.read_batch(sql, within, *limit).boxed()
+            .read_in_background((request.clone(), found), |sql, (request, found)| {
+                request.read_batch(sql, found).boxed()
             })
             .await?;
         result.rest.clone_from(&batch.rest);

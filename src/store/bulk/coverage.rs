@@ -27,6 +27,14 @@ pub struct TargetCoverage {
 }
 
 impl Coverage {
+    /// The number of deliveries to each target.
+    pub fn totals(&self) -> BTreeMap<String, usize> {
+        self.targets
+            .iter()
+            .map(|(name, it)| (name.to_string(), it.total))
+            .collect()
+    }
+
     /// `records` are the steps' events, oldest first.
     pub(super) fn add(&mut self, records: &[EventRecord], steps: &[Step], applied: &[bool]) {
         for (step, &applied) in steps.iter().zip(applied) {

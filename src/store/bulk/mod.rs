@@ -5,8 +5,10 @@
 
 pub mod actions;
 pub mod coverage;
+pub mod erase;
 pub mod expiry;
 pub mod lane_tasks;
 pub mod plan;
 pub mod prune;
+pub mod search;
 pub mod transfer;

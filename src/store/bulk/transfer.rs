@@ -6,9 +6,12 @@ use super::actions::release_queues;
 use crate::model::{AgentId, EventId};
 use crate::store::backend::Backend;
 use crate::store::error::Result;
+use crate::store::query;
 use crate::store::query::export::{self, ExportedCall};
 use crate::store::write::backfill::remember_call;
-use crate::store::write::import;
+use crate::store::write::{audit, import};
+
+const AUDIT_ENTRIES_AT_ONCE: usize = 500;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Transferred {
@@ -31,6 +34,7 @@ pub async fn transfer(
     })
     .await?;
     transfer_calls(from, to).await?;
+    transfer_audit(from, to).await?;
 
     let mut done = Transferred::default();
     let mut after = EventId::default();
@@ -87,5 +91,21 @@ async fn transfer_calls(from: &Backend, to: &Backend) -> Result<()> {
             .boxed()
         });
         write.await?;
+    }
+}
+
+async fn transfer_audit(from: &Backend, to: &Backend) -> Result<()> {
+    let mut after = 0;
+    loop {
+        let read = from.read(after, |sql, &after| {
+            query::audit::oldest_after(sql, after, AUDIT_ENTRIES_AT_ONCE).boxed()
+        });
+        let entries = read.await?;
+        let Some(&(last, _)) = entries.last() else {
+            return Ok(());
+        };
+        after = last;
+        to.write(entries, |txn, entries| audit::import(txn, entries).boxed())
+            .await?;
     }
 }

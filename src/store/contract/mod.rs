@@ -12,6 +12,7 @@ mod port;
 mod postgres;
 mod prune;
 mod queries;
+mod records;
 mod support;
 mod tool_calls;
 mod worker_leases;

@@ -12,12 +12,17 @@ super::on_both_backends!(
 
 async fn list(store: &Store, filter: Filter, limit: usize) -> (Vec<String>, bool) {
     let (events, more) = store
-        .events(filter, EventId::FIRST..=EventId::LAST, limit)
+        .events(
+            filter,
+            EventId::FIRST..=EventId::LAST,
+            limit,
+            std::time::Duration::MAX,
+        )
         .await
         .unwrap();
     (
         events.into_iter().map(|event| event.webhook_id).collect(),
-        more,
+        more.is_some(),
     )
 }
 

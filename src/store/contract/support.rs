@@ -311,7 +311,12 @@ impl Fixture {
             .remove(&*self.route.target)
             .unwrap_or_default();
         let (events, _) = self
-            .events(Filter::default(), EventId::FIRST..=EventId::LAST, 10_000)
+            .events(
+                Filter::default(),
+                EventId::FIRST..=EventId::LAST,
+                10_000,
+                Duration::MAX,
+            )
             .await
             .unwrap();
         let rows = Vec::from_iter(

@@ -39,7 +39,7 @@ pub async fn backup(pool: &Pool) -> Result<(File, u64)> {
 async fn copy_tables(session: &mut Session, copy: &mut TableWriter) -> Result<()> {
     for table in copy.tables()? {
         let select = match table.as_str() {
-            "bodies" => continue,
+            "bodies" | "rejections" => continue,
             "counters" => COUNTERS.to_owned(),
             _ => format!("SELECT {} FROM {table}", copy.columns(&table)?.join(", ")),
         };

@@ -11,11 +11,11 @@ use futures_util::FutureExt;
 use super::session::Session;
 use super::statement::{Statement, read_all};
 use crate::model::EventId;
-use crate::store::driver::{DeliveryDriver, LockedDelivery};
+use crate::store::driver::{DeliveryDriver, LockedDelivery, TransactionDriver};
 use crate::store::error::Result;
 use crate::store::rows::{self, DELIVERY_COLUMNS};
 use crate::store::rules::delivery::{AttemptRow, DeliveryId, DeliveryRow};
-use crate::store::sql::{Reply, params};
+use crate::store::sql::{Reply, id_list, params};
 
 /// One array for each of [`DELIVERY_COLUMNS`].
 const ARRAYS: &str = "unnest($1::bigint[], $2::text[], $3::text[], $4::bigint[], $5::bigint[], $6::bigint[],
@@ -65,6 +65,14 @@ impl DeliveryDriver for Session {
         statements
             .into_iter()
             .try_for_each(|statement| self.queue_rows(statement, ids()))
+    }
+
+    fn erase_bodies(&mut self, events: &[EventId]) -> Result<()> {
+        let list = id_list(events.iter().copied());
+        self.execute(
+            &format!("UPDATE bodies SET body = '', headers = '' WHERE event IN ({list})"),
+            &[],
+        )
     }
 
     fn lock_deliveries<'a>(

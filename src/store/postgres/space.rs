@@ -19,18 +19,18 @@ const BYTES_PER_ROW: u64 = 300;
 
 pub const ESTIMATE_USED_BYTES: &str = "
     SELECT CAST(
-        (SELECT coalesce(sum(value * CASE WHEN counter = 'stored_bytes' THEN 1.125
+        (SELECT coalesce(sum(value * CASE WHEN counter IN ('stored_bytes', 'rejected_bytes') THEN 1.125
                                           WHEN counter = 'stored' THEN 600
                                           WHEN counter IN ('pending', 'delivered', 'dead', 'canceled') THEN 300
                                           ELSE 0 END), 0) FROM counters)
         + (SELECT 300 * sum(pg_stat_get_live_tuples(name))
-           FROM unnest('{attempts,keys,agents,gaps,order_heads,ready_calls,tool_results}'::regclass[]) name)
+           FROM unnest('{attempts,keys,agents,gaps,order_heads,ready_calls,tool_results,audit}'::regclass[]) name)
     AS BIGINT)";
 
 /// Names the tables, so that an application's tables in the same schema are neither counted nor waited for.
 pub const MEASURE_FILES: &str = "
     SELECT CAST(sum(pg_total_relation_size(name)) AS BIGINT)
-    FROM unnest('{events,bodies,keys,deliveries,attempts,lanes,agents,gaps,order_heads,ready_calls,tool_results,counters,metadata}'::regclass[]) name";
+    FROM unnest('{events,bodies,keys,deliveries,attempts,lanes,agents,gaps,order_heads,ready_calls,tool_results,counters,metadata,rejections,audit}'::regclass[]) name";
 
 pub fn read_bytes(rows: &Rows) -> Result<u64> {
     let bytes = read_all(rows, |row| row.take::<i64>())?.pop().unwrap_or(0);

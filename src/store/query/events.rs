@@ -30,6 +30,7 @@ pub struct EventRecord {
     pub verified: bool,
     pub backfilled: bool,
     pub duplicates: i64,
+    pub erased_at: Option<Timestamp>,
     /// Sorted by target.
     pub deliveries: Vec<DeliveryRecord>,
     agent_id: Option<AgentId>,
@@ -78,7 +79,7 @@ pub async fn records(sql: &mut Sql, ids: &[EventId], history: History) -> Result
     let statement = format!(
         "SELECT id, received_at, moved_id, source, webhook_id, type,
                 (SELECT name FROM agents WHERE agents.id = agent), sequence, size, verified, backfilled,
-                duplicates, agent, urgent
+                duplicates, erased_at, agent, urgent
          FROM events WHERE id IN ({list})"
     );
     let found = sql.all(&statement, &[], read_record).await?;
@@ -106,6 +107,7 @@ fn read_record(row: &mut Row) -> Result<EventRecord> {
         verified: row.take()?,
         backfilled: row.take()?,
         duplicates: row.take()?,
+        erased_at: row.take()?,
         agent_id: row.take()?,
         urgent: row.take()?,
         deliveries: Vec::new(),
@@ -196,6 +198,23 @@ pub async fn stored(sql: &mut Sql, ids: &[EventId]) -> Result<HashMap<EventId, S
     Ok(found.into_iter().map(|event| (event.id, event)).collect())
 }
 
+/// The stored headers and the body of each event. The caller bounds their size, with [`count_within`].
+pub async fn contents(sql: &mut Sql, ids: &[EventId]) -> Result<HashMap<EventId, (String, Bytes)>> {
+    let list = id_list(ids.iter().copied());
+    let statement = format!("SELECT event, headers, body FROM bodies WHERE event IN ({list})");
+    let read = |row: &mut Row| Ok((row.take()?, (row.take()?, row.take()?)));
+    Ok(sql.all(&statement, &[], read).await?.into_iter().collect())
+}
+
+pub async fn erased_among(sql: &mut Sql, ids: &[EventId]) -> Result<Vec<EventId>> {
+    if ids.is_empty() {
+        return Ok(Vec::new());
+    }
+    let list = id_list(ids.iter().copied());
+    let statement = format!("SELECT id FROM events WHERE id IN ({list}) AND erased_at IS NOT NULL");
+    sql.column(&statement, &[]).await
+}
+
 /// How many of these sizes to take, so that they exceed `limit` by no more than the last one.
 pub fn count_within(limit: usize, sizes: impl IntoIterator<Item = usize>) -> usize {
     let mut total = 0;
@@ -221,8 +240,9 @@ pub async fn next_ids(
     Ok(found.into_iter().take(count).map(|(id, _)| id).collect())
 }
 
+/// An erased event is taken to have had this body, so that a repeat of it is not stored again.
 pub async fn has_body(sql: &mut Sql, id: EventId, body: &Bytes) -> Result<bool> {
-    let statement = "SELECT 1 FROM bodies WHERE event = $1 AND body = $2";
+    let statement = "SELECT 1 FROM bodies JOIN events ON id = event WHERE event = $1 AND (body = $2 OR erased_at IS NOT NULL)";
     Ok(sql
         .value::<i64>(statement, &params![id, body])
         .await?

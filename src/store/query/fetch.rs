@@ -270,6 +270,7 @@ impl Fetch<'_> {
                 order_key: delivery.order_key,
                 late: passed > delivery.sequence,
                 replayed_at: delivery.replayed_at,
+                traceparent: None,
             })
         };
         let found = self

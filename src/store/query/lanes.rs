@@ -33,6 +33,8 @@ pub struct LaneState {
     pub retry_after_until: Option<Timestamp>,
     pub last_error: Option<String>,
     pub last_error_at: Option<Timestamp>,
+    /// The number of attempts that have failed since the last success, resume or replay.
+    pub failure_run: i64,
     /// The total time spent paused or holding, which does not count towards `give_up_after`. It also
     /// absorbs backward steps of the clock, so it can be negative.
     pub suspended_ms: i64,
@@ -58,7 +60,7 @@ impl LaneState {
 }
 
 const COLUMNS: &str = "paused, revision, retry_requests, holding, retry_after_until, last_error, \
-    last_error_at, suspended_ms, suspended_since, order_rule, needs_reorder, settled_revision";
+    last_error_at, failure_run, suspended_ms, suspended_since, order_rule, needs_reorder, settled_revision";
 
 fn read(row: &mut Row) -> Result<LaneRow> {
     Ok(LaneRow {
@@ -72,6 +74,7 @@ fn read(row: &mut Row) -> Result<LaneRow> {
             retry_after_until: row.take()?,
             last_error: row.take()?,
             last_error_at: row.take()?,
+            failure_run: row.take()?,
             suspended_ms: row.take()?,
             suspended_since: row.take()?,
             order_rule: row.take()?,

@@ -28,3 +28,11 @@ pub async fn backfill_horizon(sql: &mut Sql, source: &str) -> Result<Option<Time
     let horizon = get_number(sql, &format!("{HORIZON}{source}")).await?;
     Ok(horizon.map(Timestamp::from_millis))
 }
+
+pub async fn with_prefix(sql: &mut Sql, prefix: &str) -> Result<Vec<(String, String)>> {
+    let statement = "SELECT name, value FROM metadata WHERE substr(name, 1, length($1)) = $1";
+    sql.all(statement, &params![prefix], |row| {
+        Ok((row.take()?, row.take()?))
+    })
+    .await
+}

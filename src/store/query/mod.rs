@@ -3,6 +3,7 @@
 //! Each function runs inside the caller's transaction, and reads a bounded number of rows through an
 //! index, so that no read holds a connection or SQLite's write-ahead log for long.
 
+pub mod audit;
 pub mod events;
 pub mod export;
 pub mod fetch;
@@ -11,6 +12,7 @@ pub mod lanes;
 pub mod metadata;
 pub mod overview;
 pub mod recent;
+pub mod rejections;
 pub mod retention;
 pub mod search;
 pub mod sessions;

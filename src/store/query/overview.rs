@@ -4,22 +4,26 @@ use std::collections::BTreeMap;
 
 use super::events::{self, EventRecord, History};
 use super::lanes::{self, LaneRow};
+use super::rejections::{self, StoredRun};
 use super::tool_results;
-use crate::model::State;
+use crate::model::{EventId, State};
 use crate::store::error::Result;
 use crate::store::rules::counters;
 use crate::store::sql::{Row, Sql, params};
 use crate::time::Timestamp;
 
 const BLOCKERS_SHOWN: usize = 10;
-/// Blockers are sought among this many of the deliveries that are due soonest, and as many of those that
+/// How long the target has kept deliveries waiting is read from this many of those that it is sent first.
+const DUE_SAMPLED: usize = 20;
+/// Failing deliveries are sought among this many of the deliveries that are due soonest, and as many of those that
 /// are due latest, because deliveries that wait at gaps can fill either end.
-const BLOCKERS_SOUGHT_IN: usize = 200;
+const FAILING_SOUGHT_IN: usize = 200;
 
 #[derive(Debug, Default)]
 pub struct Overview {
     pub sources: BTreeMap<String, SourceCounts>,
     pub targets: BTreeMap<String, TargetCounts>,
+    pub refusals: Vec<StoredRun>,
 }
 
 #[derive(Debug, Default)]
@@ -31,6 +35,8 @@ pub struct SourceCounts {
     pub unrouted: i64,
     pub gaps: i64,
     pub missing: i64,
+    /// The refused requests that are kept.
+    pub rejected: i64,
 }
 
 #[derive(Debug, Default)]
@@ -49,6 +55,11 @@ pub struct TargetCounts {
     pub lane: LaneRow,
     /// Events that are failing for this target, and so block later events with the same order key.
     pub blockers: Vec<EventRecord>,
+    /// Since when a delivery that could be sent has been waiting. A replay starts the wait again.
+    pub due_since: Option<Timestamp>,
+    /// A recent event whose delivery is pending, and has failed since it was last replayed.
+    pub retrying: Option<EventRecord>,
+    pub newest_dead: Option<EventRecord>,
 }
 
 pub struct Counter {
@@ -70,8 +81,11 @@ pub async fn all_counters(sql: &mut Sql) -> Result<Vec<Counter>> {
     sql.all(statement, &[], read).await
 }
 
-pub async fn overview(sql: &mut Sql) -> Result<Overview> {
-    let mut overview = Overview::default();
+pub async fn overview(sql: &mut Sql, now: Timestamp) -> Result<Overview> {
+    let mut overview = Overview {
+        refusals: rejections::runs(sql).await?,
+        ..Overview::default()
+    };
     for Counter {
         counter,
         name,
@@ -91,9 +105,16 @@ pub async fn overview(sql: &mut Sql) -> Result<Overview> {
                 SELECT event FROM deliveries WHERE state <> 'delivered' AND state = 'pending' AND target = $1
                 ORDER BY event LIMIT 1)";
             counts.oldest_pending_at = sql.value(statement, &params![target]).await?;
-            counts.blockers = blockers(sql, target).await?;
+            counts.due_since = due_since(sql, target, now).await?;
+            add_failing(sql, target, counts).await?;
             (counts.calls_running, counts.results_unposted) =
                 tool_results::count_waiting(sql, target).await?;
+        }
+        if counts.dead > 0 {
+            let statement = "SELECT event FROM deliveries WHERE state <> 'delivered' AND state = 'dead' AND target = $1
+                             ORDER BY event DESC LIMIT 1";
+            let newest = sql.column(statement, &params![target]).await?;
+            counts.newest_dead = events::records(sql, &newest, History::Latest).await?.pop();
         }
     }
     Ok(overview)
@@ -122,25 +143,44 @@ impl Overview {
             counters::UNROUTED => &mut source.unrouted,
             counters::GAPS => &mut source.gaps,
             counters::MISSING => &mut source.missing,
+            counters::REJECTED => &mut source.rejected,
             _ => return None,
         })
     }
 }
 
-async fn blockers(sql: &mut Sql, target: &str) -> Result<Vec<EventRecord>> {
+async fn due_since(sql: &mut Sql, target: &str, now: Timestamp) -> Result<Option<Timestamp>> {
     let statement = "
-        SELECT event FROM (SELECT event, order_key, failures FROM deliveries WHERE target = $1 AND due_at > 0
-                           ORDER BY due_at LIMIT $2) soonest
-        WHERE order_key IS NOT NULL AND failures > 0
-        UNION
-        SELECT event FROM (SELECT event, order_key, failures FROM deliveries WHERE target = $1 AND due_at > 0
-                           ORDER BY due_at DESC LIMIT $2) latest
-        WHERE order_key IS NOT NULL AND failures > 0 ORDER BY event LIMIT $3";
-    let ids = sql
-        .column(
-            statement,
-            &params![target, BLOCKERS_SOUGHT_IN, BLOCKERS_SHOWN],
-        )
+        SELECT due_at, coalesce(replayed_at, (SELECT received_at FROM events WHERE id = event)) FROM deliveries
+        WHERE target = $1 AND due_at <= $2 ORDER BY due_at, event LIMIT $3";
+    let read = |row: &mut Row| {
+        Ok(row
+            .take::<Timestamp>()?
+            .max(row.take::<Option<Timestamp>>()?.unwrap_or(now)))
+    };
+    let times = sql
+        .all(statement, &params![target, now, DUE_SAMPLED], read)
         .await?;
-    events::records(sql, &ids, History::Latest).await
+    Ok(times.into_iter().min())
+}
+
+async fn add_failing(sql: &mut Sql, target: &str, counts: &mut TargetCounts) -> Result<()> {
+    let statement = "
+        SELECT event, order_key FROM (SELECT event, order_key, failures FROM deliveries
+                                      WHERE target = $1 AND due_at > 0 ORDER BY due_at LIMIT $2) soonest
+        WHERE failures > 0
+        UNION
+        SELECT event, order_key FROM (SELECT event, order_key, failures FROM deliveries
+                                      WHERE target = $1 AND due_at > 0 ORDER BY due_at DESC LIMIT $2) latest
+        WHERE failures > 0 ORDER BY event";
+    let read = |row: &mut Row| Ok((row.take::<EventId>()?, row.take::<Option<i64>>()?));
+    let failing = sql
+        .all(statement, &params![target, FAILING_SOUGHT_IN], read)
+        .await?;
+    let ordered = failing.iter().filter(|(_, order_key)| order_key.is_some());
+    let blockers = Vec::from_iter(ordered.map(|&(event, _)| event).take(BLOCKERS_SHOWN));
+    counts.blockers = events::records(sql, &blockers, History::Latest).await?;
+    let newest = Vec::from_iter(failing.last().map(|&(event, _)| event));
+    counts.retrying = events::records(sql, &newest, History::Latest).await?.pop();
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! Finds the events that match a filter. Each call searches one window of ids, so that no read is long.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::ops::RangeInclusive;
 
@@ -8,6 +8,7 @@ use super::overview;
 use crate::model::{EventId, State, usable_webhook_id};
 use crate::store::error::Result;
 use crate::store::rows::id_bucket;
+use crate::store::rules::content::ContentFilter;
 use crate::store::sql::{Param, Row, Sql, Value, id_list, params, placeholder_list};
 use crate::time::Timestamp;
 
@@ -31,6 +32,9 @@ pub struct Filter {
     pub state: Option<StateFilter>,
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
+    /// The SQL here does not apply this. `bulk::search` does.
+    pub content: ContentFilter,
+    pub skip_erased: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,8 +52,34 @@ pub enum Direction {
 #[derive(Default)]
 pub struct Found {
     pub events: Vec<EventId>,
+    /// The size of each event's body, until a content filter has been applied.
+    pub(in crate::store) sizes: Vec<usize>,
     /// The ids that have not been searched yet.
     pub rest: Option<RangeInclusive<EventId>>,
+}
+
+impl Found {
+    pub fn new(events: Vec<EventId>, rest: Option<RangeInclusive<EventId>>) -> Self {
+        Self {
+            events,
+            sizes: Vec::new(),
+            rest,
+        }
+    }
+
+    /// Keeps the first `count` events, and leaves the others to be searched again.
+    pub fn truncate(&mut self, count: usize, direction: Direction) {
+        let Some((&next, &last)) = self.events.get(count).zip(self.events.last()) else {
+            return;
+        };
+        let rest = self.rest.take();
+        self.rest = Some(match direction {
+            Direction::NewestFirst => rest.map_or(last, |rest| *rest.start())..=next,
+            Direction::OldestFirst => next..=rest.map_or(last, |rest| *rest.end()),
+        });
+        self.events.truncate(count);
+        self.sizes.truncate(count);
+    }
 }
 
 pub async fn search(
@@ -86,7 +116,7 @@ pub async fn search(
         direction,
         limit,
     };
-    let events = search.run(sql).await?;
+    let (events, sizes): (Vec<_>, _) = search.run(sql).await?.into_iter().unzip();
 
     let stopped_at = events.last().copied().filter(|_| events.len() == limit);
     let rest = match direction {
@@ -95,6 +125,7 @@ pub async fn search(
     };
     Ok(Found {
         events,
+        sizes,
         rest: (!rest.is_empty()).then_some(rest),
     })
 }
@@ -110,7 +141,8 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    async fn run(&self, sql: &mut Sql) -> Result<Vec<EventId>> {
+    /// Returns the id and the size of each event.
+    async fn run(&self, sql: &mut Sql) -> Result<Vec<(EventId, usize)>> {
         let selective = self.named.is_some() || self.filter.agent.is_some();
         if selective || self.filter.state == Some(StateFilter::Unrouted) {
             return self.in_events().run(sql).await;
@@ -124,7 +156,7 @@ impl Search<'_> {
                 counters.into_iter().map(|it| it.name).collect()
             }
         };
-        let mut events = BTreeSet::new();
+        let mut events = BTreeMap::new();
         for target in &targets {
             events.extend(self.in_deliveries(target).run(sql).await?);
         }
@@ -143,7 +175,7 @@ impl Search<'_> {
 
     fn in_events(&self) -> Query<'_> {
         let filter = self.filter;
-        let mut query = Query::new("SELECT id FROM events WHERE true");
+        let mut query = Query::new("SELECT id, size FROM events WHERE true");
         query.filter_events(filter);
         if let Some(named) = self.named {
             let in_window = named.iter().copied().filter(|id| self.window.contains(id));
@@ -168,7 +200,7 @@ impl Search<'_> {
     }
 
     fn in_deliveries<'a>(&'a self, target: &'a str) -> Query<'a> {
-        let mut query = Query::new("SELECT event FROM deliveries");
+        let mut query = Query::new("SELECT event, size FROM deliveries");
         query.push(" WHERE target = ", target);
         query.push_some(" AND state = ", self.state());
         if self.state().is_some_and(|state| state != State::Delivered) {
@@ -224,11 +256,24 @@ impl<'a> Query<'a> {
         self.push_some(" AND type = ", filter.event_type.as_ref());
         self.push_some(" AND received_at >= ", filter.since);
         self.push_some(" AND received_at <= ", filter.until);
+        if filter.skip_erased || !filter.content.is_empty() {
+            self.text += " AND erased_at IS NULL";
+        }
     }
 
-    async fn run(self, sql: &mut Sql) -> Result<Vec<EventId>> {
-        sql.column(&self.text, &self.params).await
+    async fn run(self, sql: &mut Sql) -> Result<Vec<(EventId, usize)>> {
+        sql.all(&self.text, &self.params, |row| {
+            Ok((row.take()?, row.take()?))
+        })
+        .await
     }
+}
+
+/// The event that first had this dedupe key. If several sources have the key, it is the newest such event.
+pub async fn with_key(sql: &mut Sql, key: &str) -> Result<Option<EventId>> {
+    let statement =
+        "SELECT event FROM keys WHERE key = $1 ORDER BY verified DESC, event DESC LIMIT 1";
+    sql.value(statement, &params![key]).await
 }
 
 /// The events that have these public ids or webhook ids, oldest first.

@@ -15,6 +15,9 @@ pub const STORED_BYTES: &str = "stored_bytes";
 pub const UNROUTED: &str = "unrouted";
 pub const GAPS: &str = "gaps";
 pub const MISSING: &str = "missing";
+/// The refused requests that are kept.
+pub const REJECTED: &str = "rejected";
+pub const REJECTED_BYTES: &str = "rejected_bytes";
 
 // Counters for each target. There is also one for each delivery state, under the state's name.
 /// Every delivery that has ever succeeded.
@@ -39,6 +42,12 @@ impl Counters {
         if unrouted {
             self.add(UNROUTED, source, sign);
         }
+    }
+
+    /// Counts a refused request into the store with a `sign` of 1, or out of it with -1.
+    pub fn count_rejection(&mut self, source: &Arc<str>, bytes: usize, sign: i64) {
+        self.add(REJECTED, source, sign);
+        self.add(REJECTED_BYTES, source, sign * bytes as i64);
     }
 
     /// Counts a delivery into a state with a `sign` of 1, or out of it with -1.

@@ -3,6 +3,7 @@
 //! A write operation locks and loads rows, calls these rules, and writes back what they return. Nothing
 //! here does I/O or reads a clock, so both backends behave alike and the rules can be tested directly.
 
+pub mod content;
 pub mod counters;
 pub mod dedupe;
 pub mod delivery;

@@ -36,6 +36,7 @@ impl Draft {
                 dir: builder.tempdir_in(parent).map_err(io_failed)?,
             };
             write(&draft)?;
+            draft.remove_rejections()?;
             verify_backup(&draft.path())?;
             let file = File::open(draft.path()).map_err(io_failed)?;
             let length = file.metadata().map_err(io_failed)?.len();
@@ -55,6 +56,15 @@ impl Draft {
 
     fn path(&self) -> PathBuf {
         self.dir.path().join(FILE_NAME)
+    }
+
+    /// A refused request may have credentials in any header, and a backup must hold none.
+    fn remove_rejections(&self) -> Result<()> {
+        let connection = connection::open(&self.path(), OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        Ok(connection.execute_batch(
+            "PRAGMA journal_mode = MEMORY; PRAGMA secure_delete = ON; DELETE FROM rejections;
+             DELETE FROM counters WHERE counter IN ('rejected', 'rejected_bytes')",
+        )?)
     }
 
     /// Creates an empty store in the current format, to be filled row by row.

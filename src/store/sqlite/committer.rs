@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 use super::connection::run_now;
+use super::scrub::Scrub;
 use super::writer::Writer;
 use crate::store::error::{Error, Result};
 use crate::store::notifier::PendingNotifications;
@@ -20,7 +21,13 @@ const MAINTAIN_EVERY: Duration = Duration::from_millis(500);
 pub enum Work {
     Insert(InsertRequest),
     Job(Box<dyn Job>),
+    Scrub(ScrubRequest),
     Close,
+}
+
+pub struct ScrubRequest {
+    pub step: Scrub,
+    pub reply: oneshot::Sender<Result<Option<Scrub>>>,
 }
 
 /// One item of a batch. It may run twice: with the rest of the batch, and on its own if that fails.
@@ -72,6 +79,7 @@ impl Job for Inserts {
 struct Batch {
     inserts: Inserts,
     jobs: Vec<Box<dyn Job>>,
+    scrubs: Vec<ScrubRequest>,
     closing: bool,
 }
 
@@ -87,6 +95,7 @@ impl Batch {
                     batch.inserts.requests.push(request);
                 }
                 Work::Job(job) => batch.jobs.push(job),
+                Work::Scrub(request) => batch.scrubs.push(request),
                 Work::Close => batch.closing = true,
             }
             if batch.closing || bytes >= BATCH_BYTES {
@@ -124,11 +133,15 @@ impl Committer {
                 },
                 None => waiting.recv().unwrap_or(Work::Close),
             };
-            let batch = Batch::gather(std::iter::once(first).chain(waiting.try_iter()));
+            let mut batch = Batch::gather(std::iter::once(first).chain(waiting.try_iter()));
             let closing = batch.closing;
+            let scrubs = std::mem::take(&mut batch.scrubs);
             self.context.health.set_busy(Some(Instant::now()));
             self.commit_batch(batch);
             self.writer.after_commit();
+            for ScrubRequest { step, reply } in scrubs {
+                let _ = reply.send(step.run(&mut self.writer));
+            }
             self.context.health.set_busy(None);
             if closing {
                 return;

@@ -14,6 +14,8 @@ use crate::store::sql::{Cells, Connection, OnRow, Reply, Row, Value};
 
 /// How long to wait for another program's lock. It is short enough to answer a sender in time.
 pub const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
+/// A longer statement has a long list of ids, so it takes much memory and is never run again.
+const LONGEST_CACHED_STATEMENT: usize = 1024;
 
 pub fn open(file: &Path, access: OpenFlags) -> Result<rusqlite::Connection> {
     let connection =
@@ -105,8 +107,8 @@ impl SqliteConnection {
 
     /// Runs a statement that both backends share. SQLite numbers `$1` parameters in the order in which they
     /// first appear, so each is bound by its name.
-    pub fn query_shared(&self, statement: &str, params: &[Value], on_row: OnRow) -> Result<()> {
-        let mut statement = self.inner.prepare_cached(statement)?;
+    pub fn query_shared(&self, text: &str, params: &[Value], on_row: OnRow) -> Result<()> {
+        let mut statement = self.inner.prepare_cached(text)?;
         let value = |index| {
             let number: usize = statement
                 .parameter_name(index)?
@@ -123,6 +125,10 @@ impl SqliteConnection {
         let mut rows = statement.raw_query();
         while let Some(row) = rows.next()? {
             on_row(Row::new(row))?;
+        }
+        drop(rows);
+        if text.len() > LONGEST_CACHED_STATEMENT {
+            statement.discard();
         }
         Ok(())
     }

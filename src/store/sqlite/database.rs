@@ -10,9 +10,10 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::backup;
-use super::committer::{Call, Committer, Work};
+use super::committer::{Call, Committer, ScrubRequest, Work};
 use super::connection::{self, SqliteConnection, run_now};
 use super::directory;
+use super::scrub::Scrub;
 use super::settings::SqliteSettings;
 use super::writer::Writer;
 use crate::model::NewEvent;
@@ -120,6 +121,13 @@ impl Database {
         self.insert_limit
             .submit(events, |request| _ = self.queue.send(Work::Insert(request)))
             .await
+    }
+
+    /// Runs one step, and returns the next.
+    pub async fn scrub(&self, step: Scrub) -> Result<Option<Scrub>> {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.queue.send(Work::Scrub(ScrubRequest { step, reply }));
+        answer.await.unwrap_or(Err(Error::Stopped))
     }
 
     pub async fn backup(&self) -> Result<(File, u64)> {

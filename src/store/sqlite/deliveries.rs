@@ -62,6 +62,16 @@ impl DeliveryDriver for SqliteDriver {
         Ok(())
     }
 
+    /// A row that keeps its size is overwritten where it lies. One that shrank would make SQLite move its
+    /// neighbours, and leave copies of them that a later erase could not reach.
+    fn erase_bodies(&mut self, events: &[EventId]) -> Result<()> {
+        self.connection.execute_each(
+            "UPDATE bodies SET body = zeroblob(length(body)), headers = format('%*s', octet_length(headers), '')
+             WHERE event = ?",
+            events.iter().map(|&event| params![event]),
+        )
+    }
+
     fn lock_deliveries<'a>(
         &'a mut self,
         ids: &'a BTreeSet<DeliveryId>,

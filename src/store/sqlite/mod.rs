@@ -17,6 +17,7 @@ mod insert;
 mod migrate;
 mod order;
 mod salvage;
+mod scrub;
 mod settings;
 mod space;
 mod writer;
@@ -27,4 +28,5 @@ pub use directory::create_private_dir;
 #[cfg(test)]
 pub use in_memory::InMemory;
 pub use salvage::salvage;
+pub use scrub::Scrub;
 pub use settings::SqliteSettings;

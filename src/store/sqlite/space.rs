@@ -5,6 +5,7 @@
 
 use std::io::{self, Read};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use super::directory;
 use super::settings::SqliteSettings;
@@ -18,6 +19,9 @@ const EMPTY_STORE: u64 = 256 << 10;
 /// Estimates of what an event takes beside its body, and of what a delivery or a key takes.
 const BYTES_PER_EVENT: u64 = 384;
 const BYTES_PER_ROW: u64 = 192;
+
+/// The writer cuts a log that is over twice the reserve back within this time, unless a reader prevents it.
+const LOG_IS_CUT_WITHIN: Duration = Duration::from_secs(2);
 
 /// The database's size, as last measured.
 #[derive(Clone, Copy, Default)]
@@ -46,6 +50,7 @@ pub struct Space {
     /// What has been admitted since `size` was measured.
     admitted: u64,
     shortage: Option<Shortage>,
+    long_log_since: Option<Instant>,
 }
 
 impl Space {
@@ -85,6 +90,8 @@ impl Space {
     pub fn set_size(&mut self, size: Size) {
         self.size = size;
         self.admitted = 0;
+        let is_long = size.wal > self.reserve * 2;
+        self.long_log_since = is_long.then(|| self.long_log_since.unwrap_or_else(Instant::now));
     }
 
     pub fn admit(&mut self, growth: Growth) -> Result<()> {
@@ -184,6 +191,9 @@ impl Space {
             }),
             bytes: self.size.file,
             wal_bytes: self.size.wal,
+            wal_held: self
+                .long_log_since
+                .is_some_and(|since| since.elapsed() > LOG_IS_CUT_WITHIN),
             max_bytes: self.limit,
             usable_bytes: usable,
             disk_free_bytes: disk_free,

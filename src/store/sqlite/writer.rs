@@ -68,7 +68,8 @@ impl Writer {
             .into();
         let space = Space::new(settings);
         inner.execute_batch(&format!(
-            "PRAGMA cache_size = -{CACHE_KIB}; PRAGMA journal_size_limit = {}; PRAGMA wal_autocheckpoint = 0",
+            "PRAGMA cache_size = -{CACHE_KIB}; PRAGMA journal_size_limit = {}; PRAGMA wal_autocheckpoint = 0;
+             PRAGMA secure_delete = FAST",
             space.reserve,
         ))?;
         let mut writer = Self {
@@ -162,22 +163,39 @@ impl Writer {
         self.vacuuming =
             free > 0 && (space.is_short() || free > tolerated || self.vacuuming && idle);
         if self.vacuuming {
-            // The pages that a step moves pass through the log, so each step is small.
-            let step = format!(
-                "PRAGMA incremental_vacuum({})",
-                (reserve / 4 / self.page_size).max(1)
-            );
             for _ in 0..if idle { 16 } else { 1 } {
-                self.without_waiting(&step)?;
-                self.after_commit();
+                self.vacuum_step()?;
             }
         }
         if wal > reserve || idle && (wal > 0 || self.vacuuming) {
-            self.checkpointer.wait();
-            self.without_waiting("PRAGMA wal_checkpoint(TRUNCATE)")?;
+            self.truncate_log()?;
         }
-        self.measure()?;
-        Ok(self.vacuuming || self.driver.space.size().wal > 0)
+        let wal = self.measured()?.wal;
+        Ok(self.vacuuming || wal > 0)
+    }
+
+    /// The pages that a step moves pass through the log, so each step is small.
+    pub fn vacuum_step(&mut self) -> Result<()> {
+        let pages = (self.driver.space.reserve / 4 / self.page_size).max(1);
+        self.without_waiting(&format!("PRAGMA incremental_vacuum({pages})"))?;
+        self.after_commit();
+        Ok(())
+    }
+
+    /// Writes every page of the database anew.
+    pub fn rebuild(&mut self) -> Result<()> {
+        self.checkpointer.wait();
+        self.without_waiting("VACUUM")
+    }
+
+    /// The log stays as it is if a reader still needs it.
+    pub fn truncate_log(&mut self) -> Result<()> {
+        self.checkpointer.wait();
+        self.without_waiting("PRAGMA wal_checkpoint(TRUNCATE)")
+    }
+
+    pub fn measured(&mut self) -> Result<Size> {
+        self.measure().map(|()| self.driver.space.size())
     }
 
     fn measure(&mut self) -> Result<()> {

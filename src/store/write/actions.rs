@@ -37,7 +37,7 @@ pub fn set_paused(txn: &mut Txn, target: &Arc<str>, paused: bool) -> Result<()> 
 
 fn request_retry(txn: &mut Txn, target: &str) -> Result<()> {
     txn.db.execute(
-        "UPDATE lanes SET retry_requests = retry_requests + 1, retry_after_until = NULL WHERE target = $1",
+        "UPDATE lanes SET retry_requests = retry_requests + 1, retry_after_until = NULL, failure_run = 0 WHERE target = $1",
         &params![target],
     )
 }
@@ -164,6 +164,8 @@ pub async fn apply_steps(txn: &mut Txn<'_>, steps: &[Step], hold: Hold) -> Resul
     let ids = BTreeSet::from_iter(steps.iter().map(|step| step.id.clone()));
     let locked = txn.db.lock_deliveries(&ids).await?;
     let mut rows = BTreeMap::from_iter(locked.into_iter().map(|it| (it.row.id.clone(), it.row)));
+    let events = Vec::from_iter(steps.iter().map(|step| step.id.event));
+    let erased = events::erased_among(txn.sql(), &events).await?;
 
     let mut applied = Vec::with_capacity(steps.len());
     let mut created = Vec::new();
@@ -173,13 +175,17 @@ pub async fn apply_steps(txn: &mut Txn<'_>, steps: &[Step], hold: Hold) -> Resul
     let mut targets = BTreeMap::<_, bool>::new();
     for step in steps {
         let before = rows.remove(&step.id);
-        let exists = before.is_some() || stored.contains(&step.id.event);
+        let exists = (before.is_some() || stored.contains(&step.id.event))
+            && !erased.contains(&step.id.event);
         let result = step.apply(before.as_ref(), txn.now).filter(|_| exists);
         applied.push(result.is_some());
         let Some((after, attempt)) = result else {
             continue;
         };
         *targets.entry(&step.id.target).or_default() |= step.replays();
+        if let (StepKind::Replay { new_id: true, .. }, Some(id)) = (&step.kind, &after.new_id) {
+            add_key(txn, step.id.event, id)?;
+        }
         txn.invalidate(&step.id);
         txn.notify_due(&after);
         attempts.extend(attempt);
@@ -216,6 +222,15 @@ pub async fn apply_steps(txn: &mut Txn<'_>, steps: &[Step], hold: Hold) -> Resul
         }
     }
     Ok(applied)
+}
+
+/// Lets the event be found by the id that a replay has given it.
+fn add_key(txn: &mut Txn, event: EventId, key: &str) -> Result<()> {
+    txn.db.execute(
+        "INSERT INTO keys (key, source, verified, event) SELECT $1, source, verified, id FROM events WHERE id = $2
+         ON CONFLICT DO NOTHING",
+        &params![key, event],
+    )
 }
 
 /// Records that these events now have a delivery.

@@ -88,3 +88,8 @@ pub fn remember_call(txn: &mut Txn, source: &str, call: &str) -> Result<()> {
         &params![source, call, txn.now],
     )
 }
+
+pub fn remove_metadata(txn: &mut Txn, name: &str) -> Result<()> {
+    txn.db
+        .execute("DELETE FROM metadata WHERE name = $1", &params![name])
+}

@@ -67,6 +67,7 @@ pub async fn import_events(txn: &mut Txn<'_>, exported: &[ExportedEvent]) -> Res
     let new_events = Vec::from_iter(exported.iter().map(|it| &it.new));
     let mut batch = InsertBatch::load(txn, &new_events).await?;
     let mut known = Vec::new();
+    let mut erased = Vec::new();
     for source in exported {
         let inserted = batch.add(txn, &source.new)?;
         for key in &source.keys {
@@ -93,6 +94,7 @@ pub async fn import_events(txn: &mut Txn<'_>, exported: &[ExportedEvent]) -> Res
                 txn.counters
                     .add(counters::DUPLICATES, &record.source, record.duplicates);
                 let event = summary(row);
+                erased.extend(record.erased_at.map(|at| (inserted.id, at)));
                 for delivery in &record.deliveries {
                     copy_delivery(txn, &mut batch, &event, source, delivery)?;
                 }
@@ -101,6 +103,12 @@ pub async fn import_events(txn: &mut Txn<'_>, exported: &[ExportedEvent]) -> Res
     }
     let routed = add_missing_deliveries(txn, &mut batch, &known).await?;
     batch.save(txn, Hold::Start).await?;
+    for (id, at) in erased {
+        txn.db.execute(
+            "UPDATE events SET erased_at = $1 WHERE id = $2",
+            &params![at, id],
+        )?;
+    }
     mark_routed(txn, &routed).await?;
     Ok(known.len())
 }
@@ -117,7 +125,7 @@ async fn add_missing_deliveries(
     let mut routed = Vec::new();
     for here in events::records(txn.sql(), &ids, History::None).await? {
         for delivery in &sources[&here.id].record.deliveries {
-            if here.delivery_to(&delivery.row.id.target).is_none() {
+            if here.delivery_to(&delivery.row.id.target).is_none() && here.erased_at.is_none() {
                 copy_delivery(txn, batch, &here.summary(), sources[&here.id], delivery)?;
                 routed.push(here.id);
             }

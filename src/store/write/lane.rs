@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::tool_results;
 use super::transaction::{Change, Hold, Txn};
+use super::{erase, tool_results};
 use crate::model::{CallProgress, Completion, GiveUp, Order, Stage, State};
 use crate::store::error::Result;
 use crate::store::lease::Lease;
+use crate::store::query::events;
 use crate::store::query::lanes::LaneState;
 use crate::store::rules::delivery::{DeliveryId, DeliveryRow, EventSummary, QueueId};
 use crate::store::sql::params;
@@ -73,10 +74,17 @@ pub async fn apply_completions(
             }
         }
     }
+    // Erasing an event cancels its deliveries, but a request that was in flight can still bring an answer.
+    let canceled = rows
+        .iter()
+        .filter(|(_, (change, _))| change.before.state == State::Canceled);
+    let canceled = Vec::from_iter(canceled.map(|(&event, _)| event));
+    let erased = events::erased_among(txn.sql(), &canceled).await?;
     txn.update_deliveries(rows.into_values().map(|(change, _)| change).collect())?;
     if txn.db.keeps_history() {
         txn.db.insert_attempts(&attempts)?;
     }
+    erase::erase_answers(txn, &erased)?;
     txn.advance_queues(Hold::Keep).await?;
     batch
         .state
@@ -112,11 +120,11 @@ fn record_first_successes<'a>(
 fn save_state(txn: &mut Txn, target: &str, state: &LaneState) -> Result<()> {
     txn.db.execute(
         "INSERT INTO lanes (target, holding, retry_after_until, last_error, last_error_at, suspended_ms,
-                            suspended_since, order_rule, settled_revision, needs_reorder)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
+                            suspended_since, order_rule, settled_revision, needs_reorder, failure_run)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
          ON CONFLICT (target) DO UPDATE SET holding = $2, retry_after_until = $3, last_error = $4,
              last_error_at = $5, suspended_ms = $6, suspended_since = $7, order_rule = $8, settled_revision = $9,
-             needs_reorder = $10",
+             needs_reorder = $10, failure_run = $11",
         &params![
             target,
             state.holding,
@@ -128,6 +136,7 @@ fn save_state(txn: &mut Txn, target: &str, state: &LaneState) -> Result<()> {
             state.order_rule,
             state.settled_revision,
             state.needs_reorder,
+            state.failure_run,
         ],
     )
 }

@@ -5,14 +5,17 @@
 //! operation more than once, so an operation has no effect outside its transaction.
 
 pub mod actions;
+pub mod audit;
 pub mod backfill;
 pub mod context;
+pub mod erase;
 pub mod gaps;
 pub mod import;
 pub mod insert;
 pub mod insert_queue;
 pub mod lane;
 pub mod prune;
+pub mod rejections;
 pub mod sessions;
 pub mod submissions;
 pub mod tool_results;

@@ -162,7 +162,7 @@ async fn a_senders_text_is_escaped_and_no_secret_is_shown() {
 
     let agent = attribute(&page(&relay, "/events").await, "/agent?", "href").unwrap();
     let filters =
-        serde_urlencoded::to_string([("agent", hostile), ("type", hostile), ("target", hostile)])
+        serde_urlencoded::to_string([("agent", hostile), ("type", hostile), ("contains", hostile)])
             .unwrap();
     let others = [
         format!("/events/{id}"),

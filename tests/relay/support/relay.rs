@@ -271,6 +271,23 @@ impl Relay {
         eventually(&format!("{pointer} is {value}"), check).await
     }
 
+    /// Waits for a diagnostic with this code, and returns it.
+    pub async fn diagnostic(&self, code: &str) -> Value {
+        let find = async || {
+            let status = self.api_get("status").await;
+            status["diagnostics"]
+                .as_array()?
+                .iter()
+                .find(|it| it["code"] == code)
+                .cloned()
+        };
+        eventually(&format!("the status has the diagnostic {code}"), find).await
+    }
+
+    pub async fn wait_until_well(&self) {
+        self.wait_for("/diagnostics", json!([])).await;
+    }
+
     /// Waits until no delivery is pending. After that, a test can assert that something was never sent.
     pub async fn drain(&self) {
         let drained = self

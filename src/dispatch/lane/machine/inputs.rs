@@ -86,21 +86,13 @@ impl Lane {
         }
     }
 
-    pub(super) fn on_fetched(
-        &mut self,
-        now: Now,
-        result: store::Result<Fetched>,
-        effects: &mut Vec<Effect>,
-    ) {
+    pub(super) fn on_fetched(&mut self, now: Now, result: store::Result<Fetched>) {
         let Some(mut fetch) = self.fetcher.finish() else {
             return;
         };
         let fetched = match result {
             Ok(fetched) => fetched,
-            Err(cause) => {
-                effects.push(Effect::Report(Report::FetchFailed(cause)));
-                return self.fetcher.on_error(now.uptime);
-            }
+            Err(_) => return self.fetcher.on_error(now.uptime),
         };
         if fetched.lane.control.revision != self.control.revision {
             // Something has been canceled or replayed, and its notification may have been lost.
@@ -133,6 +125,7 @@ impl Lane {
                     Breaker::resume_holding(self.saved.remaining_retry_after(now.wall), now.uptime);
             }
         } else if row.control.retry_requests != self.control.retry_requests {
+            self.saved.current.failure_run = 0;
             self.retry_now(now);
         }
         self.control = row.control;
@@ -194,18 +187,10 @@ impl Lane {
         }
     }
 
-    pub(super) fn on_flushed(
-        &mut self,
-        now: Now,
-        result: store::Result<Option<LaneTask>>,
-        effects: &mut Vec<Effect>,
-    ) {
+    pub(super) fn on_flushed(&mut self, now: Now, result: store::Result<Option<LaneTask>>) {
         let flush = match result {
             Ok(rest) => self.completer.on_written(rest),
-            Err(cause) => {
-                effects.push(Effect::Report(Report::FlushFailed(cause)));
-                return self.completer.on_error(now.uptime);
-            }
+            Err(_) => return self.completer.on_error(now.uptime),
         };
         let Some(flush) = flush else { return };
         for completion in &flush.batch.completions {

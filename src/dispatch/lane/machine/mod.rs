@@ -20,10 +20,10 @@ impl Lane {
         }
         match input {
             Input::Notified(notification) => self.on_notification(notification),
-            Input::Fetched(result) => self.on_fetched(now, result, effects),
+            Input::Fetched(result) => self.on_fetched(now, result),
             Input::Sent { request, result } => self.on_response(now, request, result, effects),
             Input::Connected(result) => self.on_connected(now, result, effects),
-            Input::Flushed(result) => self.on_flushed(now, result, effects),
+            Input::Flushed(result) => self.on_flushed(now, result),
             Input::LeaseChanged { held } => self.on_lease_changed(held),
             Input::Reconfigured {
                 policy,

@@ -76,7 +76,7 @@ impl Lane {
         }));
         // A failure that happened before any request was made says nothing about the target.
         if !matches!(outcome, Outcome::PermanentFailure(_)) || attempt.status.is_some() {
-            self.update_breaker(now, &attempt, outcome, History::of(&deliveries), effects);
+            self.update_breaker(now, outcome, History::of(&deliveries));
         }
         self.saved.record_error(&attempt, outcome, now.wall);
         let ended = EndedAttempt {
@@ -140,14 +140,7 @@ impl Lane {
         delivery.attempts += 1;
     }
 
-    fn update_breaker(
-        &mut self,
-        now: Now,
-        attempt: &Attempt,
-        outcome: Outcome,
-        history: History,
-        effects: &mut Vec<Effect>,
-    ) {
+    fn update_breaker(&mut self, now: Now, outcome: Outcome, history: History) {
         let was_open = self.breaker.is_open();
         self.breaker.observe(outcome, history, now.uptime);
         let state = &mut self.saved.current;
@@ -159,13 +152,6 @@ impl Lane {
         if state.holding == was_open {
             return;
         }
-        effects.push(Effect::Report(match state.holding {
-            true => Report::Holding {
-                attempt: attempt.clone(),
-                outcome,
-            },
-            false => Report::Recovered,
-        }));
         self.saved
             .set_suspended(self.breaker.is_open() || self.control.paused, now.wall);
         if self.is_active() {

@@ -1,0 +1,151 @@
+//! Formats, signs and posts one alert.
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderValue};
+use serde_json::json;
+
+use crate::model::{Outcome, random_id};
+use crate::ops::access::Caller;
+use crate::ops::alerts::{AlertDestination, AlertFormat};
+use crate::ops::error::{Error, Result};
+use crate::ops::views::{AlertsTested, Diagnostic, Severity};
+use crate::ops::{Intent, Ops};
+use crate::signature::{self, standard};
+use crate::target::{BodyLimit, Connection};
+
+pub struct Alert {
+    /// The `webhook-id`, which is the same for each try.
+    id: String,
+    pub is_resolved: bool,
+    pub diagnostic: Diagnostic,
+}
+
+impl Alert {
+    pub fn new(diagnostic: Diagnostic, is_resolved: bool) -> Self {
+        Self {
+            id: random_id("msg"),
+            is_resolved,
+            diagnostic,
+        }
+    }
+
+    fn body(&self, format: AlertFormat) -> Bytes {
+        let Diagnostic {
+            summary,
+            remedy,
+            since,
+            severity,
+            ..
+        } = &self.diagnostic;
+        let text = match (self.is_resolved, severity) {
+            (true, _) => format!("hookhold resolved: {summary}"),
+            (false, Severity::Critical) => {
+                format!("hookhold critical: {summary}\nSince {since}. {remedy}")
+            }
+            (false, Severity::Warning) => {
+                format!("hookhold warning: {summary}\nSince {since}. {remedy}")
+            }
+        };
+        let kind = if self.is_resolved {
+            "alert.resolved"
+        } else {
+            "alert.firing"
+        };
+        let body = match format {
+            AlertFormat::Json => json!({ "type": kind, "data": self.diagnostic }),
+            AlertFormat::Slack => {
+                json!({ "text": plain_slack_text(&text), "mrkdwn": false, "unfurl_links": false, "unfurl_media": false })
+            }
+        };
+        body.to_string().into()
+    }
+
+    /// The error says why the destination did not take it.
+    pub async fn send(&self, to: &AlertDestination, ops: &Ops) -> std::result::Result<(), String> {
+        let body = self.body(to.format);
+        let mut headers =
+            HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
+        if to.keys.is_empty() {
+            headers.extend(
+                self.id
+                    .parse()
+                    .ok()
+                    .map(|id| (http::HeaderName::from_static("webhook-id"), id)),
+            );
+        } else {
+            let message = signature::Message {
+                id: self.id.as_bytes(),
+                body: &body,
+                ..Default::default()
+            };
+            standard::SCHEME.sign(to.keys.iter(), message, ops.clock.timestamp(), &mut headers);
+        }
+        let uri = to.transport.uri().clone();
+        let exchange = to
+            .transport
+            .post(
+                uri,
+                headers,
+                body,
+                Connection::New,
+                BodyLimit::Start,
+                &ops.clock,
+            )
+            .await;
+        let is_sent = exchange.outcome == Outcome::Delivered;
+        let outcome = if is_sent { "sent" } else { "failed" };
+        metrics::counter!("hookhold_alerts_total", "alert" => to.name.clone(), "outcome" => outcome).increment(1);
+        if !is_sent {
+            return Err(exchange.attempt.error.unwrap_or_default());
+        }
+        ops.alert_states.update(&to.name, |status| {
+            status.last_sent_at = Some(ops.clock.timestamp().to_string())
+        });
+        Ok(())
+    }
+}
+
+/// Slack makes a mention or a link only from `<…>`. Services that copy its format also act on a bare `@channel`, so
+/// a zero-width space follows each `@`.
+fn plain_slack_text(text: &str) -> String {
+    text.replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('@', "@\u{200b}")
+}
+
+/// Sends a made-up alert to each destination now.
+pub async fn send_test(ops: &Ops, caller: &Caller) -> Result<AlertsTested> {
+    let destinations = ops.alert_destinations();
+    if destinations.is_empty() {
+        return Err(Error::invalid(
+            "no alert is configured: add an [alerts.NAME] table with a `url`, and run `hookhold reload`",
+        ));
+    }
+    let diagnostic = Diagnostic {
+        key: "test".into(),
+        code: "test".into(),
+        since: ops.clock.timestamp().to_string(),
+        summary: format!("This is a test alert, which {} asked for", caller.name),
+        remedy: "Nothing needs to be done.".into(),
+        ..Diagnostic::default()
+    };
+    let alert = Alert::new(diagnostic, false);
+    let results = join_all(destinations.iter().map(|to| alert.send(to, ops))).await;
+    let mut tested = AlertsTested::default();
+    for (destination, result) in destinations.iter().zip(results) {
+        match result {
+            Ok(()) => tested.sent.push(destination.name.to_string()),
+            Err(cause) => _ = tested.failed.insert(destination.name.to_string(), cause),
+        }
+    }
+    ops.audit_log
+        .record(
+            Intent::new(&caller.name, "alert_test", ()),
+            Some(tested.sent.len()),
+        )
+        .await;
+    Ok(tested)
+}

@@ -1,0 +1,163 @@
+//! Decides which replica sends alerts, and gives each check of the diagnostics to the channels.
+//!
+//! The replica that holds the lease sends. While the store is failing no lease can be held, so the last holder goes
+//! on. The others cannot tell whether it has seen the failure, or is even running, so after a long wait each of them
+//! reports the store's failure too.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use super::channel::Channel;
+use super::records::Records;
+use crate::ops::diagnostics::STORE_KEY;
+use crate::ops::{Check, Ops};
+use crate::time::Uptime;
+
+const OTHERS_REPORT_AFTER: Duration = Duration::from_mins(5);
+const STORE_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Runs until `stop`. It takes no lease and reads nothing until an alert is configured.
+pub async fn run(ops: Arc<Ops>, stop: CancellationToken) {
+    let mut checks = ops.checks.subscribe();
+    let configured = checks.wait_for(|_| !ops.alert_destinations().is_empty());
+    if stop.run_until_cancelled(configured).await.is_none() {
+        return;
+    }
+    let holds_lease = AtomicBool::new(false);
+    let hold = |_, finish: CancellationToken| {
+        let held = Held::new(&holds_lease);
+        async move {
+            let _held = held;
+            finish.cancelled().await;
+        }
+    };
+    let mut worker = Worker {
+        ops: &ops,
+        records: Records::new(),
+        channels: BTreeMap::new(),
+        is_sender: false,
+        store_failing_since: None,
+    };
+    let work = async {
+        while checks.changed().await.is_ok() {
+            let check = checks.borrow_and_update().clone();
+            worker
+                .on_check(&check, holds_lease.load(Ordering::Relaxed))
+                .await;
+        }
+    };
+    tokio::join!(
+        ops.store.while_leased("alerts", &stop, hold),
+        stop.run_until_cancelled(work)
+    );
+    worker.records.publish(&[], ops.clock.uptime());
+    let _ = timeout(STORE_TIMEOUT, worker.records.save(&ops.store)).await;
+}
+
+/// Sets the flag until it is dropped, which is how a lost lease ends its work.
+struct Held<'a>(&'a AtomicBool);
+
+impl<'a> Held<'a> {
+    fn new(flag: &'a AtomicBool) -> Self {
+        flag.store(true, Ordering::Relaxed);
+        Self(flag)
+    }
+}
+
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        self.0.store(false, Ordering::Relaxed);
+    }
+}
+
+struct Worker<'a> {
+    ops: &'a Ops,
+    records: Records,
+    channels: BTreeMap<Arc<str>, Channel>,
+    is_sender: bool,
+    store_failing_since: Option<Uptime>,
+}
+
+impl Worker<'_> {
+    async fn on_check(&mut self, check: &Check, holds_lease: bool) {
+        let ops = self.ops;
+        let now = ops.clock.uptime();
+        let store_failure = check.diagnostics.iter().find(|it| it.key == STORE_KEY);
+        // Leases still work in a store that is only at its max_size.
+        let is_failing = store_failure.is_some()
+            && !(check.store_is_readable && ops.store.health().takes_small_writes());
+        self.store_failing_since = is_failing.then(|| self.store_failing_since.unwrap_or(now));
+        self.is_sender = holds_lease || self.is_sender && is_failing;
+        self.records.publish(
+            if self.is_sender {
+                &[]
+            } else {
+                &check.diagnostics
+            },
+            now,
+        );
+
+        let destinations = ops.alert_destinations();
+        let mut earlier = std::mem::take(&mut self.channels);
+        let must_report = self
+            .store_failing_since
+            .is_some_and(|since| now.since(since) >= OTHERS_REPORT_AFTER);
+        for destination in &destinations {
+            let channel = earlier
+                .remove(&destination.name)
+                .filter(|_| self.is_sender || must_report);
+            if channel.is_none() {
+                ops.alert_states.update(&destination.name, |status| {
+                    status.firing = 0;
+                    status.error = None;
+                });
+            }
+            self.channels
+                .insert(destination.name.clone(), channel.unwrap_or_default());
+        }
+        let current = if self.is_sender {
+            // Without the records, an alert that another replica has sent would be sent again.
+            if !(check.store_is_readable && self.adopt_firing().await || is_failing) {
+                return;
+            }
+            let others = self.records.of_other_replicas();
+            Vec::from_iter(check.diagnostics.iter().cloned().chain(others))
+        } else {
+            Vec::from_iter(store_failure.filter(|_| must_report).cloned())
+        };
+
+        let channels = self.channels.values_mut().zip(&destinations);
+        let sent = join_all(channels.map(|(channel, to)| channel.update(to, &current, ops))).await;
+        for (destination, alerts) in destinations.iter().zip(sent) {
+            for alert in alerts {
+                self.records
+                    .set_firing(&destination.name, &alert.diagnostic, !alert.is_resolved);
+            }
+        }
+        if check.store_is_readable {
+            let _ = timeout(STORE_TIMEOUT, self.records.save(&ops.store)).await;
+        }
+    }
+
+    /// Returns false if the records cannot be read.
+    async fn adopt_firing(&mut self) -> bool {
+        let now = self.ops.clock.uptime();
+        let Ok(Ok(firing)) = timeout(STORE_TIMEOUT, self.records.load(&self.ops.store, now)).await
+        else {
+            return false;
+        };
+        for (destination, diagnostic) in firing {
+            match self.channels.get_mut(&*destination) {
+                Some(channel) => channel.adopt(diagnostic, now),
+                None => self.records.set_firing(&destination, &diagnostic, false),
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,38 @@
+//! Sends a lane's request inside a span for each of its deliveries.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::model::{Delivery, SendResult};
+use crate::target::{Connection, Target};
+use crate::telemetry::Tracer;
+use crate::time::Clock;
+
+pub async fn send(
+    tracer: &'static Tracer,
+    name: &Arc<str>,
+    target: &Target,
+    mut deliveries: Vec<Delivery>,
+    connection: Connection,
+    clock: &Clock,
+) -> SendResult {
+    let now = clock.timestamp();
+    let start = |delivery: &mut Delivery| {
+        (
+            delivery.stored.id,
+            tracer.start_attempt(name, delivery, now),
+        )
+    };
+    let mut spans = HashMap::<_, _>::from_iter(deliveries.iter_mut().map(start));
+    let sent = target.send(deliveries, connection, clock).await;
+    for result in &sent.results {
+        for span in result
+            .deliveries
+            .iter()
+            .filter_map(|it| spans.remove(&it.stored.id))
+        {
+            span.finish(&result.attempt, result.outcome);
+        }
+    }
+    sent
+}

@@ -1,0 +1,144 @@
+//! Verifies kept requests again with today's settings, and accepts those that pass.
+//!
+//! A request goes through the same checks as when it arrived, and its timestamp is judged against that time. One
+//! that was too old then is therefore too old for ever, so a captured request cannot be replayed this way.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::listener::{Ingest, Settings};
+use super::request_head;
+use crate::model::{KeptRejection, NewEvent, RejectionId};
+use crate::source::{self, Credentials, Parsed};
+use crate::store::{Error, Result};
+use crate::time::Timestamp;
+
+pub struct RecoverRequest {
+    pub source: Option<String>,
+    pub since: Option<Timestamp>,
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Recovery {
+    pub new_events: usize,
+    pub duplicates: usize,
+    /// The requests that still do not pass. They stay kept.
+    pub still_refused: usize,
+}
+
+impl Ingest {
+    pub async fn recover(self: &Arc<Self>, request: RecoverRequest) -> Result<Recovery> {
+        self.refused.flush_requests().await?;
+        let mut recovery = Recovery::default();
+        let mut counted = HashSet::new();
+        let mut from = RejectionId::first_at(request.since.unwrap_or_default());
+        // A flood that goes on meanwhile must not keep this from ending.
+        let Some(newest) = self.store.rejections(RejectionId::LAST, 1).await?.pop() else {
+            return Ok(recovery);
+        };
+        loop {
+            let mut kept = self
+                .store
+                .kept_rejections(request.source.clone(), from..=newest.id)
+                .await?;
+            let Some(last) = kept.last() else {
+                return Ok(recovery);
+            };
+            from = RejectionId(last.rejection.id.0 + 1);
+            kept.retain(|it| Some(it.rejection.at) >= request.since);
+            recovery.still_refused += kept.len();
+            let settings = self.settings();
+            let now = self.clock.timestamp();
+            let verify = move |kept: &KeptRejection| {
+                Some((kept.rejection.id, verify_again(&settings, kept, now)?))
+            };
+            let verifying =
+                tokio::task::spawn_blocking(move || kept.iter().filter_map(verify).unzip());
+            let (ids, events): (Vec<_>, Vec<Vec<_>>) =
+                verifying.await.map_err(|_| Error::Stopped)?;
+            recovery.still_refused -= ids.len();
+            let events = events.concat();
+            let total = events.len();
+            let new_events = if request.dry_run {
+                self.count_new(&events, &mut counted).await?
+            } else {
+                self.accept_recovered(events, ids).await?
+            };
+            recovery.new_events += new_events;
+            recovery.duplicates += total - new_events;
+        }
+    }
+
+    /// Returns the number of new events. The requests are removed only once their events are stored.
+    async fn accept_recovered(
+        &self,
+        events: Vec<NewEvent>,
+        requests: Vec<RejectionId>,
+    ) -> Result<usize> {
+        if requests.is_empty() {
+            return Ok(0);
+        }
+        let sources = Vec::from_iter(events.iter().map(|new| new.event.source.clone()));
+        let inserted = self.insert_unless_closed(events).await?;
+        let mut new_events = 0;
+        for (source, _) in sources
+            .into_iter()
+            .zip(inserted)
+            .filter(|(_, it)| !it.duplicate)
+        {
+            metrics::counter!("hookhold_events_recovered_total", "source" => source).increment(1);
+            new_events += 1;
+        }
+        self.store.remove_rejections(requests).await?;
+        Ok(new_events)
+    }
+
+    /// For a dry run. It goes by the webhook id alone, which is how a sender's retries are recognized.
+    async fn count_new(
+        &self,
+        events: &[NewEvent],
+        counted: &mut HashSet<(Arc<str>, String)>,
+    ) -> Result<usize> {
+        let mut new_events = 0;
+        for NewEvent { event, .. } in events {
+            if counted.insert((event.source.clone(), event.webhook_id.clone())) {
+                let stored = self.store.event(event.webhook_id.clone()).await?;
+                new_events += usize::from(stored.is_none_or(|it| it.source != event.source));
+            }
+        }
+        Ok(new_events)
+    }
+}
+
+/// Returns the request's events, routed, if it is now verified. A handshake has none.
+fn verify_again(
+    settings: &Settings,
+    kept: &KeptRejection,
+    now: Timestamp,
+) -> Option<Vec<NewEvent>> {
+    let arrived_at = kept.rejection.at;
+    let name = kept.rejection.source.as_ref()?;
+    let source = settings
+        .sources
+        .iter()
+        .find(|source| source.name == *name)?;
+    let head = request_head::decode(&kept.head)?;
+    // A source that now allows unsigned requests must not let in what was refused while it did not.
+    let token = source
+        .had_valid_token(&head.headers)
+        .then_some(Credentials::ValidToken);
+    let credentials = token.or_else(|| source.check_headers(&head, arrived_at).ok());
+    let credentials = credentials.filter(|it| !matches!(it, Credentials::Absent))?;
+    let request = source::Request::new(&head.headers, head.uri.query(), &kept.body);
+    let authentication = source.verify(&credentials, &request, &source.secrets)?;
+    source.check_body_timestamp(&request, arrived_at).ok()?;
+    let mut events = match source.parse(&request, &authentication).ok()? {
+        Parsed::Events { events, .. } => events,
+        Parsed::Handshake(_) => Vec::new(),
+    };
+    for new_event in &mut events {
+        new_event.destinations = settings.router.destinations(&new_event.event, now);
+    }
+    Some(events)
+}

@@ -1,0 +1,16 @@
+//! Turns the relay's state into one list of conditions that need an operator's attention.
+//!
+//! `status`, the dashboard, the log, metrics and alerts all show this list. An empty list means that all is well.
+//! The rules are pure functions of the state, in a file for each subject.
+
+mod condition;
+mod relay;
+mod sources;
+mod targets;
+mod tracker;
+
+pub use condition::Condition;
+pub use relay::{RelayFacts, STORE_KEY, of_relay};
+pub use sources::{of_refusals, of_source};
+pub use targets::{TargetFacts, of_target};
+pub use tracker::Tracker;

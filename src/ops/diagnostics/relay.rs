@@ -1,0 +1,174 @@
+//! The conditions of the process itself. None of them needs the store to be readable.
+
+use std::collections::BTreeMap;
+
+use bytesize::ByteSize;
+
+use super::condition::Condition;
+use crate::acme;
+use crate::ops::views::AlertStatus;
+use crate::store::Health;
+use crate::text::counted;
+use crate::time::Timestamp;
+
+/// The key of the condition that the store cannot take events, whatever the cause.
+pub const STORE_KEY: &str = "store";
+
+#[derive(Default)]
+pub struct RelayFacts {
+    pub store: Health,
+    /// Why the status could not be read from the store.
+    pub read_failure: Option<String>,
+    pub ingest_stopped: bool,
+    pub stopping: bool,
+    pub certificate: Option<acme::Report>,
+    pub reload_failure: Option<String>,
+    pub needs_restart: Vec<String>,
+    pub failed_tasks: BTreeMap<String, String>,
+    pub alerts: BTreeMap<String, AlertStatus>,
+    pub dropped_log_lines: Option<u64>,
+    pub trace_failure: Option<String>,
+}
+
+pub fn of_relay(facts: &RelayFacts, now: Timestamp) -> Vec<Condition> {
+    let mut conditions = of_store(facts);
+    if facts.stopping {
+        conditions.push(Condition::warning(
+            "stopping",
+            "The relay is stopping",
+            "Start it again, unless another replica takes its place.",
+        ));
+    }
+    if facts.ingest_stopped {
+        conditions.push(Condition::critical(
+            "ingest_stopped",
+            "Not accepting events: ingest was stopped by `hookhold drain --stop-ingest`",
+            "Restart the relay, or run `hookhold resume --ingest`.",
+        ));
+    }
+    conditions.extend(
+        facts
+            .certificate
+            .as_ref()
+            .and_then(|it| of_certificate(it, now)),
+    );
+    if let Some(cause) = &facts.reload_failure {
+        let summary = "The last reload failed, so the previous config is still in use";
+        let remedy =
+            "Fix the config, and run `hookhold reload`. Until then, a restart would fail too.";
+        conditions.push(Condition::warning("reload_failed", summary, remedy).because(cause));
+    }
+    if !facts.needs_restart.is_empty() {
+        let summary = format!(
+            "The config has changes that a reload cannot apply: {}",
+            facts.needs_restart.join(", ")
+        );
+        conditions.push(Condition::warning(
+            "restart_needed",
+            summary,
+            "Restart the relay, or undo those changes.",
+        ));
+    }
+    for (name, alert) in &facts.alerts {
+        let Some(cause) = &alert.error else { continue };
+        let summary = format!("Alerts to {name} cannot be sent");
+        let remedy = format!(
+            "Check the settings under [alerts.{name}], and try them with `hookhold alert-test`."
+        );
+        conditions.push(
+            Condition::warning("alert_failing", summary, remedy)
+                .because(cause)
+                .about(name),
+        );
+    }
+    if let Some(total) = facts.dropped_log_lines {
+        let summary = format!(
+            "The log is not being read, so lines are dropped: {} so far",
+            counted(total, "line")
+        );
+        let remedy = "Restart or speed up the program that reads the relay's standard error.";
+        conditions.push(Condition::warning("logs_dropped", summary, remedy));
+    }
+    if let Some(cause) = &facts.trace_failure {
+        let remedy = "Check that OTEL_EXPORTER_OTLP_ENDPOINT is a collector's OTLP port for HTTP. Events are not affected.";
+        conditions.push(
+            Condition::warning("traces_failing", "Traces cannot be exported", remedy)
+                .because(cause),
+        );
+    }
+    conditions
+}
+
+fn of_store(facts: &RelayFacts) -> Vec<Condition> {
+    let usage = &facts.store.usage;
+    let free_space = "Raise max_size or free some disk space, shorten retention, or deliver or cancel the backlog.";
+    let mut conditions = Vec::new();
+    if let Some(cause) = facts
+        .store
+        .problem()
+        .as_ref()
+        .or(facts.read_failure.as_ref())
+    {
+        let (code, remedy) = match usage.full {
+            Some(_) => ("store_full", free_space),
+            None => (
+                "store_failing",
+                "Check the database and its disk. Senders get 503 until it works again.",
+            ),
+        };
+        conditions.push(
+            Condition::critical(code, "Not accepting events", remedy)
+                .because(cause)
+                .keyed(STORE_KEY),
+        );
+    } else {
+        // Every task fails while the store does, and that has just been said.
+        for (task, cause) in &facts.failed_tasks {
+            let remedy = "Check the database. The relay keeps trying.";
+            let condition =
+                Condition::warning("task_failing", format!("The relay cannot {task}"), remedy);
+            conditions.push(condition.because(cause).about(&task.replace(' ', "_")));
+        }
+    }
+    if facts.store.is_short_of_space() {
+        let summary = "The store is nearly full. Once it is full, all new events are refused";
+        conditions.push(Condition::warning("store_nearly_full", summary, free_space));
+    }
+    if usage.wal_held {
+        let size = ByteSize::b(usage.wal_bytes);
+        let summary = format!(
+            "A long read is holding the write-ahead log, which has grown to {size} and cannot be reused"
+        );
+        let remedy = "Close the program that has hookhold.db open, or let the backup finish. The log then shrinks by itself.";
+        conditions.push(Condition::warning("wal_held", summary, remedy));
+    }
+    conditions
+}
+
+fn of_certificate(report: &acme::Report, now: Timestamp) -> Option<Condition> {
+    let domains = report.domains.join(", ");
+    let remedy =
+        "Check that port 443 of each domain reaches the ingest listener. The relay keeps trying.";
+    let (is_usable, summary, cause) = match (report.expires_at, report.error.as_deref()) {
+        (Some(_), None) => return None,
+        (None, error) => {
+            let summary =
+                format!("There is no certificate for {domains} yet, so senders cannot connect");
+            (false, summary, error.unwrap_or("it is being ordered"))
+        }
+        (Some(at), Some(error)) => {
+            let expires = if at > now { "expires" } else { "expired" };
+            let summary = format!(
+                "The certificate for {domains} {expires} {}, and renewing it is failing",
+                at.relative_to(now)
+            );
+            (at > now, summary, error)
+        }
+    };
+    let condition = if is_usable {
+        Condition::warning("certificate_failing", summary, remedy)
+    } else {
+        Condition::critical("certificate_missing", summary, remedy)
+    };
+    Some(condition.because(cause))
+}

@@ -1,0 +1,110 @@
+//! The conditions of sources: refused requests, failing backfill, missing events and events that match no target.
+
+use std::time::Duration;
+
+use super::condition::Condition;
+use crate::model::RefusalRun;
+use crate::ops::views::SourceStatus;
+use crate::source::Code;
+use crate::store::StoredRun;
+use crate::text::counted;
+use crate::time::Timestamp;
+
+/// A source that accepts some requests and refuses others still has a problem. So an accepted request ends a run
+/// of refusals only after this long without one, or after the config has been loaded again.
+const QUIET_AFTER_ACCEPTING: Duration = Duration::from_secs(30);
+
+pub fn of_source(name: &str, source: &SourceStatus) -> Vec<Condition> {
+    let mut conditions = Vec::new();
+    if let Some(sweep) = &source.backfill
+        && let Some(error) = &sweep.error
+    {
+        let work = if sweep.polling { "Polling" } else { "Backfill" };
+        let remedy = format!(
+            "Check the settings under [sources.{name}.backfill], and run `hookhold backfill`."
+        );
+        conditions.push(
+            Condition::warning(
+                "backfill_failing",
+                format!("{work} of {name} is failing"),
+                remedy,
+            )
+            .because(error),
+        );
+    }
+    if let Some(missing @ 1..) = source.missing {
+        let summary = format!(
+            "Timelines of {name} are missing {}",
+            counted(missing, "event")
+        );
+        let remedy = "List them with `hookhold gaps`. Backfill recovers those that Omnara no longer retries.";
+        conditions.push(Condition::warning("events_missing", summary, remedy));
+    }
+    // Filters are meant to leave some events unrouted. If all are unrouted, the config is probably wrong.
+    if source.unrouted > 0 && source.unrouted == source.stored && source.kind.is_some() {
+        let remedy = format!(
+            "Compare the targets' filters with `hookhold events --state unrouted --source {name}`."
+        );
+        conditions.push(Condition::warning(
+            "events_unrouted",
+            format!("No event from {name} has matched a target"),
+            remedy,
+        ));
+    }
+    conditions
+        .into_iter()
+        .map(|it| it.about_source(name))
+        .collect()
+}
+
+/// `source` is `None` for the requests to paths that no source serves.
+pub fn of_refusals(
+    source: Option<(&str, &SourceStatus)>,
+    runs: &[StoredRun],
+    configured_at: Timestamp,
+    now: Timestamp,
+) -> Option<Condition> {
+    let name = source.map_or("", |(name, _)| name);
+    let accepted = source.map_or(0, |(_, it)| it.accepted + it.duplicates);
+    let is_over = |stored: &StoredRun| {
+        let quiet = now.since(stored.run.last_at);
+        let may_be_fixed = quiet >= QUIET_AFTER_ACCEPTING || configured_at > stored.run.last_at;
+        quiet >= RefusalRun::LONGEST_PAUSE || may_be_fixed && accepted > stored.accepted_before
+    };
+    let runs = Vec::from_iter(
+        runs.iter()
+            .filter(|it| *it.run.source == *name && !is_over(it))
+            .map(|it| &it.run),
+    );
+    let latest = runs.iter().max_by_key(|run| run.last_at)?;
+    let requests: i64 = runs.iter().map(|run| run.requests).sum();
+    let dropped: i64 = runs.iter().map(|run| run.dropped).sum();
+
+    let were = if requests == 1 { "was" } else { "were" };
+    let place = source.map_or("unknown paths".into(), |_| format!("source {name}"));
+    let summary = format!(
+        "{} to {place} {were} refused, the last {}",
+        counted(requests, "request"),
+        latest.last_at.relative_to(now)
+    );
+    let mut remedy = "List them with `hookhold rejections`.".to_owned();
+    if Code::named(&latest.code).is_some_and(Code::is_recoverable) {
+        remedy = format!(
+            "Fix the secret or the settings of source {name}, run `hookhold reload`, and then accept the refused \
+             requests with `hookhold recover --source {name}`. `hookhold rejections` lists them."
+        );
+    }
+    if dropped > 0 {
+        remedy += &format!(
+            " {} could not be kept within keep_rejected, so the sender must send those again.",
+            counted(dropped, "request")
+        );
+    }
+    let condition = Condition::warning("requests_refused", summary, remedy)
+        .quoting(&format!("at {}, {}", latest.path, latest.hint))
+        .since(runs.iter().map(|run| run.first_at).min());
+    Some(match source {
+        Some(_) => condition.about_source(name),
+        None => condition,
+    })
+}

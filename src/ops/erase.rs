@@ -1,0 +1,62 @@
+//! Erases the content of events.
+
+use super::access::Caller;
+use super::actions::format_range;
+use super::audit_log::Intent;
+use super::error::{Error, Result};
+use super::handle::Ops;
+use super::requests::Selection;
+use super::views::Matched;
+use crate::store::EraseRequest;
+
+const WITHHELD: &str = "(withheld)";
+const LOG_IS_HELD: &str = "the events are erased, but their old bytes are still in the write-ahead log, because another \
+                           program is reading the database: close it, and the relay then empties the log";
+
+impl Ops {
+    pub async fn erase(&self, caller: &Caller, selection: &Selection) -> Result<Matched> {
+        selection.refuse_replay_fields("erase")?;
+        if selection.is_unrestricted() && !selection.dry_run {
+            return Err(Error::invalid(
+                "erasing cannot be undone, so it needs ids, a filter, or the `span` of a dry run as `cursor`",
+            ));
+        }
+        let request = EraseRequest {
+            filter: self
+                .known_filter(selection.checked_filter(self.clock.timestamp())?)
+                .await?,
+            within: selection.range()?,
+            limit: selection.checked_limit()?,
+            dry_run: selection.dry_run,
+        };
+        let Selection {
+            dry_run,
+            more_follows,
+            ..
+        } = *selection;
+        let store = self.store.clone();
+        let erase = async move {
+            let erased = store.erase(request).await?;
+            let is_last = !dry_run && (!more_follows || erased.rest.is_none());
+            let is_held = is_last && !store.scrub().await?;
+            Ok(Matched {
+                matched: erased.events,
+                deliveries: erased.deliveries,
+                span: erased.span.map(format_range),
+                next_cursor: erased.rest.map(format_range),
+                warning: is_held.then(|| LOG_IS_HELD.into()),
+                ..Matched::default()
+            })
+        };
+        // The text that selects the events is often the very text that must go.
+        let recorded = Selection {
+            contains: selection.contains.as_ref().map(|_| WITHHELD.into()),
+            expression: selection.expression.as_ref().map(|_| WITHHELD.into()),
+            ..selection.clone()
+        };
+        let intent = Intent::new(&caller.name, "erase", recorded);
+        self.audit_log
+            .run(intent, erase, |it| Some(it.matched))
+            .await
+    }
+}

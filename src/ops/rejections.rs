@@ -1,0 +1,91 @@
+//! Lists refused requests, and recovers those that today's settings accept.
+
+use std::cmp::Reverse;
+
+use super::access::Caller;
+use super::audit_log::Intent;
+use super::error::{Error, Result};
+use super::handle::Ops;
+use super::paging::{page_size, parse_cursor};
+use super::requests::{PageQuery, Recover, parse_time, refuse_blank};
+use super::views::{Page, Recovered, Rejection};
+use crate::ingest::RecoverRequest;
+use crate::model::{self, RejectionId};
+use crate::source::Code;
+use crate::store::Filter;
+
+impl Ops {
+    /// Lists the requests that any replica has kept, together with those that this one has refused lately.
+    pub async fn rejections(&self, query: &PageQuery) -> Result<Page<Rejection>> {
+        let before = parse_cursor(&query.cursor)?.map_or(RejectionId::LAST, |[id]| RejectionId(id));
+        let limit = page_size(query.limit)?;
+        let mut recent = self.ingest.recent_rejections();
+        recent.retain(|it| it.id < before);
+        // Requests are also refused because the store is away, and those must still be listed.
+        let kept = match self.store.rejections(before, limit + 1).await {
+            Err(_) if !recent.is_empty() => Vec::new(),
+            read => read?,
+        };
+        let kept = kept.into_iter().map(|it| (it, true));
+        let mut all = Vec::from_iter(kept.chain(recent.into_iter().map(|it| (it, false))));
+        all.sort_by_key(|(it, _)| Reverse(it.id));
+        all.dedup_by_key(|(it, _)| it.id);
+        let has_more = all.len() > limit;
+        all.truncate(limit);
+        let next_cursor = all
+            .last()
+            .filter(|_| has_more)
+            .map(|(last, _)| last.id.0.to_string());
+        Ok(Page::new(
+            all.into_iter().map(|(it, kept)| view(it, kept)).collect(),
+            next_cursor,
+        ))
+    }
+
+    pub async fn recover(&self, caller: &Caller, request: &Recover) -> Result<Recovered> {
+        refuse_blank([&request.source, &request.since])?;
+        let filter = Filter {
+            source: request.source.clone(),
+            ..Filter::default()
+        };
+        let since = request
+            .since
+            .as_ref()
+            .map(|since| parse_time(since, self.clock.timestamp()));
+        let recovery = RecoverRequest {
+            source: self.known_filter(filter).await?.source,
+            since: since.transpose().map_err(Error::invalid)?,
+            dry_run: request.dry_run,
+        };
+        let ingest = self.ingest.clone();
+        let recover = async move {
+            let recovery = ingest.recover(recovery).await?;
+            Ok(Recovered {
+                recovered: recovery.new_events,
+                duplicates: recovery.duplicates,
+                still_refused: recovery.still_refused,
+            })
+        };
+        let intent = Intent::new(&caller.name, "recover", request);
+        self.audit_log
+            .run(intent, recover, |it| Some(it.recovered))
+            .await
+    }
+}
+
+fn view(it: model::Rejection, kept: bool) -> Rejection {
+    Rejection {
+        at: it.at.to_string(),
+        source: it.source.as_deref().map(Into::into),
+        path: it.path,
+        from: it.from,
+        webhook_id: it.webhook_id,
+        status: Code::named(&it.code)
+            .unwrap_or(Code::BadSignature)
+            .status()
+            .as_u16(),
+        code: it.code,
+        hint: it.hint,
+        kept,
+    }
+}

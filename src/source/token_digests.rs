@@ -1,0 +1,61 @@
+//! Replaces the tokens in a refused request with their digests, before the request is kept.
+//!
+//! A refused token is often the sender's real one, which the config lacks. Its digest is enough to verify the
+//! request later, and is of no use to someone who reads the store.
+
+use http::request::Parts;
+use http::{HeaderMap, HeaderName};
+use sha2::{Digest, Sha256};
+
+use super::settings::Source;
+use super::token::appears_in;
+use crate::json;
+
+const DIGEST_HEADER: HeaderName = HeaderName::from_static("hookhold-token-digest");
+/// A shorter candidate could appear in other headers by chance.
+const SHORTEST_REPEATED: usize = 8;
+
+fn digest(token: &[u8]) -> String {
+    hex::encode(Sha256::digest(token))
+}
+
+impl Source {
+    /// The URI and the headers, without any part that holds a token of this source or one that was offered as such.
+    pub fn without_tokens(&self, head: &Parts) -> (String, HeaderMap) {
+        let location = self.kind.token.as_ref();
+        let candidates = location
+            .map(|it| it.candidates(&head.headers, head.uri.query()))
+            .unwrap_or_default();
+        let has_token = |text: &str| {
+            let mut offered = candidates.iter().filter(|it| it.len() >= SHORTEST_REPEATED);
+            self.repeats_token(text) || offered.any(|it| appears_in(it, text))
+        };
+        let mut headers = HeaderMap::new();
+        for (name, value) in &head.headers {
+            let is_token = location.is_some_and(|it| it.header.as_ref() == Some(name));
+            if !is_token && name != DIGEST_HEADER && !has_token(&json::text(value.as_bytes())) {
+                headers.append(name, value.clone());
+            }
+        }
+        for value in candidates.iter().filter_map(|it| digest(it).parse().ok()) {
+            headers.append(DIGEST_HEADER, value);
+        }
+        let is_kept =
+            |pair: &&str| location.is_none_or(|it| it.value_in(pair).is_none()) && !has_token(pair);
+        let mut uri = head.uri.to_string();
+        if let Some((base, query)) = uri.split_once('?') {
+            uri = format!(
+                "{base}?{}",
+                Vec::from_iter(query.split('&').filter(is_kept)).join("&")
+            );
+        }
+        (uri, headers)
+    }
+
+    /// Whether headers from [`Self::without_tokens`] had one of this source's present tokens.
+    pub fn had_valid_token(&self, headers: &HeaderMap) -> bool {
+        let digests = headers.get_all(DIGEST_HEADER);
+        self.tokens()
+            .any(|token| digests.iter().any(|it| *it == digest(token.expose())))
+    }
+}

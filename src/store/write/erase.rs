@@ -1,0 +1,85 @@
+//! Removes the content of events for good.
+//!
+//! An erased event keeps its row and its dedupe keys, so a repeat of it is still dropped. Its open deliveries are
+//! canceled in the same transaction, and no action makes them pending again.
+
+use super::actions::{self, Step, StepKind};
+use super::rejections;
+use super::transaction::{Hold, Txn};
+use crate::model::{EventId, State};
+use crate::store::error::Result;
+use crate::store::query::events::{self, EventRecord, History};
+use crate::store::rules::delivery::DeliveryRow;
+use crate::store::sql::{id_list, params};
+
+pub struct Counts {
+    pub events: usize,
+    pub deliveries: usize,
+}
+
+fn open_deliveries(event: &EventRecord) -> impl Iterator<Item = &DeliveryRow> {
+    let rows = event.deliveries.iter().map(|it| &it.row);
+    rows.filter(|row| matches!(row.state, State::Pending | State::Dead))
+}
+
+pub fn count(events: &[EventRecord]) -> Counts {
+    Counts {
+        events: events.len(),
+        deliveries: events.iter().flat_map(open_deliveries).count(),
+    }
+}
+
+pub async fn erase(txn: &mut Txn<'_>, ids: &[EventId]) -> Result<Counts> {
+    let unlocked = events::records(txn.sql(), ids, History::None).await?;
+    txn.lock_queues(
+        unlocked
+            .iter()
+            .flat_map(open_deliveries)
+            .filter_map(DeliveryRow::queue),
+    )?;
+    txn.db.lock_events(ids)?;
+    let mut events = events::records(txn.sql(), ids, History::None).await?;
+    events.retain(|event| event.erased_at.is_none());
+    let mut steps = Vec::new();
+    for event in &events {
+        steps.extend(open_deliveries(event).map(|row| Step {
+            event: event.summary(),
+            id: row.id.clone(),
+            planned_from: Some(row.clone()),
+            kind: StepKind::Cancel,
+        }));
+    }
+    actions::apply_steps(txn, &steps, Hold::Keep).await?;
+
+    let ids = Vec::from_iter(events.iter().map(|event| event.id));
+    let list = id_list(ids.iter().copied());
+    // A sender that retried after a refusal has left the same body among the kept requests.
+    let copies = format!(
+        "length(body) IN (SELECT size FROM events WHERE id IN ({list}))
+         AND body IN (SELECT body FROM bodies WHERE event IN ({list}))"
+    );
+    rejections::delete_where(txn, &copies).await?;
+    txn.db.erase_bodies(&ids)?;
+    erase_answers(txn, &ids)?;
+    let statement = format!("UPDATE events SET erased_at = $1 WHERE id IN ({list})");
+    txn.db.execute(&statement, &params![txn.now])?;
+    Ok(count(&events))
+}
+
+/// An error is erased too, because a worker's or a filter's can quote the event.
+pub fn erase_answers(txn: &mut Txn, events: &[EventId]) -> Result<()> {
+    if events.is_empty() {
+        return Ok(());
+    }
+    let list = id_list(events.iter().copied());
+    for update in [
+        "deliveries SET first_answer = NULL WHERE first_answer IS NOT NULL",
+        "attempts SET answer = NULL WHERE answer IS NOT NULL",
+        "attempts SET error = 'it failed, and its details were erased' WHERE error IS NOT NULL",
+        "tool_results SET summary = NULL, note = NULL, body = NULL WHERE true",
+    ] {
+        txn.db
+            .execute(&format!("UPDATE {update} AND event IN ({list})"), &[])?;
+    }
+    Ok(())
+}

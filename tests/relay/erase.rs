@@ -1,0 +1,183 @@
+//! Erasing events, and the audit log.
+
+use serde_json::{Value, json};
+
+use crate::support::{Receiver, Reply, Setup, Store, Webhook, on_both_stores};
+
+const PRIVATE: &str = "jo@private.example";
+
+on_both_stores!(
+    an_erased_event_shows_nothing_and_is_never_sent,
+    each_change_and_export_is_recorded_with_its_token,
+);
+
+fn mentioning(text: &str, padding: usize) -> Webhook {
+    let data = json!({ "first": text, "padding": "x".repeat(padding), "last": text });
+    Webhook::new(json!({ "event": "signup", "data": data }).to_string())
+}
+
+async fn an_erased_event_shows_nothing_and_is_never_sent(store: Store) {
+    let mut app = Receiver::stopped();
+    let relay = Setup::to(&app).on(&store).start().await;
+    let private = mentioning(PRIVATE, 0);
+    let other = Webhook::unique();
+    let id = relay.accept(&private).await;
+    relay.accept(&other).await;
+    assert_eq!(
+        relay
+            .call("POST", "/api/v1/erase", Some(json!({})))
+            .await
+            .status,
+        400
+    );
+    assert_eq!(
+        relay.cli(&["erase", "--all"]).await.code,
+        1,
+        "it must ask first"
+    );
+    let erased = relay.cli(&["erase", "--contains", PRIVATE]).await;
+    assert!(
+        erased.stdout == "Erased 1 event.\n" && erased.stderr.contains("does not reach backups"),
+        "{erased:?}"
+    );
+
+    let event = relay.api_get(&format!("events/{id}")).await;
+    assert!(
+        event["erased_at"].is_string()
+            && event["state"] == "canceled"
+            && event["headers"] == json!({}),
+        "{event}"
+    );
+    for part in ["body", "copy"] {
+        let response = relay
+            .call("GET", &format!("/api/v1/events/{id}/{part}"), None)
+            .await;
+        assert_eq!(response.status_and_code(), (410, "erased".into()));
+    }
+    assert!(
+        relay
+            .cli(&["replay", &id])
+            .await
+            .stderr
+            .contains("has been erased")
+    );
+    assert_eq!(relay.post(&private).await.json()["duplicate"], true);
+    assert!(!relay.api_get("audit").await.to_string().contains(PRIVATE));
+    app.listen();
+    relay.drain().await;
+    assert_eq!(app.delivered_ids(), [other.id].into());
+}
+
+/// A store with more than 32 MiB is too large to be rebuilt, so it tests the other steps alone.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn erased_bytes_are_in_none_of_sqlites_files() {
+    for large_events in [0, 2] {
+        let app = Receiver::start();
+        app.reply(|it| {
+            let start = String::from_utf8_lossy(&it.body[..it.body.len().min(200)]).into_owned();
+            Reply::from(if it.body.len() % 2 == 0 { 200 } else { 422 }).body(start)
+        });
+        let setup = Setup::to(&app).with("targets.app.retry.give_up_on = [422]");
+        let relay = setup.start().await;
+        let private = Vec::from_iter((0..200).map(|number| mentioning(PRIVATE, number * 61)));
+        assert_eq!(
+            relay
+                .post(&private[0].clone().secret("d3Jvbmc="))
+                .await
+                .status,
+            401
+        );
+        relay.wait_for("/sources/omnara/kept_rejections", 1).await;
+        let mixed = private
+            .iter()
+            .flat_map(|it| [it.clone(), mentioning("stays@example.com", 300)]);
+        relay.accept_all(&Vec::from_iter(mixed)).await;
+        for _ in 0..large_events {
+            relay.accept(&mentioning("large", 17 << 20)).await;
+        }
+        relay.drain().await;
+        let files_contain = |text: &str| {
+            let files = std::fs::read_dir(setup.database().parent().unwrap()).unwrap();
+            let contents = files.map(|file| std::fs::read(file.unwrap().path()).unwrap());
+            contents
+                .map(|bytes| memchr::memmem::find_iter(&bytes, text).count())
+                .sum::<usize>()
+        };
+        assert!(files_contain(PRIVATE) >= 400);
+        assert_eq!(
+            relay
+                .api_post("erase", json!({ "contains": PRIVATE }))
+                .await["matched"],
+            200
+        );
+        assert_eq!(
+            files_contain(PRIVATE),
+            0,
+            "with {large_events} large events"
+        );
+        assert!(files_contain("stays@example.com") >= 400);
+        relay.accept(&Webhook::unique()).await;
+    }
+}
+
+async fn each_change_and_export_is_recorded_with_its_token(store: Store) {
+    let app = Receiver::start();
+    let tokens = "admin.token = 'admin-token'\nadmin.tokens.oncall = { token = 'oncall-token', role = 'operate' }";
+    let setup = Setup::to(&app).on(&store).with(tokens);
+    let relay = setup.start().await;
+    let id = relay.accept(&Webhook::unique()).await;
+    relay.accept_many(1).await;
+    for args in [
+        &["pause", "app"][..],
+        &["replay", "--all", "--dry-run"],
+        &["replay", "--type", "model_output"],
+        &["events"],
+    ] {
+        crate::support::run(
+            relay
+                .command(args)
+                .env("HOOKHOLD_ADMIN_TOKEN", "oncall-token"),
+        )
+        .await
+        .ok();
+    }
+    for args in [
+        &["show", &id, "--body"][..],
+        &["backup", "copy.db"],
+        &[
+            "drain",
+            "--target",
+            "app",
+            "--stop-ingest",
+            "--timeout",
+            "0s",
+        ],
+        &["resume", "--ingest"],
+        &["reload"],
+    ] {
+        relay.cli(args).await;
+    }
+    relay.stop().await;
+
+    let relay = setup.start().await;
+    let entries = relay.api_get("audit").await["data"]
+        .as_array()
+        .unwrap()
+        .clone();
+    let brief = |it: &Value| json!([it["actor"], it["action"], it["filter"], it["count"]]);
+    let expected = json!([
+        ["oncall", "pause", { "target": "app" }, null],
+        ["oncall", "replay", { "type": "model_output" }, 2],
+        ["admin", "download", { "ids": [id] }, 1],
+        ["admin", "backup", {}, null],
+        ["admin", "drain", { "stop_ingest": true }, null],
+        ["admin", "resume_ingest", {}, null],
+        ["admin", "reload", {}, 0],
+    ]);
+    assert_eq!(Value::from_iter(entries.iter().rev().map(brief)), expected);
+    let printed = relay.cli(&["audit", "--limit", "6"]).await;
+    assert!(
+        printed.stdout.contains("type=\"model_output\"") && printed.stderr.contains("--cursor"),
+        "{printed:?}"
+    );
+}
