@@ -3,6 +3,10 @@
 //! `cargo bench -- backlog idle` runs only the named cases. `HOOKHOLD_BENCH_BINARY` selects another build.
 
 mod bench;
+#[path = "../../tests/relay/support/broker.rs"]
+#[allow(dead_code, reason = "the tests use the rest")]
+mod broker;
+mod brokers;
 mod cluster;
 mod connection;
 mod load;
@@ -15,6 +19,9 @@ mod process;
 #[path = "../../tests/relay/support/proxy.rs"]
 mod proxy;
 mod pull;
+#[path = "../../tests/relay/support/server.rs"]
+#[allow(dead_code, reason = "the tests use the rest")]
+mod server;
 
 use std::io::Result;
 use std::time::{Duration, Instant};
@@ -37,8 +44,8 @@ const SQLITE_CASES: [&str; 13] = [
     "random-growth",
     "admin",
 ];
-/// PostgreSQL may not be installed, so these run only when they are named.
-const POSTGRES_CASES: [&str; 2] = ["replicas", "distant"];
+/// These need servers that may not be installed, so they run only when they are named.
+const SERVER_CASES: [&str; 3] = ["replicas", "distant", "brokers"];
 
 fn main() -> Result<()> {
     // `cargo test --all-targets` also runs this program, but without `--bench`.
@@ -50,7 +57,7 @@ fn main() -> Result<()> {
             .skip(1)
             .filter(|argument| !argument.starts_with('-')),
     );
-    let known = [&SQLITE_CASES[..], &POSTGRES_CASES].concat();
+    let known = [&SQLITE_CASES[..], &SERVER_CASES].concat();
     if let Some(unknown) = requested
         .iter()
         .find(|case| !known.contains(&case.as_str()))
@@ -129,6 +136,7 @@ async fn run(case: &str) -> Result<()> {
         "three-targets" => variant(baseline, 3, "").await,
         "idle" => idle().await,
         "pull" => pull::compare().await,
+        "brokers" => brokers::compare().await,
         "backlog" => backlog().await,
         "growth" => growth(baseline).await,
         "random-growth" => {

@@ -63,6 +63,9 @@ pub struct Ingest {
     pub keep_rejected: Option<At<Size>>,
     /// How long to keep accepting webhooks after SIGTERM, while reporting not ready. Default "0s".
     pub shutdown_delay: Option<At<Span>>,
+    /// The addresses or networks of reverse proxies, such as "10.0.0.0/8". Their X-Forwarded-For names the sender.
+    #[serde(default)]
+    pub trusted_proxies: Vec<At<String>>,
     pub tls: Option<Tls>,
     pub acme: Option<Acme>,
 }

@@ -1,7 +1,9 @@
 //! Validates the `[ingest]` and `[admin]` sections.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+
+use ipnet::IpNet;
 
 use super::file;
 use super::flags::Overrides;
@@ -9,7 +11,7 @@ use super::reader::Reader;
 use super::tokens;
 use super::values::{DEFAULT_ADMIN, DEFAULT_INGEST};
 use crate::error::Error;
-use crate::http::tls;
+use crate::http::{TrustedProxies, tls};
 use crate::ops::access::Token;
 
 pub struct Admin {
@@ -33,6 +35,24 @@ pub fn ingest_address(
         )));
     }
     Ok(address)
+}
+
+pub fn trusted_proxies(reader: &Reader, ingest: &file::Ingest) -> Result<TrustedProxies, Error> {
+    let mut networks = Vec::new();
+    for written in &ingest.trusted_proxies {
+        let text = written.trim();
+        let network = text
+            .parse()
+            .or_else(|_| text.parse().map(|it: IpAddr| it.to_canonical().into()));
+        let network: IpNet = network.map_err(|_| {
+            reader.error_at(written, "a trusted proxy is an IP address or a network, with no port: write it like \"127.0.0.1\" or \"10.0.0.0/8\"")
+        })?;
+        if network.prefix_len() == 0 {
+            reader.warn_at(written, "this trusts every address, so any sender can choose the address that is shown for it: list only the proxies");
+        }
+        networks.push(network);
+    }
+    Ok(TrustedProxies(networks))
 }
 
 pub fn max_body(reader: &Reader, ingest: &file::Ingest) -> Result<usize, Error> {

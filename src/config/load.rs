@@ -186,6 +186,7 @@ impl Config {
                 sources,
                 router,
                 max_body: listeners::max_body(reader, &file.ingest)?,
+                trusted_proxies: listeners::trusted_proxies(reader, &file.ingest)?,
             },
             lanes,
             backfills,

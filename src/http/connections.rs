@@ -1,12 +1,15 @@
 //! Tracks a listener's open connections, and evicts one when a new connection would exceed the limit.
 //!
-//! Refusing new connections would let anyone lock senders out by opening idle ones. Eviction takes
-//! unauthenticated connections first, and among those the one that has been inactive for longest.
+//! Refusing new connections would let anyone lock senders out by opening idle ones. Eviction takes the
+//! connection that has been inactive for longest, out of those that are long idle or in the larger of two groups:
+//! the connections that have authenticated, and those that have not. A flood of strangers therefore cannot
+//! displace active senders, and idle senders cannot make each new connection evict the one before it.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -15,20 +18,24 @@ use tokio_util::sync::CancellationToken;
 
 /// Over HTTP/2 a peer can leave many responses unread, and each one holds memory. An unauthenticated peer is
 /// evicted when it exceeds this limit while the listener exceeds [`MAX_UNSENT_IN_TOTAL`].
-const MAX_UNSENT_PER_PEER: usize = 4;
+const MAX_PER_PEER: usize = 4;
 const MAX_UNSENT_IN_TOTAL: usize = 2048;
+/// HTTP/2 peers can also begin requests faster than handlers start, and each one holds memory until then. The
+/// same rule applies to those, with a total that is more than ingest's memory budget lets stall.
+const MAX_BEGUN_IN_TOTAL: usize = 6144;
+const LONG_IDLE: Duration = Duration::from_secs(10);
 
 /// The other end of one connection.
 pub struct Peer {
     pub address: SocketAddr,
     pub(super) evicted: CancellationToken,
-    rank: Mutex<EvictionRank>,
-    unsent: UnsentCounts,
+    activity: Mutex<Activity>,
+    unsent: Counts,
+    begun: Counts,
 }
 
-/// The connection with the lowest rank is evicted first, so the order of the fields is the eviction policy.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct EvictionRank {
+#[derive(Clone, Copy)]
+pub(super) struct Activity {
     authenticated: bool,
     /// When the connection was opened, or last began or finished a request.
     pub active_at: Instant,
@@ -36,11 +43,30 @@ pub(super) struct EvictionRank {
     pub has_sent_request: bool,
 }
 
-/// The number of responses to unauthenticated peers that have not been written to the socket yet.
+/// How many there are of something that holds memory, for one unauthenticated peer and for all of them.
 #[derive(Clone)]
-struct UnsentCounts {
+struct Counts {
     peer: Arc<AtomicUsize>,
     total: Arc<AtomicUsize>,
+}
+
+impl Counts {
+    fn sharing(total: &Arc<AtomicUsize>) -> Self {
+        Self {
+            peer: Arc::default(),
+            total: total.clone(),
+        }
+    }
+}
+
+/// One of those things, which is counted until this is dropped.
+struct Counted(Counts);
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.peer.fetch_sub(1, Ordering::Relaxed);
+        self.0.total.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 impl Peer {
@@ -51,41 +77,49 @@ impl Peer {
 
     /// Records that a request on this connection carried a valid signature or token.
     pub fn mark_authenticated(&self) {
-        self.rank.lock().authenticated = true;
+        self.activity.lock().authenticated = true;
     }
 
     /// Returns `body`, counted against the limits on unsent responses until it is dropped.
     pub fn track_unsent(&self, body: Bytes) -> Bytes {
-        if self.rank().authenticated {
+        if self.activity().authenticated {
             return body;
-        }
-        let of_peer = self.unsent.peer.fetch_add(1, Ordering::Relaxed);
-        let in_total = self.unsent.total.fetch_add(1, Ordering::Relaxed);
-        if of_peer >= MAX_UNSENT_PER_PEER && in_total >= MAX_UNSENT_IN_TOTAL {
-            self.evicted.cancel();
         }
         Bytes::from_owner(UnsentBody {
             body,
-            counts: self.unsent.clone(),
+            _counted: self.count(&self.unsent, MAX_UNSENT_IN_TOTAL),
         })
     }
 
-    pub(super) fn rank(&self) -> EvictionRank {
-        *self.rank.lock()
+    fn count(&self, counts: &Counts, max_in_total: usize) -> Counted {
+        let of_peer = counts.peer.fetch_add(1, Ordering::Relaxed);
+        let in_total = counts.total.fetch_add(1, Ordering::Relaxed);
+        if of_peer >= MAX_PER_PEER && in_total >= max_in_total {
+            self.evicted.cancel();
+        }
+        Counted(counts.clone())
+    }
+
+    pub(super) fn activity(&self) -> Activity {
+        *self.activity.lock()
     }
 
     pub(super) fn begin_request(self: &Arc<Self>) -> InProgress {
-        let mut rank = self.rank.lock();
-        rank.active_at = Instant::now();
-        rank.in_progress += 1;
-        rank.has_sent_request = true;
-        InProgress(self.clone())
+        let mut activity = self.activity.lock();
+        activity.active_at = Instant::now();
+        activity.in_progress += 1;
+        activity.has_sent_request = true;
+        InProgress {
+            peer: self.clone(),
+            _counted: (!activity.authenticated)
+                .then(|| self.count(&self.begun, MAX_BEGUN_IN_TOTAL)),
+        }
     }
 }
 
 struct UnsentBody {
     body: Bytes,
-    counts: UnsentCounts,
+    _counted: Counted,
 }
 
 impl AsRef<[u8]> for UnsentBody {
@@ -94,21 +128,17 @@ impl AsRef<[u8]> for UnsentBody {
     }
 }
 
-impl Drop for UnsentBody {
-    fn drop(&mut self) {
-        self.counts.peer.fetch_sub(1, Ordering::Relaxed);
-        self.counts.total.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
 /// Counts one request as in progress until it is dropped.
-pub(super) struct InProgress(Arc<Peer>);
+pub(super) struct InProgress {
+    peer: Arc<Peer>,
+    _counted: Option<Counted>,
+}
 
 impl Drop for InProgress {
     fn drop(&mut self) {
-        let mut rank = self.0.rank.lock();
-        rank.in_progress -= 1;
-        rank.active_at = Instant::now();
+        let mut activity = self.peer.activity.lock();
+        activity.in_progress -= 1;
+        activity.active_at = Instant::now();
     }
 }
 
@@ -117,6 +147,7 @@ pub(super) struct ConnectionTable {
     peers: Arc<Mutex<HashMap<u64, Arc<Peer>>>>,
     last_id: u64,
     unsent: Arc<AtomicUsize>,
+    begun: Arc<AtomicUsize>,
 }
 
 /// One connection's entry in the table, which is removed when this is dropped.
@@ -130,11 +161,10 @@ impl ConnectionTable {
     pub fn insert(&mut self, address: SocketAddr, limit: usize) -> Slot {
         let mut peers = self.peers.lock();
         if peers.len() >= limit {
-            let lowest = peers
-                .iter()
-                .min_by_key(|(_, peer)| peer.rank())
-                .map(|(&id, _)| id);
-            if let Some(peer) = lowest.and_then(|id| peers.remove(&id)) {
+            let all = Vec::from_iter(peers.iter().map(|(&id, peer)| (id, peer.activity())));
+            if let Some(peer) =
+                choose_eviction(&all, Instant::now()).and_then(|id| peers.remove(&id))
+            {
                 peer.evicted.cancel();
                 metrics::counter!("hookhold_connections_evicted_total").increment(1);
             }
@@ -142,16 +172,14 @@ impl ConnectionTable {
         let peer = Arc::new(Peer {
             address,
             evicted: CancellationToken::new(),
-            rank: Mutex::new(EvictionRank {
+            activity: Mutex::new(Activity {
                 authenticated: false,
                 active_at: Instant::now(),
                 in_progress: 0,
                 has_sent_request: false,
             }),
-            unsent: UnsentCounts {
-                peer: Arc::default(),
-                total: self.unsent.clone(),
-            },
+            unsent: Counts::sharing(&self.unsent),
+            begun: Counts::sharing(&self.begun),
         });
         self.last_id += 1;
         peers.insert(self.last_id, peer.clone());
@@ -163,8 +191,60 @@ impl ConnectionTable {
     }
 }
 
+fn choose_eviction(connections: &[(u64, Activity)], now: Instant) -> Option<u64> {
+    let authenticated = connections
+        .iter()
+        .filter(|(_, it)| it.authenticated)
+        .count();
+    let most_are_authenticated = authenticated * 2 > connections.len();
+    let candidates = connections.iter().filter(|(_, it)| {
+        it.authenticated == most_are_authenticated
+            || it.in_progress == 0 && now - it.active_at >= LONG_IDLE
+    });
+    // Only a known sender's request is spared, because anyone can begin one and stall.
+    let chosen =
+        candidates.min_by_key(|(_, it)| (it.authenticated && it.in_progress > 0, it.active_at));
+    chosen.map(|&(id, _)| id)
+}
+
 impl Drop for Slot {
     fn drop(&mut self) {
         self.peers.lock().remove(&self.id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each connection is whether it has authenticated, its requests in progress, and its seconds of inactivity.
+    fn evicted(connections: &[(bool, usize, u64)]) -> u64 {
+        let now = Instant::now() + Duration::from_secs(100);
+        let activities = connections
+            .iter()
+            .map(|&(authenticated, in_progress, seconds)| Activity {
+                authenticated,
+                active_at: now - Duration::from_secs(seconds),
+                in_progress,
+                has_sent_request: true,
+            });
+        choose_eviction(&Vec::from_iter((0..).zip(activities)), now).unwrap()
+    }
+
+    #[test]
+    fn idle_senders_make_room_for_new_connections() {
+        assert_eq!(evicted(&[(false, 0, 3), (true, 0, 1), (true, 0, 2)]), 2);
+    }
+
+    #[test]
+    fn a_flood_displaces_a_sender_only_once_that_is_long_idle() {
+        assert_eq!(evicted(&[(true, 0, 9), (false, 1, 2), (false, 0, 1)]), 1);
+        assert_eq!(evicted(&[(true, 0, 10), (false, 1, 2), (false, 0, 1)]), 0);
+    }
+
+    #[test]
+    fn a_senders_request_in_progress_goes_last() {
+        assert_eq!(evicted(&[(true, 1, 30), (true, 0, 1), (false, 0, 0)]), 1);
+        assert_eq!(evicted(&[(true, 1, 30), (false, 0, 1), (false, 0, 0)]), 1);
     }
 }

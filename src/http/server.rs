@@ -10,7 +10,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use http::{Request, Response};
 use hyper::body::{Body, Incoming};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket};
@@ -134,7 +134,7 @@ impl<H: Handler> Connection<H> {
                 Ok::<_, Infallible>(response.await)
             }
         });
-        let mut builder = auto::Builder::new(TokioExecutor::new());
+        let mut builder = auto::Builder::new(StreamExecutor(self.peer.clone()));
         // hyper's own header timeout would also close idle connections, and HTTP/2 has none. `idle` does both jobs.
         builder
             .http1()
@@ -150,7 +150,7 @@ impl<H: Handler> Connection<H> {
             _ = connection.as_mut() => return,
             _ = self.stop.run_until_cancelled(idle(&self.peer)) => connection.as_mut().graceful_shutdown(),
         }
-        let has_sent_request = self.peer.rank().has_sent_request;
+        let has_sent_request = self.peer.activity().has_sent_request;
         if self.long_answers
             && has_sent_request
             && self
@@ -167,19 +167,31 @@ impl<H: Handler> Connection<H> {
     }
 }
 
+/// Runs each HTTP/2 request in a task. An evicted connection still hands over those that it has read, and they are dropped.
+#[derive(Clone)]
+struct StreamExecutor(Arc<Peer>);
+
+impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for StreamExecutor {
+    fn execute(&self, request: F) {
+        if !self.0.evicted.is_cancelled() {
+            tokio::spawn(request);
+        }
+    }
+}
+
 /// Resolves when the peer has gone too long without a whole request head.
 async fn idle(peer: &Peer) {
     loop {
-        let rank = peer.rank();
-        let allowed = if rank.has_sent_request {
+        let activity = peer.activity();
+        let allowed = if activity.has_sent_request {
             IDLE_TIMEOUT
         } else {
             FIRST_REQUEST_TIMEOUT
         };
-        let deadline = if rank.in_progress > 0 {
+        let deadline = if activity.in_progress > 0 {
             Instant::now()
         } else {
-            rank.active_at
+            activity.active_at
         } + allowed;
         if deadline <= Instant::now() {
             return;

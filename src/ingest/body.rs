@@ -15,10 +15,48 @@ use crate::source::{Code, Refusal};
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
-/// `Content-Length` is not trusted, so at most this much is allocated before the bytes arrive.
-const MAX_PREALLOCATION: u64 = 16 << 10;
-/// A long body is collected in chunks of equal size, so that the allocator can reuse those of an evicted request.
-const CHUNK_BYTES: usize = 256 << 10;
+/// A body is collected in blocks of this size. Unlike a growing buffer, they take no more memory than the budget
+/// is charged, and the allocator can reuse those of an evicted request.
+const BLOCK_BYTES: usize = 16 << 10;
+/// The HTTP server's own buffer for a connection grows with what has been read, up to this size.
+const READ_BUFFER_BYTES: usize = 64 << 10;
+
+#[derive(Default)]
+struct Blocks {
+    full: Vec<Vec<u8>>,
+    last: Vec<u8>,
+    length: usize,
+}
+
+impl Blocks {
+    /// The memory that a request takes for a body of which `length` bytes have arrived.
+    fn memory(length: usize, block_bytes: usize) -> usize {
+        length.next_multiple_of(block_bytes) + READ_BUFFER_BYTES.min(2 * length)
+    }
+
+    fn append(&mut self, mut data: &[u8], block_bytes: usize) {
+        self.length += data.len();
+        while !data.is_empty() {
+            if self.last.len() == block_bytes {
+                self.full.push(std::mem::take(&mut self.last));
+            }
+            let room = block_bytes - self.last.len();
+            let (part, rest) = data.split_at(room.min(data.len()));
+            self.last.reserve_exact(room);
+            self.last.extend_from_slice(part);
+            data = rest;
+        }
+    }
+
+    fn join(mut self) -> Bytes {
+        if self.full.is_empty() {
+            self.last.shrink_to_fit();
+            return self.last.into();
+        }
+        self.full.push(self.last);
+        self.full.concat().into()
+    }
+}
 
 fn too_large(limit: usize) -> Refusal {
     let detail = format!(
@@ -44,9 +82,12 @@ pub async fn read(
     limit: usize,
     reservation: &mut Reservation,
 ) -> Result<Bytes, Refusal> {
-    let mut chunk = Vec::with_capacity(body.size_hint().lower().min(MAX_PREALLOCATION) as usize);
-    let mut chunks = Vec::new();
-    let mut length = 0;
+    let declared = body
+        .size_hint()
+        .exact()
+        .and_then(|it| usize::try_from(it).ok());
+    let block_bytes = declared.unwrap_or(BLOCK_BYTES).clamp(1, BLOCK_BYTES);
+    let mut blocks = Blocks::default();
     let deadline = Instant::now() + READ_TIMEOUT;
     let evicted = reservation.evicted();
     let all = async {
@@ -68,18 +109,14 @@ pub async fn read(
             let Some(data) = frame.data_ref() else {
                 continue;
             };
-            length += data.len();
+            let length = blocks.length + data.len();
             if length > limit {
                 return Err(too_large(limit));
             }
-            reservation.grow(data.len()).await?;
-            if chunk.len() + data.len() > CHUNK_BYTES {
-                chunks.push(std::mem::replace(
-                    &mut chunk,
-                    Vec::with_capacity(CHUNK_BYTES),
-                ));
-            }
-            chunk.extend_from_slice(data);
+            let growth =
+                Blocks::memory(length, block_bytes) - Blocks::memory(blocks.length, block_bytes);
+            reservation.grow(growth).await?;
+            blocks.append(data, block_bytes);
         }
         Ok(())
     };
@@ -88,11 +125,7 @@ pub async fn read(
         .await
         .unwrap_or_else(|| Err(super::budget::exhausted()))?;
     reservation.finish_reading();
-    if !chunks.is_empty() {
-        chunks.push(chunk);
-        chunk = chunks.concat();
-    }
-    Ok(chunk.into())
+    Ok(blocks.join())
 }
 
 /// Reads and drops a body that was not needed. Closing a socket with unread bytes resets the connection, and a
@@ -101,13 +134,17 @@ pub fn discard(mut body: Incoming, head: &Parts, budget: &Budget, max_body: usiz
     if body.is_end_stream() {
         return;
     }
-    let Ok(reservation) = budget.reserve(max_body, &head.headers) else {
+    let Ok(mut reservation) = budget.reserve(max_body, &head.headers) else {
         return;
     };
     tokio::spawn(async move {
-        let all = async { while let Some(Ok(_)) = body.frame().await {} };
-        reservation
-            .evicted()
+        let evicted = reservation.evicted();
+        let all = async {
+            if reservation.grow(READ_BUFFER_BYTES).await.is_ok() {
+                while let Some(Ok(_)) = body.frame().await {}
+            }
+        };
+        evicted
             .run_until_cancelled(tokio::time::timeout(DISCARD_TIMEOUT, all))
             .await;
     });

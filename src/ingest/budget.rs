@@ -15,11 +15,11 @@ use tokio_util::sync::CancellationToken;
 use crate::source::{Code, Refusal};
 
 const MIN_BUDGET: usize = 96 << 20;
-/// The memory that a request uses in addition to its headers and body.
-const REQUEST_OVERHEAD: usize = 8 << 10;
-/// A request up to this size may evict any other. A larger one may evict only a request that is older than
+/// The memory that a request and its connection use in addition to its headers and body.
+const REQUEST_OVERHEAD: usize = 24 << 10;
+/// A request that takes up to this much, as one with a body of 256 KiB does, may evict any other. A larger one may evict only a request that is older than
 /// [`GRACE`]. Otherwise a burst of large, genuine requests would evict each other and none would finish.
-const SMALL_REQUEST: usize = 256 << 10;
+const SMALL_REQUEST: usize = 384 << 10;
 const GRACE: Duration = Duration::from_millis(500);
 const MAX_WAIT: Duration = Duration::from_secs(2);
 

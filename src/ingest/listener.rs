@@ -18,8 +18,8 @@ use super::rejection_writer::{KeepPolicy, RejectionWriter};
 use super::rejections::Refused;
 use super::response::{self, Reply};
 use super::{body, budget, diagnosis, request_head};
-use crate::http::Peer;
 use crate::http::server::Handler;
+use crate::http::{Peer, TrustedProxies};
 use crate::model::{KeptRejection, NewEvent, Rejection, RejectionId, TRACEPARENT};
 use crate::route::Router;
 use crate::signature::standard;
@@ -42,6 +42,7 @@ pub struct Settings {
     pub sources: Vec<Source>,
     pub router: Router,
     pub max_body: usize,
+    pub trusted_proxies: TrustedProxies,
     pub keep_rejected: KeepPolicy,
 }
 
@@ -370,7 +371,9 @@ impl Ingest {
         let refused = Refused {
             source,
             head: &request.head,
-            from: peer.address.ip(),
+            from: settings
+                .trusted_proxies
+                .client(peer.address.ip(), &request.head.headers),
             arrived_at: request.arrived_at,
             refusal: &refusal,
         };

@@ -8,7 +8,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::storage::padded;
-use crate::support::{Receiver, Setup, TEST_TIMEOUT, Webhook, now, until};
+use crate::support::http::Connection;
+use crate::support::{Receiver, Relay, Setup, TEST_TIMEOUT, Webhook, now, until};
 
 fn head(webhook: &Webhook, framing: &str) -> String {
     let headers = webhook
@@ -110,8 +111,8 @@ async fn a_stalled_body_gets_a_408_and_a_stalled_head_is_disconnected() {
     assert_eq!(answers[1..], ["", ""]);
 }
 
-#[tokio::test]
-async fn idle_connections_past_the_limit_are_evicted_for_a_real_sender() {
+/// Ingest may use half of the file descriptors.
+async fn start_with_100_connections() -> Relay {
     let setup = Setup::without_targets();
     setup.write();
     let mut limited = std::process::Command::new("sh");
@@ -122,10 +123,52 @@ async fn idle_connections_past_the_limit_are_evicted_for_a_real_sender() {
             env!("CARGO_BIN_EXE_hookhold"),
         ])
         .current_dir(setup.dir());
-    let relay = setup.start_as(&mut limited).await;
-    let mut authenticated = crate::support::http::Connection::open(relay.ingest)
-        .await
-        .unwrap();
+    setup.start_as(&mut limited).await
+}
+
+#[tokio::test]
+async fn idle_senders_at_the_limit_do_not_make_new_connections_evict_each_other() {
+    let relay = start_with_100_connections().await;
+    let mut idle = Vec::new();
+    for _ in 0..100 {
+        let mut connection = Connection::open(relay.ingest).await.unwrap();
+        connection
+            .send(Webhook::unique().request(now()))
+            .await
+            .unwrap();
+        idle.push(connection);
+    }
+    // All of them connect before any sends, as senders across a network do.
+    let arriving = join_all((0..40).map(|_| Connection::open(relay.ingest))).await;
+    until("all are accepted", async || {
+        relay.metric("hookhold_connections_evicted_total").await == Some(40.0)
+    })
+    .await;
+    for connection in arriving {
+        let response = connection
+            .unwrap()
+            .send(Webhook::unique().request(now()))
+            .await;
+        assert_eq!(response.unwrap().status, 200);
+    }
+    assert!(
+        idle[0]
+            .send(Webhook::unique().request(now()))
+            .await
+            .is_err()
+    );
+    assert!(
+        idle[99]
+            .send(Webhook::unique().request(now()))
+            .await
+            .is_ok()
+    );
+}
+
+#[tokio::test]
+async fn idle_connections_past_the_limit_are_evicted_for_a_real_sender() {
+    let relay = start_with_100_connections().await;
+    let mut authenticated = Connection::open(relay.ingest).await.unwrap();
     assert_eq!(
         authenticated
             .send(Webhook::unique().request(now()))
@@ -235,8 +278,15 @@ async fn a_flood_uses_bounded_memory_log_and_disk_and_does_not_block_acks() {
 
     relay.accept_many(50).await;
     relay.accept(&padded(4 << 20)).await;
+    let peak_kib = peak_kib(&relay);
+    assert!(peak_kib < 300 << 10, "{peak_kib} KiB");
+    drop(stalled);
+}
+
+#[cfg(target_os = "linux")]
+fn peak_kib(relay: &Relay) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{}/status", relay.pid())).unwrap();
-    let peak_kib: u64 = status
+    status
         .split("VmHWM:")
         .nth(1)
         .unwrap()
@@ -244,7 +294,28 @@ async fn a_flood_uses_bounded_memory_log_and_disk_and_does_not_block_acks() {
         .next()
         .unwrap()
         .parse()
-        .unwrap();
-    assert!(peak_kib < 300 << 10, "{peak_kib} KiB");
-    drop(stalled);
+        .unwrap()
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn thousands_of_stalled_bodies_take_less_than_twice_the_budget() {
+    use rustix::process::{Resource, getrlimit, setrlimit};
+    let mut descriptors = getrlimit(Resource::Nofile);
+    descriptors.current = descriptors.maximum;
+    setrlimit(Resource::Nofile, descriptors).unwrap();
+
+    let relay = Setup::without_targets().start().await;
+    relay.accept_many(1).await;
+    let before = peak_kib(&relay);
+    let request = head(&Webhook::unique(), "content-length: 1000000") + &" ".repeat(70_000);
+    let mut stalled = Vec::new();
+    for _ in 0..3000 {
+        let mut stream = TcpStream::connect(relay.ingest).await.unwrap();
+        let _ = stream.write_all(request.as_bytes()).await;
+        stalled.push(stream);
+    }
+    relay.accept_many(50).await;
+    let growth_mib = (peak_kib(&relay) - before) >> 10;
+    assert!(growth_mib < 192, "{growth_mib} MiB");
 }

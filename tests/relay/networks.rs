@@ -528,6 +528,54 @@ async fn an_answer_that_comes_before_the_whole_body_is_read_counts() {
     }
 }
 
+#[tokio::test]
+#[ignore = "needs nginx"]
+async fn a_rejection_shows_the_senders_address_only_behind_a_trusted_proxy() {
+    let setup = Setup::without_targets();
+    let relay = setup.start().await;
+    let location = format!(
+        "proxy_pass http://{}; proxy_bind 127.0.0.2; proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;",
+        relay.ingest
+    );
+    let proxy = nginx(
+        setup.dir(),
+        &format!("listen PORT; location / {{ {location} }}"),
+    )
+    .await;
+    let shown_for = async |address| {
+        let webhook = Webhook::unique().unsigned();
+        let mut forged = webhook.request(relay.now());
+        forged
+            .headers_mut()
+            .insert("x-forwarded-for", "203.0.113.7".parse().unwrap());
+        assert_eq!(
+            crate::support::http::send(address, forged).await.status,
+            401
+        );
+        eventually("the rejection is listed", async || {
+            let listed = relay.api_get("rejections").await;
+            let mut all = listed["data"].as_array()?.iter();
+            Some(all.find(|it| it["webhook_id"] == *webhook.id)?["from"].clone())
+        })
+        .await
+    };
+    assert_eq!(shown_for(proxy.address).await, "127.0.0.2");
+    relay
+        .reload(&setup.clone().with("ingest.trusted_proxies = ['127.0.0.2']"))
+        .await;
+    assert_eq!(shown_for(proxy.address).await, "127.0.0.1");
+    assert_eq!(shown_for(relay.ingest).await, "127.0.0.1");
+
+    let checked = setup
+        .with("ingest.trusted_proxies = ['localhost:80']")
+        .run(&["check"])
+        .await;
+    assert!(
+        checked.code == 2 && checked.stderr.contains("10.0.0.0/8"),
+        "{checked:?}"
+    );
+}
+
 /// Answers every connection with these bytes.
 async fn answering(answer: String) -> (SocketAddr, AbortOnDropHandle<()>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();

@@ -1,0 +1,104 @@
+//! Compares an HTTP target with each broker: how fast each drains a backlog, and how fast
+//! it delivers under the standard load.
+
+use std::io::{Error, Result};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use crate::bench::Bench;
+use crate::broker::{Broker, Kind};
+use crate::load::Load;
+use crate::process::Relay;
+
+const BACKLOG: usize = 100_000;
+
+/// Events delivered per second.
+#[derive(Clone, Copy)]
+struct Rates {
+    backlog: f64,
+    steady: f64,
+}
+
+/// Each broker is compared with the HTTP runs just before and just after it.
+pub async fn compare() -> Result<()> {
+    let mut before = to_http().await?;
+    for kind in [Kind::Redis, Kind::Nats, Kind::Amqp] {
+        let rates = to_broker(kind).await?;
+        let after = to_http().await?;
+        println!(
+            "  {kind:?} drains {:.2} times as fast as HTTP, and delivers the standard load {:.2} times as fast",
+            rates.backlog * 2.0 / (before.backlog + after.backlog),
+            rates.steady * 2.0 / (before.steady + after.steady),
+        );
+        before = after;
+    }
+    Ok(())
+}
+
+async fn to_http() -> Result<Rates> {
+    let bench = Bench::new(1)?.with_targets_up()?;
+    let (rates, _) = measure("HTTP", &bench, &bench.start("")?).await?;
+    bench.tracker.all_arrived(1).await?;
+    Ok(rates)
+}
+
+async fn to_broker(kind: Kind) -> Result<Rates> {
+    let broker = Broker::start(kind).await;
+    broker.create("events.model_output").await;
+    let bench = Bench::new(0)?;
+    let relay = bench.start(&broker.target("t0", "events.{{ hookhold.type }}"))?;
+    let (rates, events) = measure(&format!("{kind:?}"), &bench, &relay).await?;
+    match broker.count("events.model_output").await {
+        stored if stored == events => Ok(rates),
+        stored => Err(Error::other(format!(
+            "{stored} messages for {events} events"
+        ))),
+    }
+}
+
+/// Also returns how many events were sent.
+async fn measure(label: &str, bench: &Bench, relay: &Relay) -> Result<(Rates, usize)> {
+    relay.call_api("POST", "targets/t0/pause").await?;
+    let load = Load {
+        events: BACKLOG,
+        seconds: 600,
+        ..Load::default()
+    };
+    let backlog = bench.tracker.send(&[relay.address], load).await?.events();
+    let started = Instant::now();
+    let cpu_before = relay.cpu_time()?;
+    relay.call_api("POST", "targets/t0/resume").await?;
+    drained(relay).await?;
+    let drain = started.elapsed();
+    let cpu = (relay.cpu_time()? - cpu_before) / backlog as u32;
+
+    let run = bench
+        .tracker
+        .send(&[relay.address], Load::default())
+        .await?;
+    drained(relay).await?;
+    let rates = Rates {
+        backlog: backlog as f64 / drain.as_secs_f64(),
+        steady: run.events() as f64 / run.started.elapsed().as_secs_f64(),
+    };
+    println!(
+        "  {label}: backlog {:.0}/s with {cpu:.0?} of the relay's CPU each, standard load {:.0}/s; peak {:.0} MiB",
+        rates.backlog,
+        rates.steady,
+        relay.memory_mib("VmHWM")?
+    );
+    Ok((rates, backlog + run.events()))
+}
+
+async fn drained(relay: &Relay) -> Result<()> {
+    let deadline = Instant::now() + Duration::from_mins(5);
+    while Instant::now() < deadline {
+        let status: Value = serde_json::from_str(&relay.call_api("GET", "status").await?.1)?;
+        if status["targets"]["t0"]["pending"] == 0 {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    Err(Error::other("the backlog did not drain"))
+}
