@@ -44,7 +44,13 @@ async fn to_http() -> Result<Rates> {
 }
 
 async fn to_broker(kind: Kind) -> Result<Rates> {
-    let broker = Broker::start(kind).await;
+    // The tests make Redis sync each write. Here every broker keeps its default durability.
+    let defaults = if kind == Kind::Redis {
+        "appendonly no"
+    } else {
+        ""
+    };
+    let broker = Broker::start_with(kind, defaults).await;
     broker.create("events.model_output").await;
     let bench = Bench::new(0)?;
     let relay = bench.start(&broker.target("t0", "events.{{ hookhold.type }}"))?;

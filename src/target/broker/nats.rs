@@ -1,5 +1,6 @@
 //! The `nats` kind of target, which publishes each event to JetStream and waits for the stream's acknowledgement.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,11 +9,12 @@ use async_nats::{
     Client, ConnectErrorKind, ConnectOptions, Event, HeaderMap, HeaderName, HeaderValue,
     ServerError,
 };
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{Stream, StreamExt};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::broadcast;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::protocol::{Broker, Confirmation, Failure, Message};
@@ -138,6 +140,44 @@ impl Nats {
         headers
     }
 
+    async fn store_all(
+        &self,
+        connection: &Connection,
+        messages: &[Message],
+        results: &mut [Option<Confirmation>],
+    ) {
+        let mut reported = connection.errors.subscribe();
+        let mut replies = FuturesUnordered::new();
+        for (index, message) in messages.iter().enumerate() {
+            replies.push(async move { (index, self.store(&connection.client, message).await) });
+        }
+        if timeout(DIAGNOSE_AFTER, collect(&mut replies, results))
+            .await
+            .is_ok()
+        {
+            return;
+        }
+        let errors = Vec::from_iter((0..reported.len()).filter_map(|_| reported.try_recv().ok()));
+        let mut reasons = HashMap::new();
+        for (message, result) in messages.iter().zip(results.iter_mut()) {
+            if result.is_some() {
+                continue;
+            }
+            let subject = &*message.destination;
+            let reason = match reasons.remove(subject) {
+                Some(reason) => reason,
+                None => connection.diagnose(subject, &errors).await,
+            };
+            *result = reason.clone().map(Err);
+            reasons.insert(subject, reason);
+            // A slow server must not be asked about every subject while its replies wait to be read.
+            if result.is_none() {
+                break;
+            }
+        }
+        collect(&mut replies, results).await;
+    }
+
     async fn store(&self, client: &Client, message: &Message) -> Confirmation {
         let subject = &message.destination;
         let reply = client.request_with_headers(
@@ -192,32 +232,35 @@ fn no_stream(subject: &str) -> Failure {
 }
 
 impl Connection {
-    /// Returns why a message to this subject will get no reply. It never returns if it finds no reason.
-    async fn diagnose(&self, subject: &str) -> Failure {
-        let mut errors = self.errors.subscribe();
-        tokio::time::sleep(DIAGNOSE_AFTER).await;
+    /// Why a message to this subject will get no reply, if a reason can be found.
+    async fn diagnose(&self, subject: &str, errors: &[String]) -> Option<Failure> {
         let quoted = format!("\"{}\"", subject.to_ascii_lowercase());
-        while !errors.is_empty() {
-            if let Ok(error) = errors.try_recv()
-                && (error.contains(&quoted) || error.contains("for subscription"))
-            {
-                return Failure::rejected(format!(
-                    "NATS reports a {error}. Let the user publish to the subject, and subscribe to _INBOX.>"
-                ));
-            }
+        if let Some(error) = errors
+            .iter()
+            .find(|it| it.contains(&quoted) || it.contains("for subscription"))
+        {
+            return Some(Failure::rejected(format!(
+                "NATS reports a {error}. Let the user publish to the subject, and subscribe to _INBOX.>"
+            )));
         }
         let question = json!({ "subject": subject }).to_string();
-        if let Ok(reply) = self
-            .client
-            .request("$JS.API.STREAM.NAMES", question.into())
-            .await
-            && let Ok(names) = serde_json::from_slice::<serde_json::Value>(&reply.payload)
-            && names["total"] == 0
-            && names["error"].is_null()
-        {
-            return no_stream(subject);
-        }
-        std::future::pending().await
+        let reply = self.client.request("$JS.API.STREAM.NAMES", question.into());
+        let reply = timeout(DIAGNOSE_AFTER, reply).await.ok()?.ok()?;
+        let names: serde_json::Value = serde_json::from_slice(&reply.payload).ok()?;
+        (names["total"] == 0 && names["error"].is_null()).then(|| no_stream(subject))
+    }
+}
+
+/// Records replies, each with its message's index, until every message has a result.
+async fn collect(
+    replies: &mut (impl Stream<Item = (usize, Confirmation)> + Unpin),
+    results: &mut [Option<Confirmation>],
+) {
+    // If tokio made one message yield before it was queued, the next would overtake it.
+    while results.iter().any(Option::is_none)
+        && let Some((index, confirmation)) = tokio::task::unconstrained(replies.next()).await
+    {
+        results[index] = Some(confirmation);
     }
 }
 
@@ -287,19 +330,7 @@ impl Broker for Nats {
         messages: &[Message],
         results: &mut [Option<Confirmation>],
     ) {
-        let all = messages
-            .iter()
-            .zip(results.iter_mut())
-            .map(|(message, result)| async move {
-                *result = Some(tokio::select! {
-                    // The diagnosis must be listening for errors before the message is sent.
-                    biased;
-                    failure = connection.diagnose(&message.destination) => Err(failure),
-                    confirmation = self.store(&connection.client, message) => confirmation,
-                });
-            });
-        // If tokio made one message yield before it was queued, the next would overtake it.
-        let all = tokio::task::unconstrained(FuturesUnordered::from_iter(all).count());
+        let all = self.store_all(connection, messages, results);
         if connection.closed.run_until_cancelled(all).await.is_none() {
             for result in results {
                 result.get_or_insert_with(|| Err(Failure::connection_closed("NATS disconnected")));
