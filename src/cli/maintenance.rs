@@ -24,6 +24,7 @@ pub async fn recover(
         .post::<Recovered>(
             "recover",
             &Recover {
+                until: None,
                 source,
                 since,
                 dry_run,

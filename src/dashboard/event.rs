@@ -11,6 +11,7 @@ use super::event_actions;
 use super::format;
 use super::page::{Layout, OpsState, agent_link, render};
 use super::prose;
+use crate::model;
 use crate::ops::views::{Attempt, Delivery, Event};
 use crate::ops::waits::Wait;
 use crate::payload;
@@ -23,9 +24,33 @@ struct EventPage {
     layout: Layout,
     event: Event,
     deliveries: Vec<DeliveryCard>,
+    /// `None` if the event has been erased.
+    content: Option<Content>,
+}
+
+struct Content {
     headers: Vec<(String, String)>,
     body: FormattedBody,
     curl: Curl,
+}
+
+impl Content {
+    fn new(id: &str, stored: &model::Event) -> Self {
+        let headers = stored
+            .visible_headers()
+            .map(|header| (format::line(header.name), format::line(header.value)));
+        let query = stored
+            .visible_query()
+            .map(|(name, value)| (format::line(&format!("?{name}")), format::line(&value)));
+        let encoded = stored.encoded_body();
+        let body = payload::decompress(encoded.bytes, encoded.content_encoding)
+            .unwrap_or(encoded.bytes.into());
+        Self {
+            curl: Curl::new(id, stored),
+            headers: headers.chain(query).collect(),
+            body: FormattedBody::new(&body, MAX_BODY_SHOWN),
+        }
+    }
 }
 
 struct DeliveryCard {
@@ -85,6 +110,7 @@ pub async fn show(State(ops): OpsState, layout: Layout, Path(id): Path<String>) 
             );
             buttons.push(resume.field("back", format!("/events/{}#delivery-{name}", event.id)));
         }
+        buttons.retain(|_| event.erased_at.is_none());
         DeliveryCard {
             wait: wait.map(|it| it.reason(&delivery.target, layout.now)),
             buttons,
@@ -97,22 +123,17 @@ pub async fn show(State(ops): OpsState, layout: Layout, Path(id): Path<String>) 
         .map(card)
         .collect();
 
-    let stored = ops.stored_event(&event.id).await?.event;
-    let headers = stored
-        .visible_headers()
-        .map(|header| (format::line(header.name), format::line(header.value)));
-    let query = stored
-        .visible_query()
-        .map(|(name, value)| (format::line(&format!("?{name}")), format::line(&value)));
-    let encoded = stored.encoded_body();
-    let body = payload::decompress(encoded.bytes, encoded.content_encoding)
-        .unwrap_or(encoded.bytes.into());
+    let content = match event.erased_at {
+        Some(_) => None,
+        None => Some(Content::new(
+            &event.id,
+            &ops.stored_event(&event.id).await?.event,
+        )),
+    };
     Ok(render(&EventPage {
-        curl: Curl::new(&event.id, &stored),
-        headers: headers.chain(query).collect(),
-        body: FormattedBody::new(&body, MAX_BODY_SHOWN),
-        deliveries,
-        event,
         layout,
+        event,
+        deliveries,
+        content,
     }))
 }

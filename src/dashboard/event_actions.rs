@@ -121,6 +121,7 @@ impl Fields {
 
     fn report_no_change(&self, applied: &Matched, event: &Event) -> Notice {
         let cause = match self.delivery(event) {
+            _ if event.erased_at.is_some() => "the event has been erased".into(),
             _ if applied.filtered_out > 0 => {
                 "the target's filters exclude this event, or fail on it".into()
             }

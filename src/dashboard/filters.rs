@@ -21,8 +21,20 @@ impl<S: Sync> FromRequestParts<S> for Filters {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> std::result::Result<Self, PageError> {
         let pairs = url::form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
-        let pairs = pairs.map(|(name, value)| (name.into_owned(), value.trim().to_owned()));
-        let filters = Self(pairs.filter(|(_, value)| !value.is_empty()).collect());
+        let pairs = pairs.map(|(name, value)| {
+            // In a search of bodies, a space at either end is part of the text.
+            let value = if name == "contains" {
+                &value
+            } else {
+                value.trim()
+            };
+            (name.into_owned(), value.to_owned())
+        });
+        let filters = Self(
+            pairs
+                .filter(|(_, value)| !value.trim().is_empty())
+                .collect(),
+        );
         filters.parse::<EventQuery>()?;
         Ok(filters)
     }

@@ -90,14 +90,16 @@ pub fn outcome(attempt: &Attempt) -> String {
 /// The CSS class for a state. Senders choose some states, so the state itself is never used as a class.
 pub fn state_class(state: &str) -> &'static str {
     match state {
-        "healthy" | "delivered" | "completed" | "succeeded" => "good",
+        "ok" | "delivered" | "completed" | "succeeded" => "good",
         "pending"
         | "paused"
+        | "slow"
+        | "warning"
         | "ready"
         | "waiting"
         | "awaiting_permission"
         | "awaiting_authorization" => "warn",
-        "holding" | "dead" | "lost" | "failed" | "denied" => "bad",
+        "down" | "failing" | "critical" | "dead" | "lost" | "failed" | "denied" => "bad",
         _ => "plain",
     }
 }

@@ -14,8 +14,8 @@ use super::page::{Layout, OpsState, local_path, new_nonce, render};
 use super::params::Params;
 
 /// The last segment of each form's path, which names its action.
-const ACTIONS: [&str; 8] = [
-    "pause", "resume", "replay", "cancel", "restore", "dismiss", "recover", "erase",
+const ACTIONS: [&str; 9] = [
+    "reload", "pause", "resume", "replay", "cancel", "restore", "dismiss", "recover", "erase",
 ];
 
 #[derive(Template)]

@@ -6,11 +6,13 @@
 
 mod agent;
 mod agents;
+mod audit;
 mod body;
 mod button;
 mod charts;
 mod confirm;
 mod curl;
+mod erase;
 mod error;
 mod event;
 mod event_actions;
@@ -26,6 +28,7 @@ mod login;
 mod missing;
 mod notice;
 mod overview;
+mod overview_actions;
 mod page;
 mod pager;
 mod params;
@@ -54,21 +57,28 @@ pub fn routes(history: Arc<History>, ingest_url: String) -> Vec<Route> {
         Route::get("/", Read, |ops, layout| {
             overview::show(ops, layout, history, ingest_url)
         }),
-        Route::post("/targets/{name}/pause", Operate, overview::pause),
-        Route::post("/targets/{name}/resume", Operate, overview::resume),
-        Route::post("/ingest/resume", Admin, overview::resume_ingest),
+        Route::post("/targets/{name}/pause", Operate, overview_actions::pause),
+        Route::post("/targets/{name}/resume", Operate, overview_actions::resume),
+        Route::post("/ingest/resume", Admin, overview_actions::resume_ingest),
+        Route::post("/config/reload", Admin, overview_actions::reload),
+        Route::post("/alerts/test", Operate, overview_actions::test_alerts),
         Route::get("/events", Read, events::list),
         Route::get("/find", Read, find::find),
         Route::get("/events/{id}", Read, event::show),
         Route::post("/events/{id}/{action}", Operate, event_actions::apply),
+        Route::get("/events/{id}/erase", Admin, erase::confirm),
+        Route::post("/events/{id}/erase", Admin, erase::apply),
         Route::get("/dead", Read, events::list_dead),
         Route::get("/dead/{action}", Operate, confirm::show),
         Route::post("/dead/{action}", Operate, confirm::apply),
         Route::get("/rejections", Read, rejections::list),
+        Route::get("/rejections/recover", Operate, rejections::confirm),
+        Route::post("/rejections/recover", Operate, rejections::recover),
         Route::get("/gaps", Read, gaps::list),
         Route::post("/gaps/dismiss", Operate, gaps::dismiss),
         Route::get("/agents", Read, agents::list),
         Route::get("/agent", Read, agent::show),
+        Route::get("/audit", Read, audit::list),
         Route::get("/session", Read, login::check_session),
         Route::get("/login", PUBLIC, login::show),
         Route::post("/login", PUBLIC, login::log_in),

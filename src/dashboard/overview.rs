@@ -1,21 +1,17 @@
-//! The home page: current problems, recent traffic, and the state of each target, each source and the store.
+//! The home page: current problems, recent traffic, and the state of the targets, sources, store and alerts.
 
 use std::sync::Arc;
 
 use askama::Template;
-use axum::Extension;
-use axum::extract::{Path, State};
+use axum::extract::State;
 
 use super::button::Button;
 use super::charts::{self, Chart};
 use super::error::PageResult;
-use super::form::Form;
 use super::format;
 use super::history::{History, Sample};
-use super::notice::Notice;
 use super::page::{Layout, OpsState, link, render};
-use crate::ops::access::Caller;
-use crate::ops::views::{Diagnostic, LaneState, Status, TargetStatus};
+use crate::ops::views::{Diagnostic, LaneState, Severity, Status, TargetStatus};
 
 #[derive(Template)]
 #[template(path = "overview.html")]
@@ -58,6 +54,27 @@ impl OverviewPage {
         Button::new("Accept events again", "", "/ingest/resume".into()).primary_if(true)
     }
 
+    fn reload() -> Button {
+        Button::new("Reload the config", "", "/config/reload".into())
+    }
+
+    fn test_alerts() -> Button {
+        Button::new("Send a test alert", "", "/alerts/test".into())
+    }
+
+    /// Whether the target's last error differs from the errors of the deliveries that its card shows.
+    fn is_new_error(target: &TargetStatus, error: &str) -> bool {
+        let mut shown = target.retrying.iter().chain(&target.newest_dead);
+        shown.all(|it| it.error != error)
+    }
+
+    fn is_critical(&self) -> bool {
+        self.status
+            .diagnostics
+            .iter()
+            .any(|it| it.severity == Severity::Critical)
+    }
+
     /// The page that shows the details of a condition, if there is one.
     fn details_link(diagnostic: &Diagnostic) -> Option<String> {
         let target = diagnostic.target.as_deref().unwrap_or_default();
@@ -67,62 +84,12 @@ impl OverviewPage {
             "events_missing" => "/gaps".into(),
             "order_blocked" => format!("/events/{}", diagnostic.event.as_ref()?),
             "dead_events" => link("/dead", [("target", target)]),
-            "target_failing" | "target_slow" | "target_down" | "target_removed" => {
+            "target_paused" | "omnara_failing" | "target_failing" | "target_slow"
+            | "target_down" | "target_removed" => {
                 link("/events", [("state", "pending"), ("target", target)])
             }
             "events_unrouted" => link("/events", [("state", "unrouted"), ("source", source)]),
             _ => return None,
         })
     }
-}
-
-pub async fn pause(
-    ops: OpsState,
-    caller: Extension<Caller>,
-    Path(target): Path<String>,
-    form: Form,
-) -> PageResult {
-    let notice = Notice::done(format!(
-        "Paused {target}. Its events are kept until you resume it."
-    ));
-    set_paused(ops, caller, target, form, true, notice).await
-}
-
-pub async fn resume(
-    ops: OpsState,
-    caller: Extension<Caller>,
-    Path(target): Path<String>,
-    form: Form,
-) -> PageResult {
-    let notice = Notice::done(format!("Resumed {target}."));
-    set_paused(ops, caller, target, form, false, notice).await
-}
-
-async fn set_paused(
-    State(ops): OpsState,
-    caller: Extension<Caller>,
-    target: String,
-    Form(submit, _): Form,
-    paused: bool,
-    notice: Notice,
-) -> PageResult {
-    let back = format!("/#target-{target}");
-    let run = async move {
-        ops.set_paused(&caller, &target, paused)
-            .await
-            .map(|_| notice)
-    };
-    submit.apply(&back, run).await
-}
-
-pub async fn resume_ingest(
-    State(ops): OpsState,
-    caller: Extension<Caller>,
-    Form(submit, _): Form,
-) -> PageResult {
-    let run = async move {
-        ops.resume_ingest(&caller).await;
-        Ok(Notice::done("This relay is no longer being drained."))
-    };
-    submit.apply("/", run).await
 }

@@ -103,6 +103,7 @@ impl Layout {
             section("/rejections", "Rejections"),
             section("/agents", "Agents"),
             section("/gaps", "Gaps"),
+            section("/audit", "Audit log"),
         ]
     }
 

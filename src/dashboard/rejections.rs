@@ -1,21 +1,60 @@
-//! The page that lists the requests that this replica refused recently.
+//! The page that lists refused requests, and recovers those that today's settings accept.
 
 use askama::Template;
+use axum::Extension;
 use axum::extract::State;
+use serde::Deserialize;
 
+use super::button::Button;
 use super::error::PageResult;
+use super::form::Form;
 use super::format;
-use super::page::{Layout, OpsState, render};
+use super::notice::Notice;
+use super::page::{Layout, OpsState, link, render};
 use super::pager::{Pager, Position};
 use super::params::Params;
-use crate::ops::views::Rejection;
+use crate::ops::access::Caller;
+use crate::ops::requests::Recover;
+use crate::ops::views::{Recovered, Rejection, Status};
+use crate::time::Timestamp;
 
 #[derive(Template)]
 #[template(path = "rejections.html")]
 struct RejectionsPage {
     layout: Layout,
+    sources: Vec<SourceSummary>,
     rejections: Vec<Rejection>,
     pager: Pager,
+}
+
+/// A source that has refused requests lately, or that has some kept.
+struct SourceSummary {
+    name: String,
+    kept: i64,
+    /// How many it has refused lately, and why.
+    recent: Option<String>,
+    /// The page that recovers its requests, if it has any and is still in the config.
+    recover: Option<String>,
+}
+
+fn summaries(status: &Status) -> Vec<SourceSummary> {
+    let summaries = status.sources.iter().map(|(name, source)| {
+        let mut refusals = status
+            .diagnostics
+            .iter()
+            .filter(|it| it.code == "requests_refused");
+        let recent = refusals.find(|it| it.source.as_ref() == Some(name));
+        let can_recover = source.kept_rejections > 0 && source.kind.is_some();
+        SourceSummary {
+            name: name.clone(),
+            kept: source.kept_rejections,
+            recent: recent.map(|it| format::sentence(&format::line(&it.summary))),
+            recover: can_recover.then(|| link("/rejections/recover", [("source", name)])),
+        }
+    });
+    summaries
+        .filter(|it| it.kept > 0 || it.recent.is_some())
+        .collect()
 }
 
 pub async fn list(
@@ -24,9 +63,96 @@ pub async fn list(
     Params(position): Params<Position>,
 ) -> PageResult {
     let page = ops.rejections(&position.query()).await?;
+    // Requests are also refused because the store is away, and the page must still list those.
+    let sources = ops.status().await.map(|status| summaries(&status));
     Ok(render(&RejectionsPage {
         layout,
+        sources: sources.unwrap_or_default(),
         rejections: page.data,
         pager: position.pager("/rejections", page.next_cursor),
     }))
+}
+
+#[derive(Template)]
+#[template(path = "recover.html")]
+struct RecoverPage {
+    layout: Layout,
+    source: Option<String>,
+    preview: Recovered,
+}
+
+impl RecoverPage {
+    fn confirm(&self) -> Button {
+        let label = match self.preview.recovered {
+            0 => "Clear the duplicates".into(),
+            count => format!("Recover {}", format::counted(count, "event")),
+        };
+        let button = Button::new(&label, "", "/rejections/recover".into()).primary_if(true);
+        let button = button.field("until", self.layout.now.as_millis());
+        self.source
+            .iter()
+            .fold(button, |button, source| button.field("source", source))
+    }
+
+    fn reload(&self) -> Button {
+        Button::new("Reload the config", "", "/config/reload".into())
+            .field("back", &self.layout.url)
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Fields {
+    source: Option<String>,
+    /// When the confirmation was shown.
+    until: Option<i64>,
+}
+
+pub async fn confirm(
+    State(ops): OpsState,
+    layout: Layout,
+    caller: Extension<Caller>,
+    Params(Fields { source, .. }): Params<Fields>,
+) -> PageResult {
+    let dry_run = Recover {
+        source: source.clone(),
+        until: Some(layout.now),
+        dry_run: true,
+        ..Recover::default()
+    };
+    let preview = ops.recover(&caller, &dry_run).await?;
+    Ok(render(&RecoverPage {
+        layout,
+        source,
+        preview,
+    }))
+}
+
+pub async fn recover(
+    State(ops): OpsState,
+    caller: Extension<Caller>,
+    Form(submit, fields): Form<Fields>,
+) -> PageResult {
+    let request = Recover {
+        source: fields.source,
+        until: fields.until.map(Timestamp::from_millis),
+        ..Recover::default()
+    };
+    let run = async move {
+        let it = ops.recover(&caller, &request).await?;
+        let mut text = format!("Recovered {}.", format::counted(it.recovered, "event"));
+        if it.duplicates > 0 {
+            text += &format!(" Dropped {}.", format::counted(it.duplicates, "duplicate"));
+        }
+        if it.still_refused > 0 {
+            text += &format!(
+                " Kept {} that did not pass.",
+                format::counted(it.still_refused, "request")
+            );
+        }
+        Ok(Notice {
+            is_warning: it.still_refused > 0,
+            ..Notice::done(text)
+        })
+    };
+    submit.apply("/rejections", run).await
 }

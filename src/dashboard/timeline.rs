@@ -29,11 +29,13 @@ impl Timeline<'_> {
     pub async fn messages(&self) -> Result<Vec<Message>> {
         let events = Vec::from_iter(&self.page.events);
         let messages = self.parse_bodies(&events, Message::parse).await?;
-        let gone = || Message::note("This event's content is no longer in the store.");
-        Ok(messages
-            .into_iter()
-            .map(|it| it.unwrap_or_else(gone))
-            .collect())
+        let or_note = |(message, event): (Option<Message>, &EventRecord)| {
+            message.unwrap_or_else(|| match event.erased_at {
+                Some(_) => Message::note("This event's content has been erased."),
+                None => Message::note("This event's content is no longer in the store."),
+            })
+        };
+        Ok(messages.into_iter().zip(events).map(or_note).collect())
     }
 
     /// The calls that `messages` mention, and those that had updates at about the same time.
@@ -162,10 +164,18 @@ impl Timeline<'_> {
             );
             events = rest;
             let ids = Vec::from_iter(batch.iter().map(|it| it.id));
-            let mut requests = self.ops.store.requests(ids.clone(), usize::MAX).await?;
+            let readable = batch
+                .iter()
+                .filter(|it| it.erased_at.is_none())
+                .map(|it| it.id);
+            let mut requests = self
+                .ops
+                .store
+                .requests(readable.collect(), usize::MAX)
+                .await?;
             let parse_one = move |id| {
                 let request = requests.remove(&id)?;
-                let body = request.body.filter(|body| !body.is_empty())?;
+                let body = request.body?;
                 let event = Event {
                     headers: request.headers,
                     body,

@@ -16,6 +16,7 @@ use crate::time::Timestamp;
 pub struct RecoverRequest {
     pub source: Option<String>,
     pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
     pub dry_run: bool,
 }
 
@@ -47,6 +48,7 @@ impl Ingest {
             };
             from = RejectionId(last.rejection.id.0 + 1);
             kept.retain(|it| Some(it.rejection.at) >= request.since);
+            kept.retain(|it| request.until.is_none_or(|until| it.rejection.at <= until));
             recovery.still_refused += kept.len();
             let settings = self.settings();
             let now = self.clock.timestamp();

@@ -55,6 +55,7 @@ impl Ops {
         let recovery = RecoverRequest {
             source: self.known_filter(filter).await?.source,
             since: since.transpose().map_err(Error::invalid)?,
+            until: request.until,
             dry_run: request.dry_run,
         };
         let ingest = self.ingest.clone();

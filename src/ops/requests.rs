@@ -240,6 +240,9 @@ pub struct Recover {
     pub source: Option<String>,
     /// Leaves out the requests that arrived before this time. It has the format of the filter `since`.
     pub since: Option<String>,
+    /// Set by a confirmation in the dashboard, to leave out the requests that arrived after it was shown.
+    #[serde(skip)]
+    pub until: Option<Timestamp>,
     /// Counts what would be recovered, without changing anything.
     #[serde(default)]
     pub dry_run: bool,

@@ -122,12 +122,17 @@ async fn a_page_has_no_control_that_the_role_may_not_use() {
     let unrouted = Webhook::new(tool_call_update("tcl_1", "ready"));
     let unrouted = relay.accept(&unrouted).await;
     relay.wait_for("/targets/app/dead", 1).await;
+    relay.post(&Webhook::unique().secret("d3Jvbmc=")).await;
+    relay.wait_for("/sources/omnara/kept_rejections", 1).await;
     relay.cli(&["drain", "--stop-ingest"]).await.ok();
 
     for (path, control) in [
         ("/".into(), "/pause"),
         ("/".into(), "/ingest/resume"),
+        ("/".into(), "/config/reload"),
         ("/dead".into(), "/dead/replay"),
+        ("/rejections".into(), "/rejections/recover"),
+        (format!("/events/{dead}"), "/erase"),
         (format!("/events/{dead}"), "/cancel"),
         (format!("/events/{unrouted}"), "/replay"),
     ] {

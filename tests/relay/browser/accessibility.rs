@@ -60,7 +60,10 @@ async fn every_page_is_accessible_when_empty_and_when_full(store: Store) {
     let long = "a-long-word".repeat(5);
     let answer = long.clone();
     app.reply(move |_| Reply::from(422).body(&answer));
-    let config = format!("admin.token = '{TOKEN}'\ntargets.{long}.kind = 'pull'");
+    let config = format!(
+        "admin.token = '{TOKEN}'\ntargets.{long}.kind = 'pull'\nalerts.oncall.url = '{}'",
+        app.url()
+    );
     let setup = Setup::to(&app)
         .with(GIVES_UP)
         .with(ALL_TIMELINE_TYPES)
@@ -95,7 +98,8 @@ async fn every_page_is_accessible_when_empty_and_when_full(store: Store) {
         .await;
     relay.wait_for("/targets/app/dead", 5).await;
     clock.advance(Duration::from_secs(11 * 60));
-    relay.post(&Webhook::unique().unsigned()).await;
+    relay.post(&Webhook::unique().secret("d3Jvbmc=")).await;
+    relay.wait_for("/sources/omnara/kept_rejections", 1).await;
     relay
         .api_post(&format!("targets/{long}/pause"), json!({}))
         .await;
@@ -103,6 +107,8 @@ async fn every_page_is_accessible_when_empty_and_when_full(store: Store) {
     let event = format!("/events/{id}");
     let others = [
         "/dead/replay",
+        "/rejections/recover",
+        &format!("{event}/erase"),
         "/agent?id=agt_1",
         "/events?limit=1&cursor=3",
         "/events?since=never",

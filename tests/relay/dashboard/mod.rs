@@ -4,4 +4,5 @@ mod actions;
 mod agent;
 mod event;
 mod lists;
+mod on_call;
 mod pages;

@@ -84,6 +84,7 @@ async fn empty_pages_say_what_to_do_next_and_load_nothing_from_outside() {
         "check the sender's URL",
         "Subscribe to",
         "once an Omnara source",
+        "the name of the token",
     ];
     for (path, advice) in SECTIONS.into_iter().zip(advice) {
         let response = visit(&relay, path, "").await;
@@ -173,7 +174,7 @@ async fn a_senders_text_is_escaped_and_no_secret_is_shown() {
     for path in SECTIONS.map(String::from).into_iter().chain(others) {
         let html = page(&relay, &path).await;
         assert!(
-            path == "/" || unescaped(&html).contains(hostile),
+            ["/", "/audit"].contains(&&*path) || unescaped(&html).contains(hostile),
             "{path} does not show it"
         );
         for forbidden in ["<x-evil", "\"'", "\u{202e}", "hunter2", SECRET] {

@@ -10,7 +10,15 @@ pub const TOKEN: &str = "a-token-for-the-dashboard-tests";
 pub const ALL_TIMELINE_TYPES: &str =
     "sources.omnara.events = ['agent_input', 'model_output', 'tool_result', 'context_checkpoint']";
 pub const GIVES_UP: &str = "targets.app.retry.give_up_on = [422]";
-pub const SECTIONS: [&str; 6] = ["/", "/events", "/dead", "/rejections", "/gaps", "/agents"];
+pub const SECTIONS: [&str; 7] = [
+    "/",
+    "/events",
+    "/dead",
+    "/rejections",
+    "/gaps",
+    "/agents",
+    "/audit",
+];
 
 pub async fn visit(relay: &Relay, path: &str, cookie: &str) -> HttpResponse {
     let request = Request::get(path)

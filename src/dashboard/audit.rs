@@ -1,0 +1,42 @@
+//! The page that lists who did what.
+
+use askama::Template;
+use axum::extract::State;
+use serde_json::Value;
+
+use super::error::PageResult;
+use super::format;
+use super::page::{Layout, OpsState, render};
+use super::pager::{Pager, Position};
+use super::params::Params;
+use crate::ops::views::AuditEntry;
+
+#[derive(Template)]
+#[template(path = "audit.html")]
+struct AuditPage {
+    layout: Layout,
+    entries: Vec<AuditEntry>,
+    pager: Pager,
+}
+
+/// A value of a filter, without the quotes and brackets of JSON.
+fn plain(value: &Value) -> String {
+    match value {
+        Value::String(text) => format::line(text),
+        Value::Array(items) => Vec::from_iter(items.iter().map(plain)).join(", "),
+        other => other.to_string(),
+    }
+}
+
+pub async fn list(
+    State(ops): OpsState,
+    layout: Layout,
+    Params(position): Params<Position>,
+) -> PageResult {
+    let page = ops.audit(&position.query()).await?;
+    Ok(render(&AuditPage {
+        layout,
+        entries: page.data,
+        pager: position.pager("/audit", page.next_cursor),
+    }))
+}
