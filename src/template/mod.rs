@@ -8,6 +8,7 @@ mod lint;
 mod name;
 mod numbers;
 mod parse;
+mod precheck;
 mod printing;
 mod program;
 

@@ -8,6 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::fields::{Fields, UNREADABLE_BODY};
 use super::lint::{self, MetadataUse};
+use super::precheck::Precheck;
 use super::printing;
 
 /// One unit of fuel allows one instruction or 64 bytes of memory. A run gets this much, plus enough to print the
@@ -136,22 +137,28 @@ fn expression(
 
 /// A target's `when`.
 #[derive(Clone, Debug)]
-pub struct Filter(Arc<Program>);
+pub struct Filter {
+    program: Arc<Program>,
+    pub precheck: Precheck,
+}
 
 impl Filter {
     pub fn new(source: &str) -> Result<Self, String> {
         expression(source, UndefinedBehavior::Lenient, |source| {
             format!("{{% if ({source}) %}}1{{% endif %}}")
         })
-        .map(Self)
+        .map(|program| Self {
+            program,
+            precheck: Precheck::new(source),
+        })
     }
 
     pub fn passes(&self, fields: &Fields) -> Result<bool, String> {
-        self.0.run(fields).map(|output| !output.is_empty())
+        self.program.run(fields).map(|output| !output.is_empty())
     }
 
     pub fn metadata_use(&self) -> &MetadataUse {
-        &self.0.metadata_use
+        &self.program.metadata_use
     }
 }
 

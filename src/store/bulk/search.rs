@@ -36,19 +36,19 @@ pub async fn search(
             direction,
         );
         found.sizes.clear();
-        found.events = with_texts(backend, filter, found.events).await?;
+        found.events = passing_quick_test(backend, filter, found.events).await?;
         found.events = with_fields(backend, filter, found.events).await?;
         found.truncate(limit, direction);
     }
     Ok(found)
 }
 
-async fn with_texts(
+async fn passing_quick_test(
     backend: &Backend,
     filter: &Arc<Filter>,
     ids: Vec<EventId>,
 ) -> Result<Vec<EventId>> {
-    if ids.is_empty() || !filter.content.tests_texts() {
+    if ids.is_empty() || !filter.content.has_quick_test() {
         return Ok(ids);
     }
     let read =
@@ -56,7 +56,7 @@ async fn with_texts(
     let mut contents = read.await?;
     let filter = filter.clone();
     let test = move || {
-        contents.retain(|_, (headers, body)| filter.content.has_texts(encoded_body(headers, body)));
+        contents.retain(|_, (headers, body)| filter.content.may_match(encoded_body(headers, body)));
         ids.into_iter()
             .filter(|id| contents.contains_key(id))
             .collect()

@@ -30,17 +30,25 @@ impl ContentFilter {
         self.texts.is_empty() && self.expression.is_none()
     }
 
-    /// Whether [`Self::has_texts`] can rule an event out. It is much cheaper than [`Self::has_fields`].
-    pub fn tests_texts(&self) -> bool {
+    /// Whether [`Self::may_match`] can rule an event out. It is much cheaper than [`Self::has_fields`].
+    pub fn has_quick_test(&self) -> bool {
         !self.texts.is_empty()
+            || self
+                .expression
+                .as_ref()
+                .is_some_and(|it| !it.precheck.is_empty())
     }
 
     pub fn tests_fields(&self) -> bool {
         self.expression.is_some() || self.tool_call.is_some()
     }
 
-    pub fn has_texts(&self, body: Body) -> bool {
+    pub fn may_match(&self, body: Body) -> bool {
         self.texts.iter().all(|text| text.is_in(body))
+            && self
+                .expression
+                .as_ref()
+                .is_none_or(|it| !it.precheck.rules_out(body))
     }
 
     /// An event on which the expression fails does not match, since most events lack the fields of any one type.

@@ -1,0 +1,183 @@
+//! Rules out most of the events that a filter does not pass, without running it.
+//!
+//! Running a filter parses the whole body, which is too slow for a search of a million. Most filters are, or
+//! require, a comparison of one field with a constant, and that field can be read by itself. Whenever the answer is
+//! not certain, the event is left for the filter to decide.
+
+use std::cmp::Ordering;
+
+use minijinja::Value;
+use minijinja::machinery::ast::{BinOpKind, Expr};
+use minijinja::machinery::parse_expr;
+
+use super::fields::VARIABLE;
+use crate::json;
+use crate::payload::Body;
+
+/// The comparisons that must all be true for a filter to pass.
+#[derive(Clone, Debug, Default)]
+pub struct Precheck(Vec<Comparison>);
+
+#[derive(Clone, Debug)]
+struct Comparison {
+    path: Vec<String>,
+    /// The ways in which the field may compare with the constant.
+    allowed: &'static [Ordering],
+    constant: Value,
+}
+
+impl Precheck {
+    pub fn new(source: &str) -> Self {
+        let mut precheck = Self::default();
+        if let Ok(expression) = parse_expr(source) {
+            precheck.require(&expression);
+        }
+        precheck
+    }
+
+    fn require(&mut self, expression: &Expr) {
+        let Expr::BinOp(operation) = expression else {
+            return;
+        };
+        let allowed: &[Ordering] = match operation.op {
+            BinOpKind::ScAnd => {
+                return [&operation.left, &operation.right]
+                    .into_iter()
+                    .for_each(|it| self.require(it));
+            }
+            BinOpKind::Eq => &[Ordering::Equal],
+            BinOpKind::Gt => &[Ordering::Greater],
+            BinOpKind::Gte => &[Ordering::Greater, Ordering::Equal],
+            BinOpKind::Lt => &[Ordering::Less],
+            BinOpKind::Lte => &[Ordering::Less, Ordering::Equal],
+            _ => return,
+        };
+        if let (Some(path), Expr::Const(constant)) = (field_path(&operation.left), &operation.right)
+            && (constant.value.is_number() || constant.value.as_str().is_some())
+        {
+            self.0.push(Comparison {
+                path,
+                allowed,
+                constant: constant.value.clone(),
+            });
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// If this is true, the filter is false for the event, or fails on it.
+    pub fn rules_out(&self, body: Body) -> bool {
+        let document = (!self.is_empty()).then(|| body.decode().ok()).flatten();
+        let document = document.filter(|it| it.outer_form.is_none());
+        document.is_some_and(|document| {
+            self.0
+                .iter()
+                .any(|it| it.is_false(&document.text) == Some(true))
+        })
+    }
+}
+
+fn field_path(expression: &Expr) -> Option<Vec<String>> {
+    match expression {
+        Expr::Var(variable) if variable.id != VARIABLE => Some(vec![variable.id.into()]),
+        Expr::GetAttr(access) => {
+            Some([field_path(&access.expr)?, vec![access.name.into()]].concat())
+        }
+        _ => None,
+    }
+}
+
+impl Comparison {
+    /// Returns `None` if only the filter can tell.
+    fn is_false(&self, mut json: &str) -> Option<bool> {
+        for name in &self.path {
+            match json::fields(json, [name])? {
+                [Some(field)] => json = field.get(),
+                // A bare name that the body lacks may be one of the language's functions.
+                [None] if self.path.len() == 1 && self.allowed != [Ordering::Equal] => return None,
+                // A field that is absent sorts before every value.
+                [None] => return (!self.allowed.contains(&Ordering::Less)).then_some(true),
+            }
+        }
+        let field = if self.constant.is_number() {
+            Value::from(json.parse::<i64>().ok()?)
+        } else {
+            Value::from(serde_json::from_str::<String>(json).ok()?)
+        };
+        Some(!self.allowed.contains(&field.cmp(&self.constant)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Event;
+    use crate::template::{Fields, Filter};
+
+    #[test]
+    fn it_rules_out_only_events_that_the_filter_does_not_pass() {
+        let values = [
+            "1",
+            "7",
+            "7.0",
+            "0.7e1",
+            "-7",
+            "8",
+            "99999999999999999999",
+            "true",
+            "null",
+            "[7]",
+            r#"{"b":7}"#,
+            r#""7""#,
+            r#""x""#,
+            r#""\u0078""#,
+            r#""y""#,
+            r#""\ud800""#,
+        ];
+        let mut bodies =
+            Vec::from_iter(values.map(|value| format!(r#"{{"data":{{"a":0,"a":{value}}}}}"#)));
+        bodies.extend(
+            [
+                "{}",
+                r#"{"data":{}}"#,
+                r#"{"data":7}"#,
+                "[7]",
+                "data[a]=x",
+                "data[a]=x&payload={}",
+                "?",
+            ]
+            .map(String::from),
+        );
+        let mut ruled_out = 0;
+        for operator in ["==", "!=", "<", "<=", ">", ">="] {
+            for constant in ["1", "7", "7.0", "7.5", "'x'", "'7'", "true", "none"] {
+                for source in [
+                    "data.a ?",
+                    "data.a.b ?",
+                    "data and data.a ?",
+                    "data.a ? or true",
+                    "not data.a ?",
+                    "range ?",
+                ] {
+                    let source = source.replace('?', &format!("{operator} {constant}"));
+                    let filter = Filter::new(&source).unwrap();
+                    for body in &bodies {
+                        let event = Event {
+                            body: body.clone().into(),
+                            ..Event::default()
+                        };
+                        if Precheck::new(&source).rules_out(event.encoded_body()) {
+                            ruled_out += 1;
+                            let passes =
+                                filter.passes(&Fields::new(&event, None, Default::default()));
+                            assert_ne!(passes, Ok(true), "{source} on {body}");
+                        }
+                    }
+                }
+            }
+        }
+        assert!(ruled_out > 300, "{ruled_out}");
+    }
+}
