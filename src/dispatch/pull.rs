@@ -20,7 +20,7 @@ use crate::store::{
     Limit, Store,
 };
 use crate::target::PulledRequest;
-use crate::telemetry;
+use crate::telemetry::{self, AttemptSpan};
 use crate::time::{Clock, Uptime};
 
 /// While workers wait, a replica looks for due deliveries this often, however many they are.
@@ -29,6 +29,8 @@ const EXPIRE_EVERY: Duration = Duration::from_secs(1);
 const EXPIRE_AT_ONCE: usize = 500;
 /// The last delivery of a batch may exceed this.
 const BATCH_BYTES: usize = 8 << 20;
+/// A batch that was read ahead is used only for this long, so that its signatures and its choice stay current.
+pub const READ_AHEAD_LASTS: Duration = Duration::from_millis(250);
 
 pub struct Pulled {
     pub receipt: Receipt,
@@ -38,18 +40,34 @@ pub struct Pulled {
 
 /// The result of one fetch of the deliveries that are due.
 enum Round {
-    Leased(Vec<Pulled>),
-    /// They were reordered, could not be sent, or were leased through another replica first.
+    Prepared(Batch),
+    /// They had to be reordered first.
     TryAgain,
     NothingDue,
+}
+
+/// Deliveries whose requests are built, and that have yet to be leased.
+struct Batch {
+    deliveries: Vec<Delivery>,
+    /// One for each delivery.
+    requests: Vec<(PulledRequest, Option<AttemptSpan>)>,
+    unsendable: Vec<Completion>,
+    max: usize,
+    read_at: Uptime,
+}
+
+#[derive(Default)]
+struct QueueState {
+    /// Until this time, a worker that is waiting need not look again.
+    empty_until: Uptime,
+    read_ahead: Option<Batch>,
 }
 
 /// One replica's access to a pull target, under one version of its settings.
 pub struct PullQueue {
     settings: Arc<LaneSettings>,
-    /// This replica's workers take turns, so that they do not all choose the same deliveries. The value is
-    /// the time until which a worker that is waiting need not look again.
-    empty_until: Mutex<Uptime>,
+    /// This replica's workers take turns, so that they do not all choose the same deliveries.
+    state: Mutex<QueueState>,
     telemetry: OnceLock<parking_lot::Mutex<LaneTelemetry>>,
 }
 
@@ -66,7 +84,7 @@ impl PullQueue {
     pub fn new(settings: Arc<LaneSettings>) -> Self {
         Self {
             settings,
-            empty_until: Mutex::default(),
+            state: Mutex::default(),
             telemetry: OnceLock::new(),
         }
     }
@@ -83,9 +101,8 @@ impl PullQueue {
         max: usize,
         lease: Duration,
     ) -> store::Result<Vec<Pulled>> {
-        let mut empty_until = self.empty_until.lock().await;
-        self.pull_locked(&mut empty_until, store, clock, max, lease)
-            .await
+        let mut state = self.state.lock().await;
+        self.pull_locked(&mut state, store, clock, max, lease).await
     }
 
     /// Pulls for a worker that is waiting, unless another worker has just found nothing.
@@ -96,42 +113,70 @@ impl PullQueue {
         max: usize,
         lease: Duration,
     ) -> store::Result<Vec<Pulled>> {
-        let mut empty_until = self.empty_until.lock().await;
-        if clock.uptime() < *empty_until {
+        let mut state = self.state.lock().await;
+        if clock.uptime() < state.empty_until {
             return Ok(Vec::new());
         }
-        self.pull_locked(&mut empty_until, store, clock, max, lease)
-            .await
+        self.pull_locked(&mut state, store, clock, max, lease).await
     }
 
     async fn pull_locked(
         &self,
-        empty_until: &mut Uptime,
+        state: &mut QueueState,
         store: &Store,
         clock: &Clock,
         max: usize,
         lease: Duration,
     ) -> store::Result<Vec<Pulled>> {
+        let is_usable =
+            |it: &Batch| it.max == max && clock.uptime() < it.read_at + READ_AHEAD_LASTS;
+        let mut read_ahead = state.read_ahead.take().filter(is_usable);
         loop {
-            self.expire_leases(store, clock).await?;
-            match self.lease_due(store, clock, max, lease).await? {
-                Round::Leased(pulled) => return Ok(pulled),
+            let round = match read_ahead.take() {
+                Some(batch) => Round::Prepared(batch),
+                None => self.prepare(store, clock, max).await?,
+            };
+            match round {
+                Round::Prepared(batch) => {
+                    // All of them may have been canceled, or leased through another replica first.
+                    let pulled = self.lease(store, clock, batch, lease).await?;
+                    if !pulled.is_empty() {
+                        return Ok(pulled);
+                    }
+                }
                 Round::TryAgain => {}
                 Round::NothingDue => {
-                    *empty_until = clock.uptime() + POLL_INTERVAL / 2;
+                    state.empty_until = clock.uptime() + POLL_INTERVAL / 2;
                     return Ok(Vec::new());
                 }
             }
         }
     }
 
-    async fn lease_due(
-        &self,
-        store: &Store,
-        clock: &Clock,
-        max: usize,
-        duration: Duration,
-    ) -> store::Result<Round> {
+    /// Prepares the next batch while a worker handles the last. Nothing is leased until a worker pulls again, and
+    /// the store then skips whatever has changed. An ordered target's next deliveries are not due before the ack,
+    /// and a trace must show only attempts that were made, so neither is read ahead.
+    pub async fn read_ahead(&self, store: &Store, clock: &Clock, max: usize) {
+        if self.settings.route.ordering.is_some() || telemetry::tracer().is_some() {
+            return;
+        }
+        let mut state = self.state.lock().await;
+        if state.read_ahead.is_none()
+            && let Ok(Round::Prepared(batch)) = self.prepare(store, clock, max).await
+        {
+            state.read_ahead = Some(batch);
+        }
+    }
+
+    /// Frees a batch that no worker has come for.
+    pub async fn drop_stale_batch(&self, clock: &Clock) {
+        let read_ahead = &mut self.state.lock().await.read_ahead;
+        read_ahead.take_if(|it| clock.uptime() >= it.read_at + READ_AHEAD_LASTS);
+    }
+
+    async fn prepare(&self, store: &Store, clock: &Clock, max: usize) -> store::Result<Round> {
+        self.expire_leases(store, clock).await?;
+        let read_at = clock.uptime();
         let route = &self.settings.route;
         let limit = Limit {
             count: max,
@@ -156,24 +201,24 @@ impl PullQueue {
         }
 
         let now = clock.timestamp();
-        let mut request = LeaseRequest {
-            target: self.target(),
+        let mut batch = Batch {
             deliveries: Vec::new(),
+            requests: Vec::new(),
             unsendable: fetched.unreadable,
-            duration,
+            max,
+            read_at,
         };
-        let mut prepared = Vec::new();
         for mut delivery in fetched.deliveries {
             let span =
                 telemetry::tracer().map(|it| it.start_attempt(&route.target, &mut delivery, now));
             match self.settings.target.prepare_pull(&delivery, now).await {
-                Ok(ready) => {
-                    prepared.push((delivery.stored.clone(), ready, span));
-                    request.deliveries.push(delivery);
+                Ok(request) => {
+                    batch.requests.push((request, span));
+                    batch.deliveries.push(delivery);
                 }
                 Err((cause, error)) => {
                     let attempt = Attempt::failed(now, &error);
-                    request.unsendable.push(Completion::new(
+                    batch.unsendable.push(Completion::new(
                         &delivery,
                         attempt,
                         Transition::Dead(cause),
@@ -182,26 +227,40 @@ impl PullQueue {
                 }
             }
         }
-        let unsendable = request.unsendable.clone();
+        Ok(Round::Prepared(batch))
+    }
+
+    async fn lease(
+        &self,
+        store: &Store,
+        clock: &Clock,
+        batch: Batch,
+        duration: Duration,
+    ) -> store::Result<Vec<Pulled>> {
+        let events = Vec::from_iter(batch.deliveries.iter().map(|it| it.stored.clone()));
+        let request = LeaseRequest {
+            target: self.target(),
+            deliveries: batch.deliveries,
+            unsendable: batch.unsendable.clone(),
+            duration,
+        };
         let mut receipts = store.lease_to_worker(request).await?.into_iter().peekable();
-        self.record(&unsendable, clock);
-        let pulled = prepared.into_iter().filter_map(|(stored, request, span)| {
-            let receipt = receipts.next_if(|receipt| receipt.event == stored.id)?;
-            if let Some(span) = span {
-                span.leased();
-            }
-            Some(Pulled {
-                receipt,
-                event_id: stored.public_id.clone(),
-                request,
-            })
-        });
-        let pulled = Vec::from_iter(pulled);
-        Ok(if pulled.is_empty() {
-            Round::TryAgain
-        } else {
-            Round::Leased(pulled)
-        })
+        self.record(&batch.unsendable, clock);
+        let pulled = events
+            .iter()
+            .zip(batch.requests)
+            .filter_map(|(stored, (request, span))| {
+                let receipt = receipts.next_if(|receipt| receipt.event == stored.id)?;
+                if let Some(span) = span {
+                    span.leased();
+                }
+                Some(Pulled {
+                    receipt,
+                    event_id: stored.public_id.clone(),
+                    request,
+                })
+            });
+        Ok(pulled.collect())
     }
 
     /// A request that began before a reload can store a delivery under the old order rule, after the lane has

@@ -10,7 +10,7 @@ use super::error::{Error, Result};
 use super::handle::Ops;
 use super::requests::{Ack, Extend, Nack, Pull};
 use super::views::{Applied, PulledBatch, PulledDelivery};
-use crate::dispatch::{POLL_INTERVAL, PullQueue, Pulled};
+use crate::dispatch::{POLL_INTERVAL, PullQueue, Pulled, READ_AHEAD_LASTS};
 use crate::model::{LeaseAction, Receipt};
 use crate::text;
 
@@ -91,9 +91,26 @@ impl Ops {
                 .pull_again(store, clock, max, lease)
                 .await?;
         }
+        if pulled.len() == max
+            && let Ok(queue) = self.pull_queue(target)
+        {
+            self.read_ahead(queue, max);
+            // This lets the read start on its own thread before this one encodes the response.
+            tokio::task::yield_now().await;
+        }
         Ok(PulledBatch {
             data: pulled.into_iter().map(view).collect(),
         })
+    }
+
+    fn read_ahead(&self, queue: Arc<PullQueue>, max: usize) {
+        let store = self.store.clone();
+        let clock = self.clock.clone();
+        tokio::spawn(async move {
+            queue.read_ahead(&store, &clock, max).await;
+            clock.sleep(READ_AHEAD_LASTS).await;
+            queue.drop_stale_batch(&clock).await;
+        });
     }
 
     /// `by` is the name of the caller's token.

@@ -121,15 +121,13 @@ pub struct LockedDelivery {
 pub trait DeliveryDriver {
     /// A shortcut for first successes, which are most of what a lane writes. Where a delivery is still as it was
     /// created, it does what `DeliveryRow::complete` would, without reading the row. It returns whether it did
-    /// so for each. A backend that handles a batch in one statement has no use for it.
-    fn record_first_successes(
-        &mut self,
-        _target: &str,
-        successes: &[&Completion],
-        _now: Timestamp,
-    ) -> Result<Vec<bool>> {
-        Ok(vec![false; successes.len()])
-    }
+    /// so for each.
+    fn record_first_successes<'a>(
+        &'a mut self,
+        target: &'a str,
+        successes: &'a [Completion],
+        now: Timestamp,
+    ) -> Reply<'a, Vec<bool>>;
 
     /// Locks the events and all their deliveries.
     fn lock_events(&mut self, events: &[EventId]) -> Result<()>;

@@ -201,6 +201,11 @@ impl World {
                 self.on_leased(event, pulled.receipt, asked_at);
                 leases.push((event, pulled.receipt));
             }
+            if self.draw(Rng::bool) {
+                self.replicas[replica]
+                    .read_ahead(&self.store, &self.clock, max)
+                    .await;
+            }
             futures_util::pending!();
             for (event, receipt) in leases {
                 let mut choice = 0;

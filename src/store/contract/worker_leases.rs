@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use super::support::{APP, BY_AGENT, DEAD, Fixture, HOUR, event, named, names, replay, step};
-use crate::model::{Delivery, LeaseAction, Receipt, Transition};
+use crate::model::{Attempt, Delivery, LeaseAction, Receipt, Transition};
 use crate::store::{Action, LeaseRequest, LeaseUpdate};
 
 super::on_both_backends!(
     a_delivery_is_leased_once_until_its_lease_has_expired,
     an_ack_counts_after_a_cancel_but_not_after_a_replay,
     a_leased_head_is_not_overtaken,
+    a_batch_that_was_read_earlier_is_not_leased_after_a_cancel_or_a_pause,
+    the_shortcuts_write_the_rows_that_the_rules_would,
 );
 
 async fn lease(store: &Fixture, deliveries: Vec<Delivery>) -> Vec<Receipt> {
@@ -119,4 +121,45 @@ async fn a_leased_head_is_not_overtaken(mut store: Fixture) {
     };
     apply(&store, &receipts, nack, store.retry_in(Duration::ZERO)).await;
     assert_eq!(store.drain().await, ["a1", "a2", "a3"]);
+}
+
+async fn a_batch_that_was_read_earlier_is_not_leased_after_a_cancel_or_a_pause(store: Fixture) {
+    let stored = store.add([event("a"), event("b")]).await;
+    let due = store.due().await;
+    store.set_paused(APP.into(), true).await.unwrap();
+    assert_eq!(lease(&store, due.clone()).await, []);
+    store.set_paused(APP.into(), false).await.unwrap();
+    store.act(Action::Cancel, named(&["a"])).await;
+    let receipts = lease(&store, due).await;
+    assert_eq!(
+        Vec::from_iter(receipts.iter().map(|it| it.event)),
+        [stored[1].id]
+    );
+}
+
+async fn the_shortcuts_write_the_rows_that_the_rules_would(store: Fixture) {
+    store.add([event("a")]).await;
+    let due = store.due().await;
+    let mut expected = store.row("a").await;
+    let receipt = expected.take_lease(&due[0], HOUR, store.clock.timestamp());
+    let receipts = lease(&store, due.clone()).await;
+    assert_eq!(
+        (receipts.first().copied(), &store.row("a").await),
+        (receipt, &expected)
+    );
+
+    let mut completion = store.completion(&due[0], Transition::Delivered);
+    completion.attempt = Attempt {
+        at: store.clock.timestamp(),
+        duration: Duration::from_secs(3),
+        answer: Some("acknowledged by worker".into()),
+        ..Attempt::default()
+    };
+    store.clock.advance(completion.attempt.duration);
+    expected.complete(&completion, store.clock.timestamp());
+    assert_eq!(ack(&store, &receipts).await, 1);
+    assert_eq!(
+        (store.row("a").await, store.counts().await),
+        (expected, [0, 1, 0, 0])
+    );
 }

@@ -10,12 +10,13 @@ use futures_util::FutureExt;
 
 use super::session::Session;
 use super::statement::{Statement, read_all};
-use crate::model::EventId;
+use crate::model::{Completion, EventId, State};
 use crate::store::driver::{DeliveryDriver, LockedDelivery, TransactionDriver};
 use crate::store::error::Result;
 use crate::store::rows::{self, DELIVERY_COLUMNS};
 use crate::store::rules::delivery::{AttemptRow, DeliveryId, DeliveryRow};
 use crate::store::sql::{Reply, id_list, params};
+use crate::time::Timestamp;
 
 /// One array for each of [`DELIVERY_COLUMNS`].
 const ARRAYS: &str = "unnest($1::bigint[], $2::text[], $3::text[], $4::bigint[], $5::bigint[], $6::bigint[],
@@ -26,6 +27,23 @@ const ARRAYS: &str = "unnest($1::bigint[], $2::text[], $3::text[], $4::bigint[],
 
 static INSERT: LazyLock<String> =
     LazyLock::new(|| format!("INSERT INTO deliveries ({DELIVERY_COLUMNS}) SELECT * FROM {ARRAYS}"));
+
+/// For rows as `DeliveryRow::new` makes them. The server's time to plan and start a statement grows with its arrays.
+const INSERT_NEW: &str = "
+    INSERT INTO deliveries (event, target, size, urgent, due_at, order_rule, order_key, sequence, state, generation)
+    SELECT *, 'pending', 0 FROM unnest($1::bigint[], $2::text[], $3::bigint[], $4::bigint[], $5::bigint[],
+                                       $6::bigint[], $7::bigint[], $8::bigint[])";
+
+/// The time of receipt is compared because a failover can give an event's id to another event.
+const FIRST_SUCCESSES: &str = "
+    UPDATE deliveries SET state = 'delivered', attempts = 1, due_at = NULL, scheduled_at = NULL, finished_at = $8,
+        first_at = new.at, first_duration_ms = new.duration, first_status = new.status, first_answer = new.answer
+    FROM unnest($1::bigint[], $2::bigint[], $3::bigint[], $4::bigint[], $5::bigint[], $6::text[])
+        new(id, received_at, at, duration, status, answer)
+    WHERE event = new.id AND event = ANY($1::bigint[]) AND target = $7 AND due_at + 0 <= 0 AND attempts = 0
+      AND generation = 0 AND order_key IS NULL AND stage = 0 AND gave_up IS NULL AND leased_at IS NULL
+      AND new.received_at = (SELECT received_at FROM events WHERE events.id = new.id)
+    RETURNING event";
 
 /// Every row exists, so this only updates. A conflict is always found through the primary key, whereas for a join
 /// the planner scans the table until it has tens of thousands of rows.
@@ -56,6 +74,38 @@ static LOCK: LazyLock<String> = LazyLock::new(|| {
 });
 
 impl DeliveryDriver for Session {
+    fn record_first_successes<'a>(
+        &'a mut self,
+        target: &'a str,
+        successes: &'a [Completion],
+        now: Timestamp,
+    ) -> Reply<'a, Vec<bool>> {
+        async move {
+            let mut sorted = Vec::from_iter(successes);
+            sorted.sort_by_key(|it| it.event);
+            let rows = sorted.into_iter().map(|it| {
+                let attempt = &it.attempt;
+                params![
+                    it.event,
+                    it.received_at,
+                    attempt.at,
+                    attempt.duration,
+                    attempt.status,
+                    attempt.answer.as_ref()
+                ]
+            });
+            let statement = Statement::for_rows(FIRST_SUCCESSES, rows)?
+                .map(|it| it.bind(&params![target, now]));
+            let [updated] = self.read([statement.transpose()?]).await?;
+            let mut updated = BTreeSet::<EventId>::from_iter(read_all(&updated, |row| row.take())?);
+            Ok(successes
+                .iter()
+                .map(|it| updated.remove(&it.event))
+                .collect())
+        }
+        .boxed()
+    }
+
     fn lock_events(&mut self, events: &[EventId]) -> Result<()> {
         let statements = [
             "SELECT FROM events WHERE id = ANY($1::bigint[]) ORDER BY id FOR UPDATE",
@@ -94,7 +144,31 @@ impl DeliveryDriver for Session {
     }
 
     fn insert_deliveries(&mut self, rows: &[DeliveryRow]) -> Result<()> {
-        self.queue_rows(&INSERT, rows.iter().map(rows::delivery_values))
+        let is_new = |row: &&DeliveryRow| {
+            row.state == State::Pending
+                && row.replayed_at.is_none()
+                && row.generation == 0
+                && row.attempts == 0
+        };
+        let new = rows.iter().filter(is_new).map(|row| {
+            params![
+                row.id.event,
+                &row.id.target,
+                row.size,
+                row.urgent,
+                row.due_at,
+                row.order_rule,
+                row.order_key,
+                row.sequence
+            ]
+        });
+        self.queue_rows(INSERT_NEW, new)?;
+        self.queue_rows(
+            &INSERT,
+            rows.iter()
+                .filter(|row| !is_new(row))
+                .map(rows::delivery_values),
+        )
     }
 
     fn update_deliveries(&mut self, rows: &[DeliveryRow]) -> Result<()> {

@@ -23,11 +23,11 @@ static INSERT_DELIVERY: LazyLock<String> = LazyLock::new(|| {
     )
 });
 
-impl DeliveryDriver for SqliteDriver {
-    fn record_first_successes(
+impl SqliteDriver {
+    fn update_first_successes(
         &mut self,
         target: &str,
-        successes: &[&Completion],
+        successes: &[Completion],
         now: Timestamp,
     ) -> Result<Vec<bool>> {
         let mut statement = self.connection.inner.prepare_cached(
@@ -36,12 +36,12 @@ impl DeliveryDriver for SqliteDriver {
              WHERE event = ? AND target = ? AND size = ? AND state = 'pending' AND attempts = 0 AND generation = 0
                AND order_key IS NULL AND stage = 0 AND gave_up IS NULL AND leased_at IS NULL",
         )?;
-        let record = |&&Completion {
+        let record = |&Completion {
                           event,
                           size,
                           ref attempt,
                           ..
-                      }: &&Completion| {
+                      }: &Completion| {
             let values = params![
                 now,
                 attempt.at,
@@ -56,6 +56,17 @@ impl DeliveryDriver for SqliteDriver {
             Ok(statement.raw_execute()? == 1)
         };
         successes.iter().map(record).collect()
+    }
+}
+
+impl DeliveryDriver for SqliteDriver {
+    fn record_first_successes<'a>(
+        &'a mut self,
+        target: &'a str,
+        successes: &'a [Completion],
+        now: Timestamp,
+    ) -> Reply<'a, Vec<bool>> {
+        ready(self.update_first_successes(target, successes, now))
     }
 
     fn lock_events(&mut self, _: &[EventId]) -> Result<()> {

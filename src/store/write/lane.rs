@@ -36,7 +36,7 @@ pub async fn apply_completions(
     batch: &CompletionBatch,
 ) -> Result<()> {
     txn.db.check_lease(&lane.lease)?;
-    let completions = record_first_successes(txn, &lane.target, &batch.completions)?;
+    let completions = record_first_successes(txn, &lane.target, &batch.completions).await?;
     let id_of = |it: &Completion| DeliveryId {
         event: it.event,
         target: lane.target.clone(),
@@ -92,17 +92,22 @@ pub async fn apply_completions(
         .map_or(Ok(()), |state| save_state(txn, &lane.target, state))
 }
 
-/// Returns the completions that are left for the general rules.
-fn record_first_successes<'a>(
-    txn: &mut Txn,
+/// Returns the completions that are left for the general rules. The shortcut locks rows by itself, so it is not
+/// mixed with those rules, which would break the order of locks.
+async fn record_first_successes<'a>(
+    txn: &mut Txn<'_>,
     target: &Arc<str>,
     completions: &'a [Completion],
 ) -> Result<Vec<&'a Completion>> {
-    let (successes, others): (Vec<_>, Vec<_>) =
-        completions.iter().partition(|it| it.is_first_success());
-    let recorded = txn.db.record_first_successes(target, &successes, txn.now)?;
+    if !completions.iter().all(Completion::is_first_success) {
+        return Ok(completions.iter().collect());
+    }
+    let recorded = txn
+        .db
+        .record_first_successes(target, completions, txn.now)
+        .await?;
     let mut left = Vec::new();
-    for (completion, was_recorded) in successes.into_iter().zip(recorded) {
+    for (completion, was_recorded) in completions.iter().zip(recorded) {
         match completion.size.filter(|_| was_recorded) {
             Some(size) => {
                 txn.counters
@@ -113,7 +118,6 @@ fn record_first_successes<'a>(
             None => left.push(completion),
         }
     }
-    left.extend(others);
     Ok(left)
 }
 

@@ -9,6 +9,7 @@ pub mod audit;
 pub mod backfill;
 pub mod context;
 pub mod erase;
+pub mod first_leases;
 pub mod gaps;
 pub mod import;
 pub mod insert;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::backfill::set_metadata;
+use super::first_leases;
 use super::transaction::{Change, Hold, Txn};
 use crate::model::{
     Attempt, Backoff, Completion, Delivery, EventId, LeaseAction, OrderKey, Receipt, Transition,
@@ -104,8 +105,33 @@ async fn save(
     }
 }
 
-/// Returns a receipt for each delivery that was still free.
+/// Returns a receipt for each delivery that was still free. There is none if the target has been paused since.
 pub async fn lease(txn: &mut Txn<'_>, request: &LeaseRequest) -> Result<Vec<Receipt>> {
+    if lanes::one(txn.sql(), &request.target).await?.control.paused {
+        return Ok(Vec::new());
+    }
+    let is_untried =
+        |it: &Delivery| it.attempts == 0 && it.generation == 0 && it.order_key.is_none();
+    // The shortcut locks rows by itself, so mixing it with the rules would break the order of locks.
+    if request.unsendable.is_empty() && request.deliveries.iter().all(is_untried) {
+        let taken_at = txn.now;
+        let events = Vec::from_iter(request.deliveries.iter().map(|it| it.stored.id));
+        let leased =
+            first_leases::lease(txn, &request.target, &events, taken_at + request.duration).await?;
+        if !leased.is_empty() {
+            let leased = BTreeSet::from_iter(leased);
+            let receipt = |event| Receipt {
+                event,
+                attempt: 1,
+                taken_at,
+            };
+            return Ok(events
+                .into_iter()
+                .filter(|it| leased.contains(it))
+                .map(receipt)
+                .collect());
+        }
+    }
     let wanted = request
         .deliveries
         .iter()
@@ -133,6 +159,16 @@ pub async fn lease(txn: &mut Txn<'_>, request: &LeaseRequest) -> Result<Vec<Rece
 
 pub async fn update(txn: &mut Txn<'_>, update: &LeaseUpdate) -> Result<UpdatedLeases> {
     let now = txn.now;
+    let mut updated = UpdatedLeases::default();
+    if let LeaseAction::Ack { by } = &update.action {
+        let answer = acknowledged_by(by);
+        updated.completions =
+            first_leases::ack(txn, &update.target, update.receipts.iter(), &answer).await?;
+        updated.applied = updated.completions.len();
+        if updated.applied == update.receipts.len() {
+            return Ok(updated);
+        }
+    }
     let events = update.receipts.iter().map(|receipt| receipt.event);
     let details = worker_leases::details(txn.sql(), &update.target, events).await?;
     let received_at = BTreeMap::from_iter(details.iter().map(|it| (it.event, it.received_at)));
@@ -149,7 +185,6 @@ pub async fn update(txn: &mut Txn<'_>, update: &LeaseUpdate) -> Result<UpdatedLe
     let keys = details.iter().map(|it| (it.event, it.order_key));
     let mut rows = lock(txn, &update.target, keys).await?;
 
-    let mut updated = UpdatedLeases::default();
     let mut attempts = Vec::new();
     for receipt in &update.receipts {
         let row = rows.get_mut(&receipt.event).map(|change| &mut change.after);
@@ -173,6 +208,10 @@ pub async fn update(txn: &mut Txn<'_>, update: &LeaseUpdate) -> Result<UpdatedLe
     Ok(updated)
 }
 
+fn acknowledged_by(token: &str) -> String {
+    format!("acknowledged by {token}")
+}
+
 fn end_of_lease(
     row: &DeliveryRow,
     receipt: &Receipt,
@@ -187,7 +226,7 @@ fn end_of_lease(
         ..Attempt::default()
     };
     match &update.action {
-        LeaseAction::Ack { by } => attempt.answer = Some(format!("acknowledged by {by}")),
+        LeaseAction::Ack { by } => attempt.answer = Some(acknowledged_by(by)),
         LeaseAction::Nack { error, .. } => attempt.error = Some(error.clone()),
         _ => attempt.error = Some("the lease expired before the worker answered".into()),
     }
