@@ -113,7 +113,7 @@ CREATE TABLE submissions (
     shown      INTEGER NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
 
--- The number of attempts that have failed since the last success, resume or replay.
+-- The number of attempts that have failed since the last success.
 ALTER TABLE lanes ADD COLUMN failure_run INTEGER NOT NULL DEFAULT 0;
 
 -- Set when the event's content is erased. Its row in `bodies` then holds nothing of the request.

@@ -5,21 +5,23 @@ use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 
 use crate::ops::error::Error;
-use crate::ops::views::{ErrorBody, ErrorDetail};
+use crate::ops::views::{Diagnostic, ErrorBody, ErrorDetail};
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        (
-            self.status,
-            Json(ErrorBody {
-                error: ErrorDetail {
-                    code: self.code.into(),
-                    message: self.message,
-                },
-            }),
-        )
-            .into_response()
+        with_diagnostics(self, Vec::new())
     }
+}
+
+pub fn with_diagnostics(error: Error, diagnostics: Vec<Diagnostic>) -> Response {
+    let body = ErrorBody {
+        error: ErrorDetail {
+            code: error.code.into(),
+            message: error.message,
+        },
+        diagnostics,
+    };
+    (error.status, Json(body)).into_response()
 }
 
 pub fn wrong_method() -> Error {

@@ -61,11 +61,15 @@ pub fn routes() -> Vec<Route> {
 
 /// Returns the state of each target, each source and the store.
 #[utoipa::path(get, path = "/api/v1/status", responses((status = 200, body = Status), (status = "default", body = ErrorBody)))]
-async fn status(ops: OpsState, caller: Extension<Caller>) -> Result<Json<Status>> {
-    Ok(Json(Status {
-        caller: caller.view(),
-        ..ops.status().await?
-    }))
+async fn status(ops: OpsState, caller: Extension<Caller>) -> Response {
+    let caller = caller.view();
+    match ops.status().await {
+        Ok(status) => Json(Status { caller, ..status }).into_response(),
+        Err(error) => {
+            let diagnostics = ops.diagnostics_without_store(&error.message);
+            super::error::with_diagnostics(error, diagnostics)
+        }
+    }
 }
 
 /// Lists stored events, newest first.
@@ -218,7 +222,7 @@ async fn drain(
 
 /// Accepts events again after a drain with `stop_ingest`.
 #[utoipa::path(post, path = "/api/v1/ingest/resume", responses((status = 200, body = Status), (status = "default", body = ErrorBody)))]
-async fn resume_ingest(ops: OpsState, caller: Extension<Caller>) -> Result<Json<Status>> {
+async fn resume_ingest(ops: OpsState, caller: Extension<Caller>) -> Response {
     ops.resume_ingest(&caller).await;
     status(ops, caller).await
 }

@@ -1,5 +1,6 @@
 //! The `pause`, `resume`, `drain` and `backfill` commands.
 
+use std::collections::HashSet;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
@@ -52,6 +53,7 @@ pub async fn drain(
     let api = remote.client()?;
     let started = Instant::now();
     let bar = progress_bar("Draining", 0, COUNT_TEMPLATE);
+    let mut paused = HashSet::new();
     loop {
         let remaining = timeout.map_or(Duration::MAX, |timeout| {
             timeout.saturating_sub(started.elapsed())
@@ -66,6 +68,13 @@ pub async fn drain(
         if std::mem::take(&mut stop_ingest) {
             let note = "This relay refuses new events with 503 until it restarts, or you run `hookhold resume --ingest`.";
             bar.suspend(|| writeln!(std::io::stderr(), "{note}"))?;
+        }
+        for name in reply.value.paused.iter().map(|name| sanitize(name)) {
+            let note =
+                format!("{name} is paused, so it does not drain until `hookhold resume {name}`.");
+            if paused.insert(name) {
+                bar.suspend(|| writeln!(std::io::stderr(), "{note}"))?;
+            }
         }
         let pending = reply.value.pending.cast_unsigned();
         if reply.value.drained || remaining.is_zero() {

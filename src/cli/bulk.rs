@@ -17,8 +17,11 @@ use crate::text::counted;
 
 /// The action is sent in batches of this size, so that the progress bar moves.
 const EVENTS_PER_REQUEST: usize = 2000;
-const NOT_ERASED: &str = "Erasing does not reach backups, what targets and listeners have received, or old copies that \
-                          PostgreSQL, the filesystem or the disk keep. An event's ids, type and agent stay.";
+/// A cursor whose range holds no event.
+const NO_EVENTS: &str = "0.0";
+const NOT_ERASED: &str = "Erasing does not reach backups, what targets and listeners have received, the filters of \
+                          earlier actions in the audit log, or old copies that PostgreSQL, the filesystem or the disk \
+                          keep. An event's ids, type and agent stay.";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -69,8 +72,9 @@ pub async fn cancel(bulk: Bulk) -> Result<()> {
 
 pub async fn erase(bulk: Bulk) -> Result<()> {
     let mut action = BulkAction::count(Kind::Erase, bulk, false, None).await?;
-    if action.found.matched > usize::from(!stdin().is_terminal()) {
-        let events = counted(action.found.matched, "event");
+    let total = action.found.matched + action.found.refused_requests.unwrap_or(0);
+    if total > usize::from(!stdin().is_terminal()) {
+        let events = action.describe_found();
         let open = action.found.deliveries;
         action
             .confirm(&format!(
@@ -79,7 +83,7 @@ pub async fn erase(bulk: Bulk) -> Result<()> {
             .await?;
     }
     action.run().await?;
-    if action.found.matched > 0 {
+    if total > 0 {
         writeln!(stderr(), "{NOT_ERASED}")?;
     }
     action
@@ -163,6 +167,12 @@ impl BulkAction {
         Ok(())
     }
 
+    fn describe_found(&self) -> String {
+        let refused = self.found.refused_requests;
+        let refused = refused.map(|count| format!(" and {}", counted(count, "refused request")));
+        counted(self.found.matched, "event") + &refused.unwrap_or_default() + &self.to_targets()
+    }
+
     /// Names the targets of a replay, as in ` to app (3), audit (1)`.
     fn to_targets(&self) -> String {
         let targets = &self.found.targets;
@@ -210,6 +220,10 @@ impl BulkAction {
         let handled = |it: &Matched| it.matched + it.filtered_out;
         let total = handled(&self.found);
         let mut done = Matched::default();
+        if total == 0 && self.found.refused_requests.is_some() {
+            self.selection.cursor = Some(NO_EVENTS.into());
+            return Ok(self.api.post(route, &self.selection).await?.value);
+        }
         let bar = progress_bar(label, total as u64, COUNT_TEMPLATE);
         while handled(&done) < total && self.selection.cursor.is_some() {
             let remaining = total - handled(&done);
@@ -225,6 +239,7 @@ impl BulkAction {
             done.matched += batch.matched;
             done.deliveries += batch.deliveries;
             done.filtered_out += batch.filtered_out;
+            done.refused_requests = batch.refused_requests;
             done.warning = batch.warning;
             for (target, count) in batch.targets {
                 *done.targets.entry(target).or_default() += count;
@@ -243,7 +258,7 @@ impl BulkAction {
         if !dry_run {
             self.found = self.apply().await?;
         }
-        let events = counted(self.found.matched, "event") + &self.to_targets();
+        let events = self.describe_found();
         match (self.api.json, dry_run) {
             (true, _) => print_json(&serde_json::to_string(&self.found)?)?,
             (false, true) => outln!("Would {verb} {events}.")?,

@@ -16,7 +16,7 @@ use super::error::usage_error;
 use super::output::{outln, sanitize};
 use crate::http::Endpoint;
 use crate::http::client::{Client, Failure, Response};
-use crate::ops::views::ErrorBody;
+use crate::ops::views::{Diagnostic, ErrorBody};
 use crate::text;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
@@ -155,7 +155,18 @@ impl Api {
         if status.is_success() {
             return Ok(response);
         }
-        let error = self.read::<ErrorBody>(response).await?.value.error;
+        let ErrorBody { error, diagnostics } = self.read(response).await?.value;
+        for diagnostic in diagnostics {
+            let Diagnostic {
+                summary, remedy, ..
+            } = diagnostic;
+            writeln!(
+                std::io::stderr(),
+                "! {}\n  {}",
+                sanitize(&summary),
+                sanitize(&remedy)
+            )?;
+        }
         match (status, sanitize(&error.message)) {
             // A name that this relay does not know is a failure, although the command is well formed.
             (StatusCode::BAD_REQUEST, message) if !message.starts_with("there is no ") => {

@@ -370,6 +370,7 @@ impl Ingest {
         let source = index.map(|index| &settings.sources[index]);
         let refused = Refused {
             source,
+            all_sources: &settings.sources,
             head: &request.head,
             from: settings
                 .trusted_proxies

@@ -8,6 +8,7 @@
 mod body;
 mod budget;
 mod diagnosis;
+mod kept_requests;
 mod listener;
 mod open_request;
 mod recover;
@@ -16,6 +17,7 @@ mod rejections;
 mod request_head;
 mod response;
 
+pub use kept_requests::RefusedSearch;
 pub use listener::{CONNECTIONS, Ingest, Settings};
 pub use recover::RecoverRequest;
 pub use rejection_writer::KeepPolicy;

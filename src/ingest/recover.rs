@@ -30,25 +30,12 @@ pub struct Recovery {
 
 impl Ingest {
     pub async fn recover(self: &Arc<Self>, request: RecoverRequest) -> Result<Recovery> {
-        self.refused.flush_requests().await?;
         let mut recovery = Recovery::default();
         let mut counted = HashSet::new();
-        let mut from = RejectionId::first_at(request.since.unwrap_or_default());
-        // A flood that goes on meanwhile must not keep this from ending.
-        let Some(newest) = self.store.rejections(RejectionId::LAST, 1).await?.pop() else {
-            return Ok(recovery);
-        };
-        loop {
-            let mut kept = self
-                .store
-                .kept_rejections(request.source.clone(), from..=newest.id)
-                .await?;
-            let Some(last) = kept.last() else {
-                return Ok(recovery);
-            };
-            from = RejectionId(last.rejection.id.0 + 1);
-            kept.retain(|it| Some(it.rejection.at) >= request.since);
-            kept.retain(|it| request.until.is_none_or(|until| it.rejection.at <= until));
+        let mut requests = self
+            .kept_requests(request.source, request.since, request.until)
+            .await?;
+        while let Some(kept) = requests.next().await? {
             recovery.still_refused += kept.len();
             let settings = self.settings();
             let now = self.clock.timestamp();
@@ -70,6 +57,7 @@ impl Ingest {
             recovery.new_events += new_events;
             recovery.duplicates += total - new_events;
         }
+        Ok(recovery)
     }
 
     /// Returns the number of new events. The requests are removed only once their events are stored.

@@ -43,10 +43,34 @@ struct History {
 /// A refusal, and the request that it answers.
 pub struct Refused<'a> {
     pub source: Option<&'a Source>,
+    pub all_sources: &'a [Source],
     pub head: &'a Parts,
     pub from: IpAddr,
     pub arrived_at: Timestamp,
     pub refusal: &'a Refusal,
+}
+
+impl Refused<'_> {
+    /// A scanner has neither a source's path nor a signature, whereas a real sender with a mistyped URL still
+    /// signs. A refusal with a 5xx status is the relay's own fault, and has a diagnostic of its own.
+    fn points_to_a_sender(&self) -> bool {
+        let code = self.refusal.code;
+        let has_credentials = |source: &Source| source.has_credentials_in(self.head);
+        let is_from_sender = self.source.is_some()
+            || standard::id(&self.head.headers).is_some()
+            || self.all_sources.iter().any(has_credentials);
+        is_from_sender && code != Code::MethodNotAllowed && !code.status().is_server_error()
+    }
+
+    /// A URL that was typed with `&` or `/` in place of `?` has the token in its path.
+    fn shown_path(&self) -> String {
+        let path = self.head.uri.path();
+        let has_token = |source: &Source| source.repeats_token(path);
+        if self.source.is_none() && self.all_sources.iter().any(has_token) {
+            return "a path that contains a source's token".into();
+        }
+        text::line(path, 100)
+    }
 }
 
 impl Rejections {
@@ -63,7 +87,7 @@ impl Rejections {
             id: state.last_id,
             at: refused.arrived_at,
             source: source.clone(),
-            path: text::line(head.uri.path(), 100),
+            path: refused.shown_path(),
             from: refused.from.to_string(),
             webhook_id: standard::id(&head.headers)
                 .map(|id| text::line(&String::from_utf8_lossy(id), 100)),
@@ -74,7 +98,7 @@ impl Rejections {
         history.log(&rejection, refusal.code, clock.uptime());
         history.recent.truncate(LISTED - 1);
         history.recent.push_front(rejection.clone());
-        if points_to_a_sender(&rejection, refusal.code) {
+        if refused.points_to_a_sender() {
             let run = state.unsaved_run(&rejection);
             run.requests += 1;
             run.last_at = clock.timestamp();
@@ -126,14 +150,6 @@ impl Rejections {
     pub fn last_id(&self) -> RejectionId {
         self.0.lock().last_id
     }
-}
-
-/// A scanner has neither a source's path nor a webhook id, whereas a real sender with a mistyped URL still sends
-/// an id. A refusal with a 5xx status is the relay's own fault, and has a diagnostic of its own.
-fn points_to_a_sender(rejection: &Rejection, code: Code) -> bool {
-    (rejection.source.is_some() || rejection.webhook_id.is_some())
-        && code != Code::MethodNotAllowed
-        && !code.status().is_server_error()
 }
 
 impl State {

@@ -127,6 +127,7 @@ impl Ops {
                 filtered_out: applied.filtered_out,
                 targets: applied.coverage.totals(),
                 coverage: applied.coverage,
+                refused_requests: None,
                 warning: None,
                 span: applied.span.map(format_range),
                 next_cursor: applied.rest.map(format_range),
@@ -157,9 +158,11 @@ impl Ops {
             targets.retain(|name, _| wanted.as_ref().is_none_or(|wanted| wanted == name));
             let pending = targets.values().map(|target| target.pending).sum();
             if pending == 0 || started.elapsed() >= timeout {
+                targets.retain(|_, target| target.pending > 0 && target.lane.control.paused);
                 return Ok(Drained {
                     drained: pending == 0,
                     pending,
+                    paused: targets.into_keys().collect(),
                 });
             }
             tokio::time::sleep(DRAIN_POLL_INTERVAL).await;

@@ -7,7 +7,9 @@ use super::error::{Error, Result};
 use super::handle::Ops;
 use super::requests::Selection;
 use super::views::Matched;
-use crate::store::EraseRequest;
+use crate::ingest::RefusedSearch;
+use crate::payload::SearchText;
+use crate::store::{EraseRequest, Filter};
 
 const WITHHELD: &str = "(withheld)";
 const LOG_IS_HELD: &str = "the events are erased, but their old bytes are still in the write-ahead log, because another \
@@ -29,21 +31,30 @@ impl Ops {
             limit: selection.checked_limit()?,
             dry_run: selection.dry_run,
         };
+        let refused = refused_search(selection, &request.filter);
         let Selection {
             dry_run,
             more_follows,
             ..
         } = *selection;
         let store = self.store.clone();
+        let ingest = self.ingest.clone();
         let erase = async move {
             let erased = store.erase(request).await?;
             let is_last = !dry_run && (!more_follows || erased.rest.is_none());
+            let refused_requests = match refused.filter(|_| dry_run || is_last) {
+                Some(search) => {
+                    Some(ingest.erase_refused(search, dry_run).await?).filter(|&count| count > 0)
+                }
+                None => None,
+            };
             let is_held = is_last && !store.scrub().await?;
             Ok(Matched {
                 matched: erased.events,
                 deliveries: erased.deliveries,
                 span: erased.span.map(format_range),
                 next_cursor: erased.rest.map(format_range),
+                refused_requests,
                 warning: is_held.then(|| LOG_IS_HELD.into()),
                 ..Matched::default()
             })
@@ -59,4 +70,26 @@ impl Ops {
             .run(intent, erase, |it| Some(it.matched))
             .await
     }
+}
+
+/// A refused request has only a source, a time and a body, so no other filter can select one.
+fn refused_search(selection: &Selection, filter: &Filter) -> Option<RefusedSearch> {
+    let others = Selection {
+        contains: None,
+        source: None,
+        since: None,
+        until: None,
+        cursor: None,
+        ..selection.clone()
+    };
+    let text = selection
+        .contains
+        .as_deref()
+        .filter(|_| others.is_unrestricted())?;
+    Some(RefusedSearch {
+        text: SearchText::new(text),
+        source: filter.source.clone(),
+        since: filter.since,
+        until: filter.until,
+    })
 }

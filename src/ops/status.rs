@@ -35,7 +35,11 @@ impl Ops {
             Ok(Err(error)) => error.message,
             Err(_) => "the store does not answer".into(),
         };
-        Err(self.diagnostics(Err(cause)))
+        Err(self.diagnostics_without_store(&cause))
+    }
+
+    pub fn diagnostics_without_store(&self, cause: &str) -> Vec<Diagnostic> {
+        self.diagnostics(Err(cause.into()))
     }
 
     fn diagnostics(
@@ -76,7 +80,7 @@ impl Ops {
                 TOOLS_KIND => Some(self.tool_calls_status(&label.name, &counts).await?),
                 _ => None,
             };
-            let facts = target_facts(&counts, label.slow_after);
+            let facts = target_facts(&label.name, &counts, label.slow_after);
             let mut status = target_status(&label.name, Some(label), counts, now);
             status.tool_calls = tool_calls;
             if label.kind == PULL_KIND {
@@ -89,7 +93,7 @@ impl Ops {
             .into_iter()
             .filter(|(_, it)| it.pending + it.delivered + it.dead + it.canceled > 0);
         for (name, counts) in removed {
-            let facts = target_facts(&counts, Duration::MAX);
+            let facts = target_facts(&name, &counts, Duration::MAX);
             targets.insert(
                 name.clone(),
                 (target_status(&name, None, counts, now), facts),
@@ -219,12 +223,17 @@ fn certificate_status(report: acme::Report) -> CertificateStatus {
     }
 }
 
-fn target_facts(counts: &TargetCounts, slow_after: Duration) -> TargetFacts {
+fn target_facts(name: &str, counts: &TargetCounts, slow_after: Duration) -> TargetFacts {
     TargetFacts {
         due_since: counts.due_since,
         slow_after,
         suspended_since: counts.lane.state.suspended_since,
         failure_run: counts.lane.state.failure_run,
+        is_replaying: counts.is_replaying,
+        last_death: counts
+            .newest_dead
+            .as_ref()
+            .and_then(|event| event.delivery_to(name)?.row.died_at),
     }
 }
 

@@ -14,6 +14,9 @@ use crate::store::Coverage;
 #[derive(Debug, Deserialize, Serialize, ToSchema)]
 pub struct ErrorBody {
     pub error: ErrorDetail,
+    /// When `status` cannot read the store, the conditions that the relay knows of without it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub diagnostics: Vec<Diagnostic>,
 }
 
 #[derive(Debug, Deserialize, Serialize, ToSchema)]
@@ -495,6 +498,9 @@ pub struct Matched {
     /// For a replay or a cancel, the number of deliveries to each target.
     #[serde(default)]
     pub targets: BTreeMap<String, usize>,
+    /// For an erase by `contains`, the number of kept refused requests that hold the text, and so go too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refused_requests: Option<usize>,
     /// Set if an erase could not yet clear the old bytes from the store's files.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
@@ -517,6 +523,9 @@ pub struct Paused {
 pub struct Drained {
     pub drained: bool,
     pub pending: i64,
+    /// The targets that have pending deliveries and are paused, and so will not drain.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub paused: Vec<String>,
 }
 
 #[derive(Debug, Deserialize, Serialize, ToSchema)]

@@ -180,7 +180,7 @@ impl Source {
         Vec::from_iter(query.split('&').filter(is_kept)).join("&")
     }
 
-    pub(super) fn repeats_token(&self, text: &str) -> bool {
+    pub fn repeats_token(&self, text: &str) -> bool {
         self.tokens()
             .any(|secret| token::appears_in(secret.expose(), text))
     }

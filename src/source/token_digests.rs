@@ -8,8 +8,10 @@ use http::{HeaderMap, HeaderName};
 use sha2::{Digest, Sha256};
 
 use super::settings::Source;
-use super::token::appears_in;
+use super::token::{TokenLocation, appears_in};
 use crate::json;
+use crate::model::is_credential_name;
+use crate::signature::Scheme;
 
 const DIGEST_HEADER: HeaderName = HeaderName::from_static("hookhold-token-digest");
 /// A shorter candidate could appear in other headers by chance.
@@ -20,7 +22,27 @@ fn digest(token: &[u8]) -> String {
 }
 
 impl Source {
-    /// The URI and the headers, without any part that holds a token of this source or one that was offered as such.
+    /// Whether the request has a signature or a token where this source would look for one, valid or not.
+    pub fn has_credentials_in(&self, head: &Parts) -> bool {
+        let is_signed = |scheme: &Scheme| head.headers.contains_key(&scheme.signature.header);
+        let has_token =
+            |it: &TokenLocation| !it.candidates(&head.headers, head.uri.query()).is_empty();
+        self.kind.schemes.iter().any(is_signed) || self.kind.token.as_ref().is_some_and(has_token)
+    }
+
+    /// Whether this header holds a credential that neither verifying nor forwarding can need. Any signature is
+    /// kept, because the config may name the wrong header, and a signature is valid for one request only.
+    fn is_unused_credential(&self, header: &HeaderName) -> bool {
+        let name = header.as_str();
+        let is_read = |scheme: &Scheme| scheme.headers().any(|own| own == header);
+        is_credential_name(name)
+            && !["sig", "hmac"].iter().any(|word| name.contains(word))
+            && !self.kind.schemes.iter().any(is_read)
+            && !self.forwards_header(name)
+    }
+
+    /// The URI and the headers, without any part that holds a token of this source, one that was offered as such,
+    /// or a credential that was meant for something else.
     pub fn without_tokens(&self, head: &Parts) -> (String, HeaderMap) {
         let location = self.kind.token.as_ref();
         let candidates = location
@@ -33,15 +55,24 @@ impl Source {
         let mut headers = HeaderMap::new();
         for (name, value) in &head.headers {
             let is_token = location.is_some_and(|it| it.header.as_ref() == Some(name));
-            if !is_token && name != DIGEST_HEADER && !has_token(&json::text(value.as_bytes())) {
+            if !is_token
+                && name != DIGEST_HEADER
+                && !self.is_unused_credential(name)
+                && !has_token(&json::text(value.as_bytes()))
+            {
                 headers.append(name, value.clone());
             }
         }
         for value in candidates.iter().filter_map(|it| digest(it).parse().ok()) {
             headers.append(DIGEST_HEADER, value);
         }
-        let is_kept =
-            |pair: &&str| location.is_none_or(|it| it.value_in(pair).is_none()) && !has_token(pair);
+        let needs_whole_query = self.query_is_forwarded || self.kind.signs_url();
+        let is_kept = |pair: &&str| {
+            let name = pair.split('=').next().unwrap_or_default();
+            location.is_none_or(|it| it.value_in(pair).is_none())
+                && !has_token(pair)
+                && (needs_whole_query || !is_credential_name(name))
+        };
         let mut uri = head.uri.to_string();
         if let Some((base, query)) = uri.split_once('?') {
             uri = format!(

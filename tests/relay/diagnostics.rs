@@ -18,6 +18,7 @@ on_both_stores!(
     a_target_that_answers_500_is_failing_until_it_succeeds,
     a_target_that_hangs_is_slow,
     a_replay_to_a_slow_target_does_not_bring_back_an_old_error,
+    a_target_is_still_down_when_its_events_have_expired,
     a_dead_event_is_explained_by_its_own_error,
     each_source_has_its_own_count_of_refusals,
 );
@@ -104,6 +105,59 @@ async fn a_replay_to_a_slow_target_does_not_bring_back_an_old_error(store: Store
     assert_eq!(
         (&status["targets"]["app"]["health"], &status["diagnostics"]),
         (&json!("ok"), &json!([]))
+    );
+}
+
+async fn a_target_is_still_down_when_its_events_have_expired(store: Store) {
+    let app = Receiver::stopped();
+    let clock = Clock::default();
+    let setup = Setup::to(&app)
+        .on(&store)
+        .with("targets.app.retry.max_age = '1m'");
+    let relay = setup.start_on(&clock).await;
+    relay.accept_many(1).await;
+    relay.wait_for("/targets/app/health", "down").await;
+    clock.advance(Duration::from_secs(120));
+    let status = relay.wait_for("/targets/app/dead", 1).await;
+    assert_eq!(status["targets"]["app"]["health"], "down");
+}
+
+#[tokio::test]
+async fn a_mistyped_url_is_reported_for_any_sender_but_a_scanner_is_not() {
+    let app = Receiver::start();
+    let token = "the-token-of-the-internal-sender";
+    let internal = format!("sources.internal = {{ kind = 'token', secrets = ['{token}'] }}");
+    let relay = setup_for(&app, &["stripe"]).with(&internal).start().await;
+    let post = async |path: &str, header: &str| {
+        let request = ::http::Request::post(path).header(header, "t=1,v1=00");
+        let response = http::send(relay.ingest, request.body("{}".into()).unwrap()).await;
+        assert_eq!(response.status, 404);
+    };
+    post("/wp-login.php", "user-agent").await;
+    relay.cli(&["status", "--check"]).await.ok();
+    post("/webhook/stripe", "stripe-signature").await;
+    assert!(summary(&relay.diagnostic("requests_refused").await).contains("/webhook/stripe"));
+
+    post(&format!("/webhooks/internal&token={token}"), "user-agent").await;
+    let shown = relay.api_get("rejections").await.to_string();
+    assert!(
+        shown.contains("contains a source's token") && !shown.contains("&token"),
+        "{shown}"
+    );
+}
+
+#[tokio::test]
+async fn drain_says_that_a_paused_target_will_not_drain() {
+    let app = Receiver::start();
+    let relay = Setup::to(&app).start().await;
+    relay.cli(&["pause", "app"]).await.ok();
+    relay.accept_many(1).await;
+    let drained = relay
+        .cli(&["drain", "--target", "app", "--timeout", "0s"])
+        .await;
+    assert!(
+        drained.code == 1 && drained.stderr.contains("app is paused"),
+        "{drained:?}"
     );
 }
 

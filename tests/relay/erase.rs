@@ -8,6 +8,8 @@ const PRIVATE: &str = "jo@private.example";
 
 on_both_stores!(
     an_erased_event_shows_nothing_and_is_never_sent,
+    erasing_by_text_removes_the_refused_requests_that_hold_it,
+    no_other_event_keeps_a_batchs_answer_that_quotes_the_erased_one,
     each_change_and_export_is_recorded_with_its_token,
 );
 
@@ -66,6 +68,46 @@ async fn an_erased_event_shows_nothing_and_is_never_sent(store: Store) {
     app.listen();
     relay.drain().await;
     assert_eq!(app.delivered_ids(), [other.id].into());
+}
+
+async fn erasing_by_text_removes_the_refused_requests_that_hold_it(store: Store) {
+    let app = Receiver::start();
+    let relay = Setup::to(&app).on(&store).start().await;
+    for text in [PRIVATE, "stays@example.com"] {
+        let refused = relay.post(&mentioning(text, 0).secret("d3Jvbmc=")).await;
+        assert_eq!(refused.status, 401);
+    }
+    relay.wait_for("/sources/omnara/kept_rejections", 2).await;
+    let by_type = relay
+        .cli(&["erase", "--contains", PRIVATE, "--type", "other"])
+        .await;
+    assert_eq!(by_type.ok(), "Erased 0 events.\n");
+    let erased = relay.cli(&["erase", "--contains", PRIVATE]).await;
+    assert_eq!(erased.ok(), "Erased 0 events and 1 refused request.\n");
+    relay.wait_for("/sources/omnara/kept_rejections", 1).await;
+}
+
+async fn no_other_event_keeps_a_batchs_answer_that_quotes_the_erased_one(store: Store) {
+    let app = Receiver::start();
+    let mut statuses = [500].into_iter();
+    app.reply(move |it| {
+        Reply::from(statuses.next().unwrap_or(200)).body(String::from_utf8_lossy(&it.body))
+    });
+    let setup = Setup::to(&app).on(&store);
+    let relay = setup
+        .with("targets.app.batch = { max_events = 2, max_wait = '1s' }")
+        .start()
+        .await;
+    relay.cli(&["pause", "app"]).await.ok();
+    relay.accept(&mentioning(PRIVATE, 0)).await;
+    let other = format!("events/{}", relay.accept(&Webhook::unique()).await);
+    relay.cli(&["resume", "app"]).await.ok();
+    relay.drain().await;
+    assert!(relay.api_get(&other).await.to_string().contains(PRIVATE));
+    relay
+        .api_post("erase", json!({ "contains": PRIVATE }))
+        .await;
+    assert!(!relay.api_get(&other).await.to_string().contains(PRIVATE));
 }
 
 /// A store with more than 32 MiB is too large to be rebuilt, so it tests the other steps alone.

@@ -106,6 +106,12 @@ async fn a_token_is_verified_again_and_never_shown(store: Store) {
     for path in ["/api/v1/rejections", "/api/v1/status", "/rejections"] {
         shown += &http::get(relay.admin, path).await.text();
     }
+    for file in std::fs::read_dir(setup.database().parent().unwrap())
+        .into_iter()
+        .flatten()
+    {
+        shown += &String::from_utf8_lossy(&std::fs::read(file.unwrap().path()).unwrap_or_default());
+    }
     assert!(!shown.contains(&sender.secret()) && !shown.contains("in-the-query"));
 
     relay.reload(&setup).await;

@@ -100,8 +100,13 @@ pub fn of_refusals(
             counted(dropped, "request")
         );
     }
+    // A source's own path may be a secret, and this text is sent out in alerts.
+    let cause = match source {
+        Some(_) => latest.hint.clone(),
+        None => format!("at {}, {}", latest.path, latest.hint),
+    };
     let condition = Condition::warning("requests_refused", summary, remedy)
-        .quoting(&format!("at {}, {}", latest.path, latest.hint))
+        .quoting(&cause)
         .since(runs.iter().map(|run| run.first_at).min());
     Some(match source {
         Some(_) => condition.about_source(name),

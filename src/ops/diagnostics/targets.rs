@@ -23,6 +23,10 @@ pub struct TargetFacts {
     /// Since when the lane has been paused or holding.
     pub suspended_since: Option<Timestamp>,
     pub failure_run: i64,
+    /// A replay is about to show whether the failures are over.
+    pub is_replaying: bool,
+    /// When the newest dead delivery died.
+    pub last_death: Option<Timestamp>,
 }
 
 pub fn of_target(
@@ -74,10 +78,15 @@ fn of_backlog(
     let due_for = facts
         .due_since
         .map_or(Duration::ZERO, |since| now.since(since));
-    let dying = target
-        .newest_dead
-        .as_ref()
-        .filter(|_| facts.failure_run >= FAILURES_IN_A_ROW && target.configured);
+    let dying = target.newest_dead.as_ref().filter(|_| {
+        facts.failure_run >= FAILURES_IN_A_ROW && !facts.is_replaying && target.configured
+    });
+    // With `max_age`, an outage can leave nothing waiting.
+    let has_lost_events = target.configured
+        && facts
+            .last_death
+            .zip(facts.suspended_since)
+            .is_some_and(|(died, since)| died >= since);
 
     let (health, condition) = if waits_for_omnara {
         return None;
@@ -90,7 +99,7 @@ fn of_backlog(
             TargetHealth::Down,
             Condition::warning("target_removed", summary, remedy),
         )
-    } else if waiting > 0 && target.state == LaneState::Holding {
+    } else if (waiting > 0 || has_lost_events) && target.state == LaneState::Holding {
         (
             TargetHealth::Down,
             down(name, target, &events, now).since(facts.suspended_since),

@@ -33,7 +33,7 @@ pub struct LaneState {
     pub retry_after_until: Option<Timestamp>,
     pub last_error: Option<String>,
     pub last_error_at: Option<Timestamp>,
-    /// The number of attempts that have failed since the last success, resume or replay.
+    /// The number of attempts that have failed since the last success.
     pub failure_run: i64,
     /// The total time spent paused or holding, which does not count towards `give_up_after`. It also
     /// absorbs backward steps of the clock, so it can be negative.

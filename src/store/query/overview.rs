@@ -57,6 +57,8 @@ pub struct TargetCounts {
     pub blockers: Vec<EventRecord>,
     /// Since when a delivery that could be sent has been waiting. A replay starts the wait again.
     pub due_since: Option<Timestamp>,
+    /// Whether a delivery that was replayed is among those that are sent first.
+    pub is_replaying: bool,
     /// A recent event whose delivery is pending, and has failed since it was last replayed.
     pub retrying: Option<EventRecord>,
     pub newest_dead: Option<EventRecord>,
@@ -105,7 +107,7 @@ pub async fn overview(sql: &mut Sql, now: Timestamp) -> Result<Overview> {
                 SELECT event FROM deliveries WHERE state <> 'delivered' AND state = 'pending' AND target = $1
                 ORDER BY event LIMIT 1)";
             counts.oldest_pending_at = sql.value(statement, &params![target]).await?;
-            counts.due_since = due_since(sql, target, now).await?;
+            add_due(sql, target, now, counts).await?;
             add_failing(sql, target, counts).await?;
             (counts.calls_running, counts.results_unposted) =
                 tool_results::count_waiting(sql, target).await?;
@@ -149,19 +151,27 @@ impl Overview {
     }
 }
 
-async fn due_since(sql: &mut Sql, target: &str, now: Timestamp) -> Result<Option<Timestamp>> {
+async fn add_due(
+    sql: &mut Sql,
+    target: &str,
+    now: Timestamp,
+    counts: &mut TargetCounts,
+) -> Result<()> {
     let statement = "
-        SELECT due_at, coalesce(replayed_at, (SELECT received_at FROM events WHERE id = event)) FROM deliveries
+        SELECT due_at, replayed_at, (SELECT received_at FROM events WHERE id = event) FROM deliveries
         WHERE target = $1 AND due_at <= $2 ORDER BY due_at, event LIMIT $3";
     let read = |row: &mut Row| {
-        Ok(row
-            .take::<Timestamp>()?
-            .max(row.take::<Option<Timestamp>>()?.unwrap_or(now)))
+        let due_at: Timestamp = row.take()?;
+        let replayed_at: Option<Timestamp> = row.take()?;
+        let waiting_since = due_at.max(replayed_at.or(row.take()?).unwrap_or(now));
+        Ok((waiting_since, replayed_at.is_some()))
     };
-    let times = sql
+    let due = sql
         .all(statement, &params![target, now, DUE_SAMPLED], read)
         .await?;
-    Ok(times.into_iter().min())
+    counts.due_since = due.iter().map(|&(since, _)| since).min();
+    counts.is_replaying = due.iter().any(|&(_, was_replayed)| was_replayed);
+    Ok(())
 }
 
 async fn add_failing(sql: &mut Sql, target: &str, counts: &mut TargetCounts) -> Result<()> {

@@ -37,7 +37,7 @@ pub fn set_paused(txn: &mut Txn, target: &Arc<str>, paused: bool) -> Result<()> 
 
 fn request_retry(txn: &mut Txn, target: &str) -> Result<()> {
     txn.db.execute(
-        "UPDATE lanes SET retry_requests = retry_requests + 1, retry_after_until = NULL, failure_run = 0 WHERE target = $1",
+        "UPDATE lanes SET retry_requests = retry_requests + 1, retry_after_until = NULL WHERE target = $1",
         &params![target],
     )
 }

@@ -12,6 +12,9 @@ use crate::store::query::events::{self, EventRecord, History};
 use crate::store::rules::delivery::DeliveryRow;
 use crate::store::sql::{id_list, params};
 
+/// The other events of a batch are sought among this many before the erased ones, and as many after.
+const BATCH_SPAN: i64 = 20_000;
+
 pub struct Counts {
     pub events: usize,
     pub deliveries: usize,
@@ -60,10 +63,26 @@ pub async fn erase(txn: &mut Txn<'_>, ids: &[EventId]) -> Result<Counts> {
     );
     rejections::delete_where(txn, &copies).await?;
     txn.db.erase_bodies(&ids)?;
+    erase_answers_to_batches(txn, &ids)?;
     erase_answers(txn, &ids)?;
     let statement = format!("UPDATE events SET erased_at = $1 WHERE id IN ({list})");
     txn.db.execute(&statement, &params![txn.now])?;
     Ok(count(&events))
+}
+
+/// The answer to a batch that failed is stored with each of its events, and can quote any of them.
+fn erase_answers_to_batches(txn: &mut Txn, events: &[EventId]) -> Result<()> {
+    let Some((first, last)) = events.iter().min().zip(events.iter().max()) else {
+        return Ok(());
+    };
+    let list = id_list(events.iter().copied());
+    let statement = format!(
+        "UPDATE attempts SET answer = NULL WHERE event >= $1 AND event <= $2 AND (target, at, answer) IN (
+             SELECT target, at, answer FROM attempts WHERE answer IS NOT NULL AND event IN ({list}))"
+    );
+    let from = first.0.saturating_sub(BATCH_SPAN);
+    let through = last.0.saturating_add(BATCH_SPAN);
+    txn.db.execute(&statement, &params![from, through])
 }
 
 /// An error is erased too, because a worker's or a filter's can quote the event.

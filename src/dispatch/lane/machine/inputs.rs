@@ -125,7 +125,6 @@ impl Lane {
                     Breaker::resume_holding(self.saved.remaining_retry_after(now.wall), now.uptime);
             }
         } else if row.control.retry_requests != self.control.retry_requests {
-            self.saved.current.failure_run = 0;
             self.retry_now(now);
         }
         self.control = row.control;

@@ -65,10 +65,14 @@ impl Lane {
     ) {
         let AttemptResult {
             mut deliveries,
-            attempt,
+            mut attempt,
             outcome,
             mut call,
         } = result;
+        // The answer to a batch can quote any of its events, which would outlive the erasing of that event.
+        if deliveries.len() > 1 && outcome == Outcome::Delivered {
+            attempt.answer = None;
+        }
         effects.push(Effect::Report(Report::Attempted {
             outcome,
             duration: attempt.duration,

@@ -1,0 +1,97 @@
+//! Walks through the refused requests that are kept, and erases those that hold a text.
+
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+
+use super::listener::Ingest;
+use super::request_head;
+use crate::model::{KeptRejection, RejectionId};
+use crate::payload::{Body, SearchText};
+use crate::store::{Error, Result};
+use crate::time::Timestamp;
+
+pub struct RefusedSearch {
+    pub text: SearchText,
+    pub source: Option<String>,
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+}
+
+/// The requests that were kept when the walk began, so that a flood cannot keep it from ending.
+pub(super) struct KeptRequests<'a> {
+    ingest: &'a Ingest,
+    source: Option<String>,
+    since: Option<Timestamp>,
+    until: Option<Timestamp>,
+    from: RejectionId,
+    newest: RejectionId,
+}
+
+impl KeptRequests<'_> {
+    /// Returns the next batch, oldest first. It can be empty before the end.
+    pub async fn next(&mut self) -> Result<Option<Vec<KeptRejection>>> {
+        let store = &self.ingest.store;
+        let mut kept = store
+            .kept_rejections(self.source.clone(), self.from..=self.newest)
+            .await?;
+        let Some(last) = kept.last() else {
+            return Ok(None);
+        };
+        self.from = RejectionId(last.rejection.id.0 + 1);
+        kept.retain(|it| Some(it.rejection.at) >= self.since);
+        kept.retain(|it| self.until.is_none_or(|until| it.rejection.at <= until));
+        Ok(Some(kept))
+    }
+}
+
+impl Ingest {
+    pub(super) async fn kept_requests(
+        &self,
+        source: Option<String>,
+        since: Option<Timestamp>,
+        until: Option<Timestamp>,
+    ) -> Result<KeptRequests<'_>> {
+        self.refused.flush_requests().await?;
+        let newest = self.store.rejections(RejectionId::LAST, 1).await?.pop();
+        Ok(KeptRequests {
+            ingest: self,
+            source,
+            since,
+            until,
+            from: RejectionId::first_at(since.unwrap_or_default()),
+            newest: newest.map(|it| it.id).unwrap_or_default(),
+        })
+    }
+
+    /// Returns how many requests hold the text.
+    pub async fn erase_refused(&self, search: RefusedSearch, dry_run: bool) -> Result<usize> {
+        let mut requests = self
+            .kept_requests(search.source, search.since, search.until)
+            .await?;
+        let mut count = 0;
+        while let Some(mut kept) = requests.next().await? {
+            let text = search.text.clone();
+            let select = move || {
+                kept.retain(|it| holds(it, &text));
+                Vec::from_iter(kept.iter().map(|it| it.rejection.id))
+            };
+            let ids = tokio::task::spawn_blocking(select)
+                .await
+                .map_err(|_| Error::Stopped)?;
+            count += ids.len();
+            if !dry_run && !ids.is_empty() {
+                self.store.remove_rejections(ids).await?;
+            }
+        }
+        Ok(count)
+    }
+}
+
+fn holds(kept: &KeptRejection, text: &SearchText) -> bool {
+    let head = request_head::decode(&kept.head);
+    let header = |name| head.as_ref()?.headers.get(name)?.to_str().ok();
+    text.is_in(Body {
+        bytes: &kept.body,
+        content_type: header(CONTENT_TYPE),
+        content_encoding: header(CONTENT_ENCODING),
+    })
+}
