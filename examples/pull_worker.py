@@ -18,6 +18,12 @@ from urllib.request import Request, urlopen
 
 from standardwebhooks.webhooks import Webhook
 
+VARIABLES = ["HOOKHOLD_ADMIN", "HOOKHOLD_ADMIN_TOKEN", "OMNARA_WEBHOOK_SECRET"]
+if missing := [name for name in VARIABLES if name not in os.environ]:
+    sys.exit(f"Set {' and '.join(missing)}.\n\n{__doc__}")
+if len(sys.argv) != 2:
+    sys.exit(f"Name one pull target.\n\n{__doc__}")
+
 WEBHOOK = Webhook(os.environ["OMNARA_WEBHOOK_SECRET"])
 TARGET_URL = f"{os.environ['HOOKHOLD_ADMIN']}/api/v1/targets/{sys.argv[1]}"
 TLS = ssl.create_default_context(cafile=os.environ.get("HOOKHOLD_CA_FILE"))

@@ -8,6 +8,7 @@ It needs the `standardwebhooks` package, and listens on 127.0.0.1:4000 unless PO
 
 import json
 import os
+import sys
 import threading
 import time
 from http import HTTPStatus
@@ -18,6 +19,9 @@ from urllib.parse import quote
 from urllib.request import Request, urlopen
 
 from standardwebhooks.webhooks import Webhook, WebhookVerificationError
+
+if not os.environ.get("OMNARA_WEBHOOK_SECRET"):
+    sys.exit("Set OMNARA_WEBHOOK_SECRET to the secret of the relay's Omnara source.")
 
 WEBHOOK = Webhook(os.environ["OMNARA_WEBHOOK_SECRET"])
 RELAY = os.environ.get("HOOKHOLD_ADMIN", "http://127.0.0.1:8081")

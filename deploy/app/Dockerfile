@@ -1,6 +1,5 @@
 # From the repository's root: docker build -t hookhold-example-app deploy/app
 FROM python:3.13-slim
-RUN pip install --no-cache-dir standardwebhooks==1.4.2
 COPY app.py /app.py
 USER 65532:65532
 CMD ["python3", "/app.py", "0.0.0.0:3000"]

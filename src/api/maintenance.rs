@@ -12,7 +12,7 @@ use crate::ops::access::{Caller, Permission};
 use crate::ops::error::Result;
 use crate::ops::requests::{PageQuery, Recover, Selection};
 use crate::ops::route::Route;
-use crate::ops::views::{AlertsTested, AuditEntry, ErrorBody, Matched, Page, Recovered, Reloaded};
+use crate::ops::views::{AlertsTested, AuditEntry, Matched, Page, Recovered, Reloaded};
 
 type OpsState = State<Arc<Ops>>;
 
@@ -28,7 +28,7 @@ pub fn routes() -> Vec<Route> {
 
 /// Lists the actions that changed something or exported data, newest first.
 #[utoipa::path(get, path = "/api/v1/audit", params(PageQuery),
-    responses((status = 200, body = Page<AuditEntry>), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "A page of actions", body = Page<AuditEntry>)))]
 pub async fn audit(
     ops: OpsState,
     Query(query): Query<PageQuery>,
@@ -38,7 +38,7 @@ pub async fn audit(
 
 /// Verifies the kept refused requests with today's secrets, and accepts those that pass.
 #[utoipa::path(post, path = "/api/v1/recover", request_body = Recover,
-    responses((status = 200, body = Recovered), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "What was recovered, or would be in a dry run", body = Recovered)))]
 pub async fn recover(
     ops: OpsState,
     caller: Extension<Caller>,
@@ -49,14 +49,14 @@ pub async fn recover(
 
 /// Sends a test alert to each destination.
 #[utoipa::path(post, path = "/api/v1/alert-test",
-    responses((status = 200, body = AlertsTested), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "The result for each destination", body = AlertsTested)))]
 pub async fn alert_test(ops: OpsState, caller: Extension<Caller>) -> Result<Json<AlertsTested>> {
     alert::send_test(&ops, &caller).await.map(Json)
 }
 
 /// Removes the bodies, headers and stored answers of events for good, and cancels their open deliveries.
 #[utoipa::path(post, path = "/api/v1/erase", request_body = Selection,
-    responses((status = 200, body = Matched), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "What was erased, or would be in a dry run", body = Matched)))]
 pub async fn erase(
     ops: OpsState,
     caller: Extension<Caller>,
@@ -67,7 +67,7 @@ pub async fn erase(
 
 /// Makes this replica read its config again. If that fails, the error says why, and the previous config stays in use.
 #[utoipa::path(post, path = "/api/v1/reload",
-    responses((status = 200, body = Reloaded), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "The keys that changed", body = Reloaded)))]
 pub async fn reload(ops: OpsState, caller: Extension<Caller>) -> Result<Json<Reloaded>> {
     ops.reload(&caller.name).await.map(Json)
 }

@@ -11,7 +11,7 @@ use crate::ops::access::{Caller, Permission};
 use crate::ops::error::Result;
 use crate::ops::requests::{Ack, Extend, Nack, Pull};
 use crate::ops::route::Route;
-use crate::ops::views::{Applied, ErrorBody, PulledBatch};
+use crate::ops::views::{Applied, PulledBatch};
 
 type OpsState = State<Arc<Ops>>;
 
@@ -26,7 +26,7 @@ pub fn routes() -> Vec<Route> {
 
 /// Waits until deliveries of a pull target are due, and leases them to the caller.
 #[utoipa::path(post, path = "/api/v1/targets/{name}/pull", params(("name" = String, Path)), request_body = Pull,
-    responses((status = 200, body = PulledBatch), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "The leased deliveries. There are none if the wait ended first", body = PulledBatch)))]
 pub async fn pull(
     ops: OpsState,
     caller: Extension<Caller>,
@@ -38,7 +38,7 @@ pub async fn pull(
 
 /// Marks leased deliveries as delivered.
 #[utoipa::path(post, path = "/api/v1/targets/{name}/ack", params(("name" = String, Path)), request_body = Ack,
-    responses((status = 200, body = Applied), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "How many deliveries were marked", body = Applied)))]
 pub async fn ack(
     ops: OpsState,
     caller: Extension<Caller>,
@@ -50,7 +50,7 @@ pub async fn ack(
 
 /// Records a failed attempt for leased deliveries, which are then retried or become dead.
 #[utoipa::path(post, path = "/api/v1/targets/{name}/nack", params(("name" = String, Path)), request_body = Nack,
-    responses((status = 200, body = Applied), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "How many attempts were recorded", body = Applied)))]
 pub async fn nack(
     ops: OpsState,
     PathParam(name): PathParam,
@@ -61,7 +61,7 @@ pub async fn nack(
 
 /// Makes leases end later.
 #[utoipa::path(post, path = "/api/v1/targets/{name}/extend", params(("name" = String, Path)), request_body = Extend,
-    responses((status = 200, body = Applied), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "How many leases were extended", body = Applied)))]
 pub async fn extend(
     ops: OpsState,
     PathParam(name): PathParam,

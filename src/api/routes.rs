@@ -20,8 +20,8 @@ use crate::ops::error::{Error, Result};
 use crate::ops::requests::{Backfill, Drain, EventQuery, PageQuery, Selection};
 use crate::ops::route::Route;
 use crate::ops::views::{
-    Backfilled, Drained, ErrorBody, Event, EventCopy, Gap, Matched, Page, Paused, Rejection,
-    ResultStored, Status,
+    Backfilled, Drained, Event, EventCopy, Gap, Matched, Page, Paused, Rejection, ResultStored,
+    Status,
 };
 use crate::ops::{Intent, MAX_RESULT_BYTES, Ops};
 
@@ -60,7 +60,7 @@ pub fn routes() -> Vec<Route> {
 }
 
 /// Returns the state of each target, each source and the store.
-#[utoipa::path(get, path = "/api/v1/status", responses((status = 200, body = Status), (status = "default", body = ErrorBody)))]
+#[utoipa::path(get, path = "/api/v1/status", responses((status = 200, description = "The relay's status", body = Status)))]
 async fn status(ops: OpsState, caller: Extension<Caller>) -> Response {
     let caller = caller.view();
     match ops.status().await {
@@ -74,21 +74,21 @@ async fn status(ops: OpsState, caller: Extension<Caller>) -> Response {
 
 /// Lists stored events, newest first.
 #[utoipa::path(get, path = "/api/v1/events", params(EventQuery),
-    responses((status = 200, body = Page<Event>), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "A page of events", body = Page<Event>)))]
 async fn events(ops: OpsState, Query(query): Query<EventQuery>) -> Result<Json<Page<Event>>> {
     ops.events(&query).await.map(Json)
 }
 
 /// Returns one event, with its headers, deliveries and attempts.
 #[utoipa::path(get, path = "/api/v1/events/{id}", params(("id" = String, Path, description = "An event id, a webhook id or a tool call's id")),
-    responses((status = 200, body = Event), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "The event", body = Event)))]
 async fn event(ops: OpsState, PathParam(id): PathParam) -> Result<Json<Event>> {
     ops.event_with_headers(&id).await.map(Json)
 }
 
 /// Returns what a client needs in order to repeat an event's request.
 #[utoipa::path(get, path = "/api/v1/events/{id}/copy", params(("id" = String, Path, description = "An event id, a webhook id or a tool call's id")),
-    responses((status = 200, body = EventCopy), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "The event, with its request", body = EventCopy)))]
 async fn copy(
     ops: OpsState,
     caller: Extension<Caller>,
@@ -106,7 +106,7 @@ async fn record_download(ops: &Ops, caller: &Caller, id: &str) {
 
 /// Returns an event's body exactly as it was received, as an attachment.
 #[utoipa::path(get, path = "/api/v1/events/{id}/body", params(("id" = String, Path, description = "An event id, a webhook id or a tool call's id")),
-    responses((status = 200, content_type = "application/octet-stream"), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "The body", content_type = "application/octet-stream")))]
 async fn body(
     ops: OpsState,
     caller: Extension<Caller>,
@@ -146,7 +146,7 @@ fn attachment(name: &str, body: Body) -> Response {
 
 /// Lists the requests that are kept for recovery and those that this replica refused lately, each with its likely cause.
 #[utoipa::path(get, path = "/api/v1/rejections", params(PageQuery),
-    responses((status = 200, body = Page<Rejection>), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "A page of refused requests", body = Page<Rejection>)))]
 async fn rejections(
     ops: OpsState,
     Query(query): Query<PageQuery>,
@@ -156,14 +156,14 @@ async fn rejections(
 
 /// Lists the ranges that are missing from agents' timelines.
 #[utoipa::path(get, path = "/api/v1/gaps", params(PageQuery),
-    responses((status = 200, body = Page<Gap>), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "A page of gaps", body = Page<Gap>)))]
 async fn gaps(ops: OpsState, Query(query): Query<PageQuery>) -> Result<Json<Page<Gap>>> {
     ops.gaps(&query).await.map(Json)
 }
 
 /// Pauses delivery to a target. The pause persists across restarts.
 #[utoipa::path(post, path = "/api/v1/targets/{name}/pause", params(("name" = String, Path)),
-    responses((status = 200, body = Paused), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "The target is paused", body = Paused)))]
 async fn pause(
     ops: OpsState,
     caller: Extension<Caller>,
@@ -174,7 +174,7 @@ async fn pause(
 
 /// Resumes delivery to a paused target.
 #[utoipa::path(post, path = "/api/v1/targets/{name}/resume", params(("name" = String, Path)),
-    responses((status = 200, body = Paused), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "The target is not paused", body = Paused)))]
 async fn resume(
     ops: OpsState,
     caller: Extension<Caller>,
@@ -186,7 +186,7 @@ async fn resume(
 /// Makes deliveries pending and due now, and resets their retry budget. Unrouted events are routed using the
 /// current config.
 #[utoipa::path(post, path = "/api/v1/replay", request_body = Selection,
-    responses((status = 200, body = Matched), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "What was replayed, or would be in a dry run", body = Matched)))]
 async fn replay(
     ops: OpsState,
     caller: Extension<Caller>,
@@ -197,7 +197,7 @@ async fn replay(
 
 /// Cancels pending and dead deliveries. They can be replayed until retention removes them.
 #[utoipa::path(post, path = "/api/v1/cancel", request_body = Selection,
-    responses((status = 200, body = Matched), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "What was canceled, or would be in a dry run", body = Matched)))]
 async fn cancel(
     ops: OpsState,
     caller: Extension<Caller>,
@@ -208,7 +208,7 @@ async fn cancel(
 
 /// Responds when no delivery is pending, or when the timeout expires. `stop_ingest` needs the admin role.
 #[utoipa::path(post, path = "/api/v1/drain", request_body = Drain,
-    responses((status = 200, body = Drained), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "The wait has ended. `drained` is false if it timed out", body = Drained)))]
 async fn drain(
     ops: OpsState,
     caller: Extension<Caller>,
@@ -221,14 +221,14 @@ async fn drain(
 }
 
 /// Accepts events again after a drain with `stop_ingest`.
-#[utoipa::path(post, path = "/api/v1/ingest/resume", responses((status = 200, body = Status), (status = "default", body = ErrorBody)))]
+#[utoipa::path(post, path = "/api/v1/ingest/resume", responses((status = 200, description = "The relay's status", body = Status)))]
 async fn resume_ingest(ops: OpsState, caller: Extension<Caller>) -> Response {
     ops.resume_ingest(&caller).await;
     status(ops, caller).await
 }
 
 /// Runs a backfill sweep of Omnara's API now, and responds when it has finished.
-#[utoipa::path(post, path = "/api/v1/backfill", params(Backfill), responses((status = 200, body = Backfilled), (status = "default", body = ErrorBody)))]
+#[utoipa::path(post, path = "/api/v1/backfill", params(Backfill), responses((status = 200, description = "The result of the sweep for each source", body = Backfilled)))]
 async fn backfill(
     ops: OpsState,
     caller: Extension<Caller>,
@@ -237,10 +237,22 @@ async fn backfill(
     ops.backfill(&caller, &request).await.map(Json)
 }
 
+/// A tool's result, in Omnara's format.
+#[derive(utoipa::ToSchema)]
+#[expect(
+    dead_code,
+    reason = "it only describes a body that is passed on unchanged"
+)]
+struct ToolResult {
+    #[schema(pattern = "^(succeeded|failed)$", example = "succeeded")]
+    outcome: String,
+    content_blocks: Vec<serde_json::Value>,
+}
+
 /// Stores the result of a tool call that the app answered with 202. The relay then posts it to Omnara.
 #[utoipa::path(post, path = "/api/v1/tool-calls/{id}/result", params(("id" = String, Path, description = "The tool call's id")),
-    request_body(content = Object, description = "Omnara's `outcome` and `content_blocks`"),
-    responses((status = 200, body = ResultStored), (status = "default", body = ErrorBody)))]
+    request_body = ToolResult,
+    responses((status = 200, description = "The result is stored", body = ResultStored)))]
 async fn tool_result(
     ops: OpsState,
     caller: Extension<Caller>,
@@ -260,7 +272,7 @@ async fn tool_result(
 
 /// Returns a consistent copy of the store, as a SQLite database.
 #[utoipa::path(post, path = "/api/v1/backup",
-    responses((status = 200, content_type = "application/octet-stream"), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "The database file", content_type = "application/octet-stream")))]
 async fn backup(ops: OpsState, caller: Extension<Caller>) -> Result<Response> {
     let (file, bytes) = ops.store.backup().await?;
     ops.audit_log
@@ -278,9 +290,11 @@ async fn backup(ops: OpsState, caller: Extension<Caller>) -> Result<Response> {
 mod tests {
     use utoipa::OpenApi;
     use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+    use utoipa::openapi::{Content, Ref, RefOr, Required, ResponseBuilder};
 
     use super::*;
     use crate::api::{maintenance, pull};
+    use crate::ops::views::ErrorBody;
 
     #[derive(OpenApi)]
     #[openapi(
@@ -288,6 +302,7 @@ mod tests {
         paths(status, events, event, body, copy, stream::stream, rejections, gaps, pause, resume, replay, cancel, drain, resume_ingest, backfill, tool_result, backup,
             maintenance::audit, maintenance::recover, maintenance::alert_test, maintenance::erase, maintenance::reload,
             pull::pull, pull::ack, pull::nack, pull::extend),
+        components(schemas(ErrorBody)),
         security(("token" = []), ()),
     )]
     struct Api;
@@ -299,6 +314,23 @@ mod tests {
             "token",
             SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)),
         );
+        // Every operation fails in the same form, so the handlers describe only their success.
+        let error = ResponseBuilder::new()
+            .description("The request failed. `code` names the kind of failure, and `message` gives its cause")
+            .content("application/json", Content::new(Some(Ref::from_schema_name("ErrorBody"))))
+            .build();
+        let paths = api.paths.paths.values_mut();
+        for operation in paths.flat_map(|path| path.get.iter_mut().chain(&mut path.post)) {
+            let responses = &mut operation.responses.responses;
+            responses.insert("default".into(), error.clone().into());
+            // These take an `OptionalJsonBody`. An `Option` in the annotation would also allow the body `null`.
+            if let (Some("pull" | "recover"), Some(RefOr::T(body))) = (
+                operation.operation_id.as_deref(),
+                &mut operation.request_body,
+            ) {
+                body.required = Some(Required::False);
+            }
+        }
         crate::testing::assert_schema_is_current("openapi.json", &api);
     }
 }

@@ -19,14 +19,13 @@ use crate::ops::access::Caller;
 use crate::ops::error::Result;
 use crate::ops::requests::StreamQuery;
 use crate::ops::stream::{Message, Stream};
-use crate::ops::views::{ErrorBody, EventCopy};
 
 const LAST_MESSAGE_WITHIN: Duration = Duration::from_millis(200);
 
 /// Streams each matching event as it is stored, oldest first, as server-sent events.
 #[utoipa::path(get, path = "/api/v1/stream",
     params(StreamQuery, ("Last-Event-ID" = Option<String>, Header, description = "The last id that the stream sent. It takes precedence over `after`")),
-    responses((status = 200, content_type = "text/event-stream", body = EventCopy), (status = "default", body = ErrorBody)))]
+    responses((status = 200, description = "Messages whose `data` is an `Event` or an `EventCopy` in JSON, as `content` chooses", content_type = "text/event-stream", body = String)))]
 pub async fn stream(
     State(ops): State<Arc<Ops>>,
     Extension(caller): Extension<Caller>,

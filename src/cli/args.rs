@@ -111,6 +111,12 @@ pub enum Command {
     /// Print a completion script for a shell
     #[command(after_help = examples(&["completions bash > /etc/bash_completion.d/hookhold"]))]
     Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command
+    #[command(after_help = examples(&["man-pages /usr/local/share/man/man1"]))]
+    ManPages {
+        /// The directory to write them to. It is created if it does not exist
+        dir: PathBuf,
+    },
 }
 
 #[derive(clap::Args)]

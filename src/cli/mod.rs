@@ -35,6 +35,7 @@ mod tail;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::{CommandFactory, Parser};
 
 use args::{Args, Command};
@@ -94,5 +95,8 @@ async fn run(command: Command) -> anyhow::Result<()> {
             clap_complete::generate(shell, &mut Args::command(), "hookhold", &mut script);
             Ok(io::stdout().write_all(&script)?)
         }
+        Command::ManPages { dir } => std::fs::create_dir_all(&dir)
+            .and_then(|()| clap_mangen::generate_to(Args::command(), &dir))
+            .with_context(|| format!("cannot write to {}", dir.display())),
     }
 }

@@ -34,6 +34,12 @@ pub async fn run(args: Serve) -> Result<()> {
         let banner = Banner::new(&config);
         let relay = Relay::start(config, Clock::default()).await?;
         banner.print(&relay, &args, json);
+        // Under systemd, this is what `systemctl start` waits for. Elsewhere it does nothing.
+        if let Err(cause) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+            tracing::warn!(
+                "cannot tell systemd at NOTIFY_SOCKET that the relay has started: {cause}"
+            );
+        }
         let stop = async {
             signals.until_stop(|| relay.reload_on_signal()).await;
             // A second signal skips the rest of the shutdown delay.

@@ -76,6 +76,7 @@ with_filters! {
     #[into_params(parameter_in = Query)]
     pub struct EventQuery {
         /// The page size. The default is 50, and the maximum is 1,000.
+        #[param(minimum = 1)]
         pub limit: Option<usize>,
         /// The `next_cursor` of the previous page.
         pub cursor: Option<String>,
@@ -126,6 +127,7 @@ with_filters! {
         /// For replay only. Sends the events to this target, although they were never routed to it, or its filters exclude them.
         pub to: Option<String>,
         /// The maximum number of events to act on.
+        #[schema(minimum = 1)]
         pub limit: Option<usize>,
         /// The `next_cursor` or `span` of an earlier response.
         pub cursor: Option<String>,
@@ -208,6 +210,7 @@ impl Selection {
 #[into_params(parameter_in = Query)]
 pub struct PageQuery {
     /// The page size. The default is 50, and the maximum is 1,000.
+    #[param(minimum = 1)]
     pub limit: Option<usize>,
     /// The `next_cursor` of the previous page.
     pub cursor: Option<String>,
@@ -220,6 +223,7 @@ pub struct Drain {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
     /// How long to wait until no delivery is pending. The default is 30.
+    #[schema(minimum = 0)]
     pub timeout_seconds: Option<f64>,
     /// Makes this replica refuse new events with 503 first, until it restarts or ingest is resumed.
     #[serde(default)]
@@ -324,10 +328,13 @@ pub fn parse_time(text: &str, now: Timestamp) -> std::result::Result<Timestamp, 
 #[serde(deny_unknown_fields)]
 pub struct Pull {
     /// The most deliveries to return, up to 1,000. The default is 10.
+    #[schema(minimum = 1, maximum = 1000)]
     pub max: Option<usize>,
     /// How long to wait if none is due, up to 60. The default is 20.
+    #[schema(minimum = 0, maximum = 60)]
     pub wait_seconds: Option<f64>,
     /// How long the caller has to answer, up to 12 hours. The default is 30.
+    #[schema(minimum = 0.1, maximum = 43200)]
     pub lease_seconds: Option<f64>,
 }
 
@@ -342,6 +349,7 @@ pub struct Ack {
 pub struct Nack {
     pub receipts: Vec<String>,
     /// How long until the next attempt, up to 7 days. The default is the target's backoff.
+    #[schema(minimum = 0, maximum = 604800)]
     pub delay_seconds: Option<f64>,
     /// Why the attempt failed. It is shown with the attempt.
     pub error: Option<String>,
@@ -352,5 +360,6 @@ pub struct Nack {
 pub struct Extend {
     pub receipts: Vec<String>,
     /// How long from now each lease lasts, up to 12 hours. The default is 30.
+    #[schema(minimum = 0.1, maximum = 43200)]
     pub lease_seconds: Option<f64>,
 }

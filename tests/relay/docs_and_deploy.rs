@@ -388,7 +388,7 @@ fn each_kustomization_builds_with_its_config_and_image() {
 }
 
 #[tokio::test]
-#[ignore = "needs Python with standardwebhooks"]
+#[ignore = "needs Python"]
 async fn the_example_app_accepts_the_relays_signature_and_refuses_another_secret() {
     struct KillOnDrop(std::process::Child);
     impl Drop for KillOnDrop {
@@ -397,13 +397,17 @@ async fn the_example_app_accepts_the_relays_signature_and_refuses_another_secret
         }
     }
 
-    assert_succeeds(Command::new("python3").args(["-c", "import standardwebhooks"]));
+    // As in the README, the app finds the secret that `serve --forward` has generated.
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::create_dir(dir.path().join("hookhold-data")).unwrap();
+    std::fs::write(dir.path().join("hookhold-data/omnara.secret"), SECRET).unwrap();
     let (_reserved, address) = crate::support::port::reserve_port();
     let printed = temp_file("");
     let mut app = Command::new("python3");
     app.arg(root().join("deploy/app/app.py"))
         .arg(address.to_string())
-        .env("OMNARA_WEBHOOK_SECRET", SECRET);
+        .current_dir(&dir)
+        .env_remove("OMNARA_WEBHOOK_SECRET");
     let _app = KillOnDrop(
         app.stdout(printed.reopen().unwrap())
             .stderr(std::process::Stdio::null())
@@ -423,4 +427,34 @@ async fn the_example_app_accepts_the_relays_signature_and_refuses_another_secret
         read(printed.path()),
         format!("{} model_output\n", webhook.id)
     );
+}
+
+#[tokio::test]
+#[ignore = "needs Python with standardwebhooks"]
+async fn each_example_names_the_variable_that_it_lacks() {
+    let dir = tempfile::tempdir().unwrap();
+    for example in [files("deploy", &["py"]), files("examples", &["py"])].concat() {
+        let mut command = Command::new("python3");
+        command.arg(&example).current_dir(&dir);
+        let output = run(command.env_remove("OMNARA_WEBHOOK_SECRET")).await;
+        assert!(
+            output.code == 1
+                && output.stderr.contains("OMNARA_WEBHOOK_SECRET")
+                && !output.stderr.contains("Traceback"),
+            "{output:?}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs docker-compose"]
+fn compose_accepts_its_file() {
+    let printed = assert_succeeds(
+        Command::new("docker-compose")
+            .args(["config", "--quiet"])
+            .current_dir(root().join("deploy/compose"))
+            .env("OMNARA_WEBHOOK_SECRET", SECRET)
+            .env("HOOKHOLD_ADMIN_TOKEN", "a-token"),
+    );
+    assert_eq!(printed, "");
 }

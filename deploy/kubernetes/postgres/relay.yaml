@@ -3,8 +3,9 @@ kind: Service
 metadata:
   name: hookhold
 spec:
+  # The label differs from that of the standalone layout, so that this Service never has two stores behind it.
   selector:
-    app.kubernetes.io/name: hookhold
+    app.kubernetes.io/name: hookhold-postgres
   ports:
     - { name: webhooks, port: 8080, targetPort: webhooks }
 ---
@@ -16,23 +17,23 @@ spec:
   maxUnavailable: 1
   selector:
     matchLabels:
-      app.kubernetes.io/name: hookhold
+      app.kubernetes.io/name: hookhold-postgres
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: hookhold
+  name: hookhold-postgres
 spec:
   replicas: 2
   strategy:
     rollingUpdate: { maxUnavailable: 0 }
   selector:
     matchLabels:
-      app.kubernetes.io/name: hookhold
+      app.kubernetes.io/name: hookhold-postgres
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: hookhold
+        app.kubernetes.io/name: hookhold-postgres
       annotations:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8081"
@@ -47,7 +48,7 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels:
-              app.kubernetes.io/name: hookhold
+              app.kubernetes.io/name: hookhold-postgres
       containers:
         - name: hookhold
           image: hookhold

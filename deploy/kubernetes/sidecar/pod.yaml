@@ -5,6 +5,8 @@ metadata:
 spec:
   selector:
     app.kubernetes.io/name: app
+    # This leaves out any pod of the app that has no relay.
+    hookhold: sidecar
   # The pod is not ready while the app is down, but the relay must still receive webhooks then.
   publishNotReadyAddresses: true
   ports:
@@ -27,6 +29,7 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: app
+        hookhold: sidecar
       annotations:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8081"
