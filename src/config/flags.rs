@@ -107,6 +107,7 @@ pub fn generate_secret_file(file: &Path, format: SecretFormat) -> io::Result<()>
         )?;
         temporary.as_file().sync_all()?;
         temporary.persist_noclobber(file)?;
+        std::fs::File::open(file.with_file_name("."))?.sync_all()?;
     }
     Ok(())
 }

@@ -11,8 +11,15 @@ use crate::store::error::{Error, Result};
 /// Starts the name of a directory in which a backup is being made. A relay that is killed leaves it behind.
 pub const SCRATCH_PREFIX: &str = ".backup-";
 
+/// A power cut can lose a directory, with every synced file in it, unless each directory above it is synced too.
+/// They are synced even if this one exists, because whoever made it may not have done that.
 pub fn create_private_dir(dir: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(dir)
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    for above in dir.canonicalize()?.ancestors().skip(1) {
+        // This user may be unable to read it, or it may be on a read-only filesystem.
+        let _ = File::open(above).and_then(|above| above.sync_all());
+    }
+    Ok(())
 }
 
 pub fn open_private(file: &Path) -> io::Result<File> {
@@ -45,7 +52,9 @@ pub fn acquire(settings: &SqliteSettings) -> Result<File> {
     check_filesystem(settings)?;
     let lock = lock(dir)?;
     check_log_belongs(settings)?;
-    prepare_files(dir).map_err(|error| io_refusal(dir, &error))?;
+    prepare_files(dir)
+        .and_then(|()| sync_files(settings))
+        .map_err(|error| io_refusal(dir, &error))?;
     Ok(lock)
 }
 
@@ -95,9 +104,6 @@ fn prepare_files(dir: &Path) -> io::Result<()> {
     // so it is opened here only while there are none.
     if !dir.join(FILE_NAME).exists() {
         open_private(&dir.join(FILE_NAME))?;
-        // A synced file would still be lost in a power cut if its directory entry were not synced.
-        File::open(dir)?.sync_all()?;
-        let _ = File::open(dir.join("..")).and_then(|parent| parent.sync_all());
     }
     for entry in fs::read_dir(dir)? {
         let entry = entry?;
@@ -110,6 +116,17 @@ fn prepare_files(dir: &Path) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// A commit syncs only the log, so it is durable only if the database already is. A store that was just copied
+/// into place may still be in the kernel's cache.
+fn sync_files(settings: &SqliteSettings) -> io::Result<()> {
+    // A file that cannot be opened is either missing, or SQLite is about to report it.
+    let files = [settings.file(), settings.wal_file()].map(File::open);
+    for file in files.into_iter().flatten() {
+        file.sync_all()?;
+    }
+    File::open(&settings.dir)?.sync_all()
 }
 
 /// A filesystem on which SQLite's locks and syncs may not work.
