@@ -28,8 +28,11 @@ pub fn text(bytes: &[u8]) -> Cow<'_, str> {
 
 pub fn string(value: Option<&RawValue>) -> Option<Cow<'_, str>> {
     let json = value?.get();
-    json.starts_with('"')
-        .then(|| serde_json::from_str(json).ok().map(|Text(text)| text))?
+    let content = json.strip_prefix('"')?.strip_suffix('"')?;
+    if !content.contains('\\') {
+        return Some(content.into());
+    }
+    serde_json::from_str(json).ok().map(|Text(text)| text)
 }
 
 pub fn validate(json: &str) -> serde_json::Result<()> {
@@ -77,7 +80,9 @@ impl<'de, const N: usize> Visitor<'de> for Fields<'_, N> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         let mut found = [None; N];
-        while let Some(Text(key)) = map.next_key()? {
+        // A key is read raw, because reading it as `Text` would not check it for control characters.
+        while let Some(key) = map.next_key()? {
+            let key = string(Some(key)).unwrap_or_default();
             match self.0.iter().position(|name| *name == key) {
                 Some(at) => found[at] = Some(map.next_value()?),
                 None => drop(map.next_value::<IgnoredAny>()?),

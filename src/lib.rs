@@ -94,5 +94,8 @@ pub use error::Error;
 pub use relay::Relay;
 pub use time::Clock;
 
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzz;
 #[cfg(test)]
 mod testing;

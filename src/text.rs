@@ -77,3 +77,9 @@ pub fn matches_wildcard(pattern: &str, text: &str) -> bool {
     };
     between.and_then(after_each).is_some()
 }
+
+/// Reads hexadecimal digits. Unlike `from_str_radix`, it takes no sign.
+pub fn parse_hex(digits: &str) -> Option<i64> {
+    let is_unsigned = !digits.starts_with(['+', '-']);
+    i64::from_str_radix(digits, 16).ok().filter(|_| is_unsigned)
+}

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue};
+use http::{HeaderName, HeaderValue, Uri};
 use serde::{Deserialize, Serialize};
 
 use super::error::usage_error;
@@ -73,7 +73,7 @@ struct File {
 
 impl Fixture {
     /// Returns `None` if the file is not a fixture, and so is a plain body. The error completes "the fixture …".
-    fn parse(bytes: &[u8]) -> Option<Result<Self, String>> {
+    pub fn parse(bytes: &[u8]) -> Option<Result<Self, String>> {
         let text = json::text(bytes);
         let marker = text.trim_start().strip_prefix('{')?.trim_start();
         // The second test finds a fixture that an edit has broken, which must not be sent as a plain body.
@@ -95,20 +95,14 @@ impl Fixture {
                 .map_err(|cause| format!("has a \"body_base64\" that is not base64: {cause}"))?,
             _ => return Err("must have either \"body\" or \"body_base64\"".into()),
         };
-        let is_valid = |(name, value): (&String, &String)| {
-            name.parse::<HeaderName>().is_ok() && HeaderValue::from_bytes(value.as_bytes()).is_ok()
-        };
-        let mut headers = file.event.headers.iter();
-        if let Some((name, _)) = headers.find(|&header| !is_valid(header)) {
-            return Err(format!("has the header {name:?}, which HTTP cannot carry"));
-        }
+        check_sendable(&file.event)?;
         Ok(Self {
             event: file.event,
             body: body.into(),
         })
     }
 
-    fn to_json(&self) -> Result<String> {
+    pub fn to_json(&self) -> Result<String> {
         let text = str::from_utf8(&self.body).ok();
         let file = File {
             hookhold_fixture: FORMAT,
@@ -117,5 +111,68 @@ impl Fixture {
             body_base64: text.is_none().then(|| STANDARD.encode(&self.body)),
         };
         Ok(serde_json::to_string_pretty(&file)? + "\n")
+    }
+}
+
+/// A value that HTTP cannot carry would be left out of the request without a word.
+fn check_sendable(event: &Metadata) -> Result<(), String> {
+    let is_value = |value: &str| HeaderValue::from_str(value).is_ok();
+    let signing = &event.signing;
+    let headers = event.headers.iter().chain(&signing.original_headers);
+    let token_header = signing.token_header.iter().map(|name| (name, ""));
+    for (name, value) in headers
+        .map(|(name, value)| (name, &**value))
+        .chain(token_header)
+    {
+        if name.parse::<HeaderName>().is_err() || !is_value(value) {
+            return Err(format!("has the header {name:?}, which HTTP cannot carry"));
+        }
+    }
+    if event.webhook_id.is_empty() || !is_value(&event.webhook_id) {
+        return Err("has a \"webhook_id\" that HTTP cannot carry: make it one line of text".into());
+    }
+    if let Some(query) = &event.query {
+        let uri = format!("/?{query}").parse::<Uri>();
+        if !uri.is_ok_and(|uri| uri.query() == Some(query)) {
+            return Err(
+                "has a \"query\" that a URL cannot carry: percent-encode its special characters"
+                    .into(),
+            );
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::Fixture;
+
+    #[test]
+    fn a_value_that_could_not_be_sent_is_refused_by_name() {
+        let valid = json!({
+            "hookhold_fixture": 1, "id": "hh_1", "webhook_id": "msg_1", "source": "app", "type": "push",
+            "received_at": "", "verified": true, "headers": {}, "query": "a=b%20c", "signing": {}, "body": "",
+        });
+        let parse = |file: &Value| Fixture::parse(file.to_string().as_bytes()).unwrap().err();
+        assert_eq!(parse(&valid), None);
+        for (field, value, named) in [
+            ("query", json!("a=b c"), "query"),
+            ("query", json!("a=b#c"), "query"),
+            ("query", json!("a\nhost:b"), "query"),
+            ("webhook_id", json!(""), "webhook_id"),
+            ("webhook_id", json!("a\nb"), "webhook_id"),
+            ("signing", json!({ "token_header": "x y" }), "x y"),
+            (
+                "signing",
+                json!({ "original_headers": { "x-sig": "a\nb" } }),
+                "x-sig",
+            ),
+        ] {
+            let mut file = valid.clone();
+            file[field] = value;
+            assert!(parse(&file).unwrap().contains(named), "{file}");
+        }
     }
 }

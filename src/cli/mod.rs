@@ -14,7 +14,7 @@ mod demo;
 mod editor;
 mod error;
 mod filters;
-mod fixture;
+pub(crate) mod fixture;
 mod fixture_file;
 mod init;
 mod listen;

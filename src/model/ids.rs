@@ -4,6 +4,7 @@ use std::fmt;
 
 use sha2::{Digest, Sha256};
 
+use crate::text::parse_hex;
 use crate::time::Timestamp;
 
 const LONGEST_WEBHOOK_ID: usize = 256;
@@ -37,15 +38,13 @@ impl EventId {
     /// The row that a public id points to. The caller must still compare the whole id with that row's.
     pub fn from_public(public_id: &str) -> Option<Self> {
         let digits = public_id.strip_prefix("hh_")?.get(11..)?;
-        i64::from_str_radix(digits, 16).ok().map(Self)
+        parse_hex(digits).map(Self)
     }
 
     /// The time of receipt that a public id contains.
     pub fn time_in_public(public_id: &str) -> Option<Timestamp> {
         let digits = public_id.strip_prefix("hh_")?.get(..11)?;
-        i64::from_str_radix(digits, 16)
-            .ok()
-            .map(Timestamp::from_millis)
+        parse_hex(digits).map(Timestamp::from_millis)
     }
 }
 

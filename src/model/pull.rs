@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::ids::EventId;
+use crate::text::parse_hex;
 use crate::time::Timestamp;
 
 /// The name of the target kind whose deliveries are taken by workers.
@@ -28,7 +29,7 @@ pub struct Receipt {
 impl Receipt {
     pub fn parse(text: &str) -> Option<Self> {
         let numbers = text.strip_prefix("rcpt_")?.splitn(3, '_');
-        let mut numbers = numbers.map(|digits| i64::from_str_radix(digits, 16).ok());
+        let mut numbers = numbers.map(parse_hex);
         Some(Self {
             event: EventId(numbers.next()??),
             attempt: numbers.next()??,

@@ -34,7 +34,7 @@ mod gaps;
 mod handle;
 mod monitor;
 mod open_streams;
-mod paging;
+pub mod paging;
 mod pull;
 pub mod queries;
 mod rejections;

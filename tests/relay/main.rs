@@ -64,6 +64,7 @@ mod saved_files;
 mod sdks;
 mod sender_variants;
 mod senders;
+mod soak;
 mod storage;
 mod stream;
 mod templates;

@@ -10,14 +10,14 @@ use tokio_postgres::Config;
 use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
 
 use super::trust::{Check, Trust};
-use super::url::{Parameter, Parameters};
+use super::url::{AMBIGUOUS, Parameter, Parameters};
 use crate::text;
 
 /// `Config` hides its password when it is printed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PostgresSettings {
     /// One for each host, in the order in which they are tried. There is at least one.
-    pub(super) hosts: Vec<Config>,
+    pub hosts: Vec<Config>,
     pub(super) random_order: bool,
     /// How long connecting to one host may take, including TLS and authentication.
     pub(super) connect_timeout: Duration,
@@ -90,7 +90,7 @@ impl PostgresSettings {
         Self::with_environment(url, ca_file, &|name| std::env::var(name).ok())
     }
 
-    fn with_environment(
+    pub fn with_environment(
         url: &str,
         ca_file: Option<PathBuf>,
         environment: &dyn Fn(&str) -> Option<String>,
@@ -111,7 +111,15 @@ impl PostgresSettings {
             .0
             .get("target_session_attrs")
             .is_some_and(|it| it.value != "any");
-        let common = client_parameters(parameters)?;
+        // With a second @, what was read as a parameter may be part of a password, so it must not be named.
+        let is_ambiguous = url.matches('@').count() > 1;
+        let common = client_parameters(parameters).map_err(|error| {
+            if is_ambiguous {
+                AMBIGUOUS.into()
+            } else {
+                error
+            }
+        })?;
 
         let several = addresses.len() > 1;
         let mut connect_timeout = Duration::from_secs(if several { 2 } else { 10 });
@@ -327,6 +335,7 @@ mod tests {
             "me:hid@den@db/hooks",
             "db/hooks?user=me@corp&password=hid",
             "db?password=hid@den",
+            "me:p@ss?hid=den@db/hooks",
         ] {
             assert!(parse(rest, &[]).unwrap_err().contains("%40"));
         }

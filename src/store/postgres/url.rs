@@ -36,6 +36,9 @@ const VARIABLES: [(&str, &str); 25] = [
 const UNREADABLE: &str = "is not a PostgreSQL URL: write postgres://user:password@host/database, with special \
                           characters percent-encoded";
 
+pub const AMBIGUOUS: &str =
+    "can be read in two ways: in a user or a password, write @ as %40, / as %2F and ? as %3F";
+
 pub struct Parameter {
     pub value: String,
     /// The environment variable that gave the value, if the URL did not.
@@ -61,9 +64,7 @@ impl Parameters {
             .is_some_and(|(before, _)| before.contains(['/', '?']));
         if misplaced || location.matches('@').count() > 1 {
             // Part of a password could be read as the host, and so be shown in a message.
-            return Err(
-                "can be read in two ways: in a user or a password, write @ as %40, / as %2F and ? as %3F",
-            );
+            return Err(AMBIGUOUS);
         }
         let (credentials, location) = location.split_once('@').unwrap_or(("", location));
         let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));

@@ -16,5 +16,7 @@ mod sender;
 mod url;
 
 pub use self::url::BrokerUrl;
+#[cfg(any(test, feature = "fuzzing"))]
+pub use self::url::Scheme;
 pub use protocol::Broker;
 pub use sender::{BrokerSender, Settings};

@@ -167,6 +167,10 @@ impl Receiver {
         self.shared.lock().received.clone()
     }
 
+    pub fn request_count(&self) -> usize {
+        self.shared.lock().received.len()
+    }
+
     /// The requests that got a 2xx response.
     pub fn delivered(&self) -> Vec<Received> {
         self.shared

@@ -109,22 +109,36 @@ impl Setup {
 
     /// Starts any command that runs `hookhold serve`, and reads the listen addresses from its log.
     pub async fn start_as(&self, command: &mut Command) -> Relay {
+        let started = self.try_start_as(command).await;
+        started.unwrap_or_else(|log| panic!("the relay did not start:\n{log}"))
+    }
+
+    /// Returns the relay's log if it exits before it listens.
+    pub async fn try_start(&self) -> Result<Relay, String> {
+        self.write();
+        self.try_start_as(&mut hookhold(self.dir(), &["serve"]))
+            .await
+    }
+
+    async fn try_start_as(&self, command: &mut Command) -> Result<Relay, String> {
         let mut process = Process::spawn(
             command,
             self.dir().join(format!("{:x}.log", fastrand::u64(..))),
         );
         let (ingest, admin) = eventually("the relay listens", async || {
-            assert!(process.is_running(), "the relay did not start");
-            addresses(&process.log())
+            if !process.is_running() {
+                return Some(Err(process.log()));
+            }
+            addresses(&process.log()).map(Ok)
         })
-        .await;
-        Relay {
+        .await?;
+        Ok(Relay {
             ingest,
             admin,
             setup: self.clone(),
             clock: Clock::default(),
             running: Running::Binary(process),
-        }
+        })
     }
 
     /// Runs the relay in this process, which requires a multi-threaded runtime.
@@ -348,6 +362,13 @@ impl Relay {
         let before = reloads();
         self.signal(Signal::HUP);
         super::until("the relay has reloaded", async || reloads() > before).await;
+    }
+
+    #[cfg(target_os = "linux")]
+    pub async fn wait_for_exit(&mut self) {
+        if let Running::Binary(process) = &mut self.running {
+            process.exit_code().await;
+        }
     }
 
     /// Stops the relay as SIGTERM does. Returns its log, or an empty string if it ran in this process.
