@@ -1,6 +1,8 @@
 //! What every case needs: a data directory, targets, and a way to measure one period of load.
 
 use std::io::Result;
+use std::net::SocketAddr;
+use std::time::Duration;
 
 use tokio::net::TcpSocket;
 
@@ -12,6 +14,10 @@ use crate::process::Relay;
 pub struct Bench {
     pub dir: tempfile::TempDir,
     pub tracker: Tracker,
+    /// Where the targets listen.
+    pub receiver: SocketAddr,
+    /// How long each sync to disk is made to take, in addition to its real time.
+    pub sync_delay: Option<Duration>,
     targets: usize,
     config: String,
     closed: Option<TcpSocket>,
@@ -29,6 +35,8 @@ impl Bench {
         Ok(Self {
             dir,
             tracker: Tracker::default(),
+            receiver: address,
+            sync_delay: None,
             targets,
             config,
             closed: Some(socket),
@@ -46,7 +54,11 @@ impl Bench {
     }
 
     pub fn start(&self, more: &str) -> Result<Relay> {
-        Relay::start(self.dir.path(), &format!("{}{more}", self.config))
+        Relay::start(
+            self.dir.path(),
+            &format!("{}{more}", self.config),
+            self.sync_delay,
+        )
     }
 
     pub async fn measure(&self, label: &str, relays: &[&Relay], load: Load) -> Result<Run> {

@@ -32,15 +32,23 @@ impl Connection {
         self.stream.write_all(message).await
     }
 
+    pub async fn exchange(&mut self, request: &str) -> io::Result<&str> {
+        self.write(request.as_bytes()).await?;
+        self.read().await
+    }
+
     /// Sends one request to the admin API, and returns the body of its response.
     pub async fn call_api(&mut self, method: &str, path: &str, body: &str) -> io::Result<&str> {
+        self.call(method, &format!("/api/v1/{path}"), body).await
+    }
+
+    pub async fn call(&mut self, method: &str, path: &str, body: &str) -> io::Result<&str> {
         let request = format!(
-            "{method} /api/v1/{path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n\
+            "{method} {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n\
              content-length: {}\r\n\r\n{body}",
             body.len()
         );
-        self.write(request.as_bytes()).await?;
-        match self.read().await?.split_once("\r\n\r\n") {
+        match self.exchange(&request).await?.split_once("\r\n\r\n") {
             Some((head, body)) if head.starts_with("HTTP/1.1 200") => Ok(body),
             other => Err(io::Error::other(format!("{method} {path}: {other:?}"))),
         }

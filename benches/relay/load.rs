@@ -127,11 +127,9 @@ impl Tracker {
                 tokio::time::sleep_until((started + due).into()).await;
                 self.0.borrow_mut().events[number].sent = Instant::now();
             }
-            connection
-                .write(request(&key, number, &load, &padding).as_bytes())
-                .await?;
-            let response = connection.read().await?;
-            if !response.ends_with("\"duplicate\":false}") {
+            let request = request(&key, number, &load, &padding);
+            let response = connection.exchange(&request).await?;
+            if !response.starts_with("HTTP/1.1 2") || response.ends_with("\"duplicate\":true}") {
                 return Err(io::Error::other(format!(
                     "not acknowledged as new: {response}"
                 )));
@@ -215,6 +213,12 @@ pub fn agent_id(agent: usize) -> String {
         "agt_{:026x}",
         fastrand::Rng::with_seed(agent as u64).u128(..) >> 24
     )
+}
+
+/// A request that is in order, except that another key signed it.
+pub fn forged_request() -> String {
+    let key = Hmac::new(&Default::default());
+    request(&key, 0, &Load::default(), &"x".repeat(260))
 }
 
 fn request(key: &Hmac<sha2::Sha256>, number: usize, load: &Load, padding: &str) -> String {

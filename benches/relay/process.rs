@@ -1,7 +1,10 @@
-//! Runs the `hookhold` binary, and reads its memory and CPU use from `/proc`.
+//! Runs the `hookhold` binary, and reads a process's memory and CPU use from `/proc`.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader};
 use std::net::SocketAddr;
+use std::ops::Deref;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -11,16 +14,46 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::connection::Connection;
 
-/// A running relay. Dropping it kills it, as `kill -9` does.
+/// A process that is killed when this is dropped, as by `kill -9`.
+pub struct Process(pub Child);
+
+/// A running `hookhold serve`.
 pub struct Relay {
     pub address: SocketAddr,
     pub admin: SocketAddr,
-    child: Child,
+    process: Process,
+}
+
+impl Deref for Relay {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+/// strace holds each sync back after it has finished. It stops the relay for no other system call, and it detaches
+/// itself, so that the relay is still the direct child.
+fn with_slow_syncs(binary: OsString, delay: Duration) -> Command {
+    let mut command = Command::new("strace");
+    command.args([
+        "--daemonize",
+        "--follow-forks",
+        "--seccomp-bpf",
+        "--output=/dev/null",
+        "--trace=fsync,fdatasync",
+    ]);
+    command.arg(format!(
+        "--inject=fsync,fdatasync:delay_exit={}",
+        delay.as_micros()
+    ));
+    command.arg(binary);
+    command
 }
 
 impl Relay {
     /// Starts a relay with default settings, plus the dotted TOML keys in `config`.
-    pub fn start(dir: &Path, config: &str) -> io::Result<Self> {
+    pub fn start(dir: &Path, config: &str, sync_delay: Option<Duration>) -> io::Result<Self> {
         let secret = BASE64_STANDARD.encode(crate::load::KEY);
         let listeners = "ingest.listen = '127.0.0.1:0'\nadmin.listen = '127.0.0.1:0'";
         let config = format!(
@@ -28,7 +61,11 @@ impl Relay {
         );
         std::fs::write(dir.join("hookhold.toml"), config)?;
         let binary = std::env::var_os("HOOKHOLD_BENCH_BINARY");
-        let mut command = Command::new(binary.unwrap_or(env!("CARGO_BIN_EXE_hookhold").into()));
+        let binary = binary.unwrap_or(env!("CARGO_BIN_EXE_hookhold").into());
+        let mut command = match sync_delay {
+            Some(delay) => with_slow_syncs(binary, delay),
+            None => Command::new(binary),
+        };
         let mut child = command
             .args(["serve", "--log-format", "json"])
             .current_dir(dir)
@@ -52,7 +89,7 @@ impl Relay {
                 return Ok(Self {
                     address,
                     admin,
-                    child,
+                    process: Process(child),
                 });
             }
         }
@@ -72,13 +109,15 @@ impl Relay {
     }
 
     pub fn stop(mut self) -> io::Result<()> {
-        kill_process(Pid::from_child(&self.child), Signal::TERM)?;
-        self.child.wait().map(drop)
+        kill_process(Pid::from_child(&self.process.0), Signal::TERM)?;
+        self.process.0.wait().map(drop)
     }
+}
 
+impl Process {
     /// Reads a memory figure: `VmRSS` for current use, or `VmHWM` for the peak.
     pub fn memory_mib(&self, field: &str) -> io::Result<f64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
         let kib = status
             .split(field)
             .nth(1)
@@ -86,22 +125,37 @@ impl Relay {
         Ok(kib.ok_or(io::ErrorKind::InvalidData)? / 1024.0)
     }
 
-    /// The CPU time used in user and kernel mode together, with a precision of 10 ms.
     pub fn cpu_time(&self) -> io::Result<Duration> {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.child.id()))?;
-        let ticks: Result<u64, _> = stat
-            .split(' ')
-            .skip(13)
-            .take(2)
-            .map(str::parse::<u64>)
-            .sum();
-        Ok(Duration::from_millis(ticks.map_err(io::Error::other)? * 10))
+        cpu_time_in(format!("/proc/{}", self.0.id()).as_ref())
+    }
+
+    /// The CPU time of the threads that are still running, summed by their names.
+    pub fn cpu_time_by_thread(&self) -> io::Result<BTreeMap<String, Duration>> {
+        let mut times = BTreeMap::new();
+        for thread in std::fs::read_dir(format!("/proc/{}/task", self.0.id()))? {
+            let dir = thread?.path();
+            if let (Ok(name), Ok(time)) =
+                (std::fs::read_to_string(dir.join("comm")), cpu_time_in(&dir))
+            {
+                *times.entry(name.trim().into()).or_default() += time;
+            }
+        }
+        Ok(times)
     }
 }
 
-impl Drop for Relay {
+/// The CPU time used in user and kernel mode together, with a precision of 10 ms.
+fn cpu_time_in(dir: &Path) -> io::Result<Duration> {
+    let stat = std::fs::read_to_string(dir.join("stat"))?;
+    let after_name = stat.rsplit(") ").next().unwrap_or_default();
+    let ticks = after_name.split(' ').skip(11).take(2);
+    let ticks: Result<u64, _> = ticks.map(str::parse::<u64>).sum();
+    Ok(Duration::from_millis(ticks.map_err(io::Error::other)? * 10))
+}
+
+impl Drop for Process {
     fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        let _ = self.0.kill();
+        let _ = self.0.wait();
     }
 }

@@ -48,47 +48,69 @@ pub async fn compare() -> Result<()> {
     let pushed = events as f64 / started.elapsed().as_secs_f64();
     drop(relay);
 
-    let bench = Bench::new(0)?;
-    let relay = bench.start("targets.t0.kind = 'pull'")?;
-    let events = fill(&bench, &relay).await?;
-    let started = Instant::now();
-    work(&relay, events).await?;
-    let pulled = events as f64 / started.elapsed().as_secs_f64();
-    println!(
-        "  HTTP {pushed:.0}/s, pull {pulled:.0}/s, which is {:.2} times as fast",
-        pulled / pushed
-    );
+    println!("  HTTP: {pushed:.0}/s");
+
+    for (label, overlaps) in [("waits for each ack", false), ("pulls while it acks", true)] {
+        let bench = Bench::new(0)?;
+        let relay = bench.start("targets.t0.kind = 'pull'")?;
+        let events = fill(&bench, &relay).await?;
+        let started = Instant::now();
+        work(&relay, events, overlaps).await?;
+        let pulled = events as f64 / started.elapsed().as_secs_f64();
+        println!(
+            "  a worker that {label}: {pulled:.0}/s, which is {:.2} times as fast",
+            pulled / pushed
+        );
+    }
     Ok(())
 }
 
-/// Pulls 100 deliveries, decodes them and acknowledges them, with one request at a time.
-async fn work(relay: &Relay, events: usize) -> Result<()> {
-    let mut connection = Connection::connect(relay.admin).await?;
+/// Pulls 100 deliveries at a time, decodes them and acknowledges them. With `overlaps`, it pulls the next batch
+/// while the ack of the last is on its way.
+async fn work(relay: &Relay, events: usize, overlaps: bool) -> Result<()> {
+    let mut pulling = Connection::connect(relay.admin).await?;
+    let mut acking = Connection::connect(relay.admin).await?;
     let mut seen = HashSet::new();
+    let mut receipts = pull(&mut pulling, &mut seen).await?;
     while seen.len() < events {
-        let batch = connection
-            .call_api("POST", "targets/t0/pull", r#"{"max": 100}"#)
-            .await?;
-        let batch: Batch = serde_json::from_str(batch)?;
-        let expected = seen.len() + batch.data.len().max(1);
-        let mut receipts = Vec::new();
-        for delivery in batch.data {
-            BASE64_STANDARD
-                .decode(delivery.body_base64)
-                .map_err(Error::other)?;
-            seen.insert(delivery.event_id);
-            receipts.push(delivery.receipt);
-        }
-        if seen.len() != expected {
-            return Err(Error::other("an event came twice, or never came"));
-        }
-        connection
-            .call_api(
-                "POST",
-                "targets/t0/ack",
-                &json!({ "receipts": receipts }).to_string(),
-            )
-            .await?;
+        receipts = if overlaps {
+            tokio::try_join!(ack(&mut acking, &receipts), pull(&mut pulling, &mut seen))?.1
+        } else {
+            ack(&mut acking, &receipts).await?;
+            pull(&mut pulling, &mut seen).await?
+        };
+    }
+    ack(&mut acking, &receipts).await
+}
+
+/// Returns the batch's receipts.
+async fn pull(connection: &mut Connection, seen: &mut HashSet<String>) -> Result<Vec<String>> {
+    let batch = connection
+        .call_api("POST", "targets/t0/pull", r#"{"max": 100}"#)
+        .await?;
+    let batch: Batch = serde_json::from_str(batch)?;
+    let expected = seen.len() + batch.data.len().max(1);
+    let mut receipts = Vec::new();
+    for delivery in batch.data {
+        BASE64_STANDARD
+            .decode(delivery.body_base64)
+            .map_err(Error::other)?;
+        seen.insert(delivery.event_id);
+        receipts.push(delivery.receipt);
+    }
+    if seen.len() != expected {
+        return Err(Error::other("an event came twice, or never came"));
+    }
+    Ok(receipts)
+}
+
+async fn ack(connection: &mut Connection, receipts: &[String]) -> Result<()> {
+    let request = json!({ "receipts": receipts }).to_string();
+    let response = connection
+        .call_api("POST", "targets/t0/ack", &request)
+        .await?;
+    if serde_json::from_str::<serde_json::Value>(response)?["applied"] != receipts.len() {
+        return Err(Error::other(format!("an ack did not apply: {response}")));
     }
     Ok(())
 }
