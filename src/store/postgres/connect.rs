@@ -1,7 +1,7 @@
 //! Opens connections, trying each host in turn, and explains why a connection failed.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use deadpool::managed::{self, Metrics, RecycleError, RecycleResult};
 use tokio_postgres::tls::MakeTlsConnect;
@@ -9,6 +9,7 @@ use tokio_postgres::{Client, Socket};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::prepared::PreparedStatements;
 use super::settings::{PostgresSettings, host_and_port};
 use crate::store::error::{Error, Result};
 
@@ -19,8 +20,8 @@ type Connection =
 const REMEDIES: [(&str, &str); 5] = [
     (
         "UnsupportedCertVersion",
-        "The server's certificate is X.509 version 1, which cannot be verified. Issue a version 3 certificate \
-         with a subjectAltName, or use sslmode=require with no root certificate",
+        "The server's certificate is X.509 version 1, and an intermediate signed it. Name that intermediate in \
+         ca_file, or issue a certificate with a subjectAltName",
     ),
     (
         "invalid peer certificate",
@@ -46,6 +47,15 @@ pub struct Connector {
     tls: MakeRustlsConnect,
     /// The host that answered last. It is tried first, so that a host that hangs delays only one connection.
     preferred: Arc<AtomicUsize>,
+    /// One for each host. See [`Connected::is_direct`].
+    direct: Vec<Arc<AtomicBool>>,
+}
+
+pub struct Connected {
+    pub client: Client,
+    pub connection: Connection,
+    /// Whether this host is known to be the server itself, and not a pooler. The connection that listens finds out.
+    pub is_direct: Arc<AtomicBool>,
 }
 
 impl Connector {
@@ -59,11 +69,12 @@ impl Connector {
             settings: Arc::new(settings.clone()),
             tls: settings.trust.connector().map_err(Error::Failed)?,
             preferred: Arc::new(first.into()),
+            direct: settings.hosts.iter().map(|_| Arc::default()).collect(),
         })
     }
 
     /// `name` replaces the configured `application_name`.
-    pub async fn connect(&self, name: Option<&str>) -> Result<(Client, Connection)> {
+    pub async fn connect(&self, name: Option<&str>) -> Result<Connected> {
         let hosts = &self.settings.hosts;
         let preferred = self.preferred.load(Ordering::Relaxed);
         let mut failures = Vec::new();
@@ -82,9 +93,13 @@ impl Connector {
             let failure = match tokio::time::timeout(self.settings.connect_timeout, connecting)
                 .await
             {
-                Ok(Ok(connected)) => {
+                Ok(Ok((client, connection))) => {
                     self.preferred.store(index, Ordering::Relaxed);
-                    return Ok(connected);
+                    return Ok(Connected {
+                        client,
+                        connection,
+                        is_direct: self.direct[index].clone(),
+                    });
                 }
                 Ok(Err(error)) => with_remedy(Error::from(error).to_string()),
                 Err(_) => {
@@ -114,7 +129,18 @@ fn with_remedy(failure: String) -> String {
 /// A client, and the task that drives its socket. Dropping it closes the socket at once.
 pub struct Pooled {
     pub client: Client,
+    is_direct: Arc<AtomicBool>,
+    prepared: PreparedStatements,
     _socket: AbortOnDropHandle<std::result::Result<(), tokio_postgres::Error>>,
+}
+
+impl Pooled {
+    /// Through a pooler, a prepared statement would stay on a session that other clients then get.
+    pub fn prepared_statements(&self) -> Option<&PreparedStatements> {
+        self.is_direct
+            .load(Ordering::Relaxed)
+            .then_some(&self.prepared)
+    }
 }
 
 impl managed::Manager for Connector {
@@ -122,9 +148,15 @@ impl managed::Manager for Connector {
     type Error = Error;
 
     async fn create(&self) -> Result<Pooled> {
-        let (client, connection) = self.connect(None).await?;
+        let Connected {
+            client,
+            connection,
+            is_direct,
+        } = self.connect(None).await?;
         Ok(Pooled {
             client,
+            is_direct,
+            prepared: PreparedStatements::default(),
             _socket: AbortOnDropHandle::new(tokio::spawn(connection)),
         })
     }

@@ -34,15 +34,17 @@ const INSERT_NEW: &str = "
     SELECT *, 'pending', 0 FROM unnest($1::bigint[], $2::text[], $3::bigint[], $4::bigint[], $5::bigint[],
                                        $6::bigint[], $7::bigint[], $8::bigint[])";
 
-/// The time of receipt is compared because a failover can give an event's id to another event.
+/// `$1` is sorted, so `width_bucket` finds an event's place in the arrays. For a join with them, the planner may
+/// scan the table, or search the index for every pair of events. The time of receipt is compared because a
+/// failover can give an event's id to another event.
 const FIRST_SUCCESSES: &str = "
     UPDATE deliveries SET state = 'delivered', attempts = 1, due_at = NULL, scheduled_at = NULL, finished_at = $8,
-        first_at = new.at, first_duration_ms = new.duration, first_status = new.status, first_answer = new.answer
-    FROM unnest($1::bigint[], $2::bigint[], $3::bigint[], $4::bigint[], $5::bigint[], $6::text[])
-        new(id, received_at, at, duration, status, answer)
-    WHERE event = new.id AND event = ANY($1::bigint[]) AND target = $7 AND due_at + 0 <= 0 AND attempts = 0
+        (first_at, first_duration_ms, first_status, first_answer) = (
+            SELECT ($3::bigint[])[nth], ($4::bigint[])[nth], ($5::bigint[])[nth], ($6::text[])[nth]
+            FROM width_bucket(event, $1::bigint[]) nth)
+    WHERE event = ANY($1::bigint[]) AND target = $7 AND coalesce(due_at, 1) <= 0 AND attempts = 0
       AND generation = 0 AND order_key IS NULL AND stage = 0 AND gave_up IS NULL AND leased_at IS NULL
-      AND new.received_at = (SELECT received_at FROM events WHERE events.id = new.id)
+      AND ($2::bigint[])[width_bucket(event, $1::bigint[])] = (SELECT received_at FROM events WHERE id = event)
     RETURNING event";
 
 /// Every row exists, so this only updates. A conflict is always found through the primary key, whereas for a join

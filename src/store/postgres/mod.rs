@@ -4,7 +4,7 @@
 //! sends its statements in pipelines: an insert takes one round trip to lock and read, and one to write and
 //! commit, with a third if it changes an order queue.
 //!
-//! Nothing is set on a session and no statement is prepared, so a pooler in transaction mode can share the
+//! Nothing is set on a session, and no statement is prepared through a pooler, so one in transaction mode can share the
 //! server's connections with other clients.
 
 mod backup;
@@ -19,6 +19,7 @@ mod monitor;
 mod notifications;
 mod order;
 mod pool;
+mod prepared;
 mod session;
 mod settings;
 mod space;

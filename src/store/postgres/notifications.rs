@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 use tokio_postgres::types::Type;
 use tokio_postgres::{AsyncMessage, Client};
 
-use super::connect::Connector;
+use super::connect::{Connected, Connector};
 use super::pool::Pool;
 use super::statement::Statement;
 use crate::model::EventId;
@@ -152,9 +152,15 @@ async fn listen(
     listening: &AtomicBool,
 ) -> Result<Stopped> {
     let name = format!("hookhold listener {:08x}", fastrand::u32(..));
-    let (client, mut connection) = connector.connect(Some(&name)).await?;
+    let Connected {
+        client,
+        mut connection,
+        is_direct,
+    } = connector.connect(Some(&name)).await?;
     let subscribe = async {
-        if !is_direct(&client, &name).await? {
+        let has_own_session = has_own_session(&client, &name).await?;
+        is_direct.store(has_own_session, Ordering::Relaxed);
+        if !has_own_session {
             return Ok(Stopped::BehindPooler);
         }
         client.batch_execute(&format!("LISTEN {channel}")).await?;
@@ -181,7 +187,7 @@ async fn listen(
 /// Whether the server session belongs to this client alone. Through a pooler, `LISTEN` would stay on a
 /// session that other clients then get. A setting's `reset_val` is the value that the session was opened with.
 /// A pooler opens its sessions itself, and applies each client's `application_name` afterwards.
-async fn is_direct(client: &Client, name: &str) -> Result<bool> {
+async fn has_own_session(client: &Client, name: &str) -> Result<bool> {
     let statement = "SELECT FROM pg_settings WHERE name = 'application_name' AND reset_val = $1";
     Ok(!client
         .query_typed(statement, &[(&name, Type::TEXT)])

@@ -9,11 +9,10 @@ use std::time::Duration;
 
 use deadpool::managed::Object;
 use futures_util::FutureExt;
-use tokio_postgres::Client;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::ToSql;
 
-use super::connect::Connector;
+use super::connect::{Connector, Pooled};
+use super::prepared::run_unprepared;
 use super::space::{self, Space};
 use super::statement::{Rows, Statement};
 use crate::store::driver::{Growth, TransactionDriver};
@@ -133,14 +132,14 @@ impl Session {
 
     pub async fn flush(&mut self) -> Result<Vec<Rows>> {
         let queue = std::mem::take(&mut self.queue);
-        let client = &self.client.as_ref().ok_or(Error::Stopped)?.client;
+        let pooled = self.client.as_ref().ok_or(Error::Stopped)?;
         let begun =
             self.state != State::NoTransaction || matches!(queue.first(), Some(Queued::Script(_)));
         self.state = State::Waiting;
-        let answers = tokio::time::timeout(self.timeout, pipeline(client, &queue)).await;
+        let answers = tokio::time::timeout(self.timeout, pipeline(pooled, &queue)).await;
         let answers =
             answers.map_err(|_| Error::Unavailable("PostgreSQL does not answer".into()))?;
-        if answers.len() == queue.len() && !client.is_closed() {
+        if answers.len() == queue.len() && !pooled.client.is_closed() {
             self.state = if begun {
                 State::InTransaction
             } else {
@@ -170,12 +169,12 @@ impl Session {
 /// Sends the statements in order without waiting for answers, and then collects the answers. If one cannot
 /// be sent, neither are those after it, so a transaction never commits without one of its statements.
 async fn pipeline(
-    client: &Client,
+    pooled: &Pooled,
     queue: &[Queued],
 ) -> Vec<std::result::Result<Rows, tokio_postgres::Error>> {
     let mut sent = Vec::with_capacity(queue.len());
     for queued in queue {
-        let mut exchange = Box::pin(exchange(client, queued));
+        let mut exchange = Box::pin(exchange(pooled, queued));
         // The client library sends a statement when its future is first polled.
         match std::future::poll_fn(|context| Poll::Ready(exchange.poll_unpin(context))).await {
             Poll::Pending => sent.push(exchange.left_future()),
@@ -196,19 +195,17 @@ async fn pipeline(
 }
 
 async fn exchange(
-    client: &Client,
+    pooled: &Pooled,
     queued: &Queued,
 ) -> std::result::Result<Rows, tokio_postgres::Error> {
+    let client = &pooled.client;
     match queued {
         Queued::Script(script) => client.batch_execute(script).await.map(|()| Vec::new()),
         Queued::Statement(statement) | Queued::LeaseCheck(statement) | Queued::Usage(statement) => {
-            let params = statement
-                .params
-                .iter()
-                .map(|it| (it as &(dyn ToSql + Sync), it.kind.clone()));
-            client
-                .query_typed(&statement.text, &Vec::from_iter(params))
-                .await
+            match pooled.prepared_statements() {
+                Some(prepared) => prepared.run(client, statement).await,
+                None => run_unprepared(client, statement).await,
+            }
         }
     }
 }

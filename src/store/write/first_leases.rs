@@ -1,7 +1,7 @@
 //! Shortcuts for the usual life of a pulled delivery: it has no order, is leased once, and is acknowledged.
 //!
 //! Each is one statement that does what the rules in `rules::worker_lease` would, without reading the rows. It
-//! leaves every other delivery to those rules. Adding zero to a column keeps the planner to the primary key.
+//! leaves every other delivery to those rules. `coalesce` keeps the planner away from the partial indexes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ pub async fn lease(
     }
     let statement = format!(
         "UPDATE deliveries SET leased_at = $2, leased_until = $3, scheduled_at = $2, due_at = $3
-         WHERE target = $1 AND event IN ({}) AND due_at + 0 <= 0 AND leased_at IS NULL AND {UNTRIED} RETURNING event",
+         WHERE target = $1 AND event IN ({}) AND coalesce(due_at, 1) <= 0 AND leased_at IS NULL AND {UNTRIED} RETURNING event",
         id_list(events.iter().copied())
     );
     let now = txn.now;
@@ -55,7 +55,7 @@ pub async fn ack<'a>(
         let statement = format!(
             "UPDATE deliveries SET state = 'delivered', attempts = 1, due_at = NULL, scheduled_at = NULL, finished_at = $2,
                  first_at = $3, first_duration_ms = $4, first_answer = $5, leased_at = NULL, leased_until = NULL
-             WHERE target = $1 AND event IN ({}) AND leased_at = $3 AND leased_until + 0 > $2 AND due_at + 0 > 0
+             WHERE target = $1 AND event IN ({}) AND leased_at = $3 AND coalesce(leased_until, 0) > $2 AND coalesce(due_at, 0) > 0
                AND {UNTRIED}
              RETURNING event, size, (SELECT received_at FROM events WHERE id = event)",
             id_list(events)

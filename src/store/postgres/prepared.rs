@@ -1,0 +1,66 @@
+//! Runs a statement on one connection, and prepares it if that connection reaches the server without a pooler.
+//!
+//! The server keeps the plan of a prepared statement until it next analyzes the table, which can take a minute.
+//! A plan that was made for a small table may scan it, so each statement is prepared anew every few seconds.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio_postgres::Client;
+use tokio_postgres::types::{ToSql, Type};
+
+use super::statement::{Rows, Statement};
+
+const KEPT_FOR: Duration = Duration::from_secs(3);
+
+/// A statement's text, and the types of its parameters.
+type Key = (&'static str, Vec<Type>);
+
+#[derive(Default)]
+pub struct PreparedStatements(Mutex<HashMap<Key, (tokio_postgres::Statement, Instant)>>);
+
+pub async fn run_unprepared(
+    client: &Client,
+    statement: &Statement,
+) -> Result<Rows, tokio_postgres::Error> {
+    let params = statement
+        .params
+        .iter()
+        .map(|it| (it as &(dyn ToSql + Sync), it.kind.clone()));
+    client
+        .query_typed(&statement.text, &Vec::from_iter(params))
+        .await
+}
+
+impl PreparedStatements {
+    /// Sends everything when it is first polled, and takes one round trip whether or not the statement is prepared yet.
+    pub async fn run(
+        &self,
+        client: &Client,
+        statement: &Statement,
+    ) -> Result<Rows, tokio_postgres::Error> {
+        // Text that was built for one call may never be seen again.
+        let Cow::Borrowed(text) = statement.text else {
+            return run_unprepared(client, statement).await;
+        };
+        let key = (
+            text,
+            Vec::from_iter(statement.params.iter().map(|it| it.kind.clone())),
+        );
+        let known = self.0.lock().get(&key).cloned();
+        if let Some((prepared, _)) = known.filter(|(_, since)| since.elapsed() < KEPT_FOR) {
+            let params = statement.params.iter().map(|it| it as &(dyn ToSql + Sync));
+            return client.query(&prepared, &Vec::from_iter(params)).await;
+        }
+        let (rows, prepared) = futures_util::future::join(
+            run_unprepared(client, statement),
+            client.prepare_typed(text, &key.1),
+        )
+        .await;
+        let rows = rows?;
+        self.0.lock().insert(key, (prepared?, Instant::now()));
+        Ok(rows)
+    }
+}
