@@ -147,6 +147,14 @@ impl Route {
         self.when.is_some() || self.orders_by_body()
     }
 
+    fn is_quick(&self, body_bytes: usize) -> bool {
+        let orders_quickly = match &self.ordering {
+            Some(Ordering::ByExpression { value, .. }) => value.is_quick(body_bytes),
+            _ => true,
+        };
+        orders_quickly && self.when.as_ref().is_none_or(|it| it.is_quick(body_bytes))
+    }
+
     /// Applies `events` and `when` to an event that is being replayed. `sources` is not applied, so that the
     /// events of a source that has been removed from the config can still be replayed.
     pub fn filtered(&self, event: &Event, received_at: Timestamp) -> Option<Destination> {
@@ -221,11 +229,11 @@ impl Router {
         self.routes.iter().find(|route| *route.target == *target)
     }
 
-    /// Whether routing this source's events may evaluate an expression, and so take a while.
-    pub fn filters(&self, source: &str) -> bool {
+    /// Whether routing an event with an uncompressed body of this size evaluates no expression that may take a while.
+    pub fn is_quick(&self, source: &str, body_bytes: usize) -> bool {
         self.routes
             .iter()
-            .any(|route| route.reads_body() && route.takes_source(source))
+            .all(|route| route.is_quick(body_bytes) || !route.takes_source(source))
     }
 
     pub fn destinations(&self, event: &Event, received_at: Timestamp) -> Vec<Destination> {

@@ -46,13 +46,14 @@ const MAX_WORKER_THREADS: usize = 4;
 /// Runs the `hookhold` program.
 pub fn main() -> ExitCode {
     let args = Args::parse();
-    // One core is left for the store's writer.
+    // One core is left for the store's writer. For a single thread, the scheduler that shares no work is faster.
     let threads = std::thread::available_parallelism()
         .map_or(1, |cores| (cores.get() - 1).clamp(1, MAX_WORKER_THREADS));
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(threads)
-        .enable_all()
-        .build();
+    let mut builder = match threads {
+        1 => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    let runtime = builder.worker_threads(threads).enable_all().build();
     let result = runtime.map_err(Into::into).and_then(|runtime| {
         let result = runtime.block_on(run(args.command));
         // A DNS lookup or a file read that hangs must not delay the exit.

@@ -31,7 +31,7 @@ use crate::time::Clock;
 pub const CONNECTIONS: usize = 2048;
 /// Omnara times out after five seconds, which include connecting and sending. The response must come before that.
 const STORE_TIMEOUT: Duration = Duration::from_secs(3);
-/// A larger body is verified on a blocking thread, as is one that a filter reads, so that other requests are not delayed.
+/// A larger body is verified on a blocking thread, as is one that a slow filter reads, so that other requests are not delayed.
 const MAX_INLINE_BYTES: usize = 256 << 10;
 /// A small compressed body can expand to many megabytes, which the memory budget does not see.
 const MAX_CONCURRENT_DECOMPRESSIONS: usize = 2;
@@ -203,7 +203,7 @@ impl Ingest {
         let compressed = head.headers.contains_key(CONTENT_ENCODING);
         let (parsed, _reservation) = if bytes.len() <= MAX_INLINE_BYTES
             && !compressed
-            && !settings.router.filters(&source.name)
+            && settings.router.is_quick(&source.name, bytes.len())
         {
             (
                 self.verify_and_route(settings, source, head, &credentials, &bytes),

@@ -18,6 +18,10 @@ use crate::time::{Clock, Uptime};
 const BETWEEN_BATCHES: Duration = Duration::from_millis(20);
 const ARRIVALS_TO_KEEP_UP_WITH: i64 = 200;
 
+/// Old events that cannot be removed yet, such as dead letters, are not read again until this long has passed for
+/// each of them. A thousand are read by every pass, and a million about four times an hour.
+const PAUSE_PER_KEPT_EVENT: Duration = Duration::from_millis(1);
+
 const BOOKKEEPING_KEPT: Duration = Duration::from_secs(30 * 86_400);
 const PRUNE_BOOKKEEPING_EVERY: Duration = Duration::from_secs(3600);
 /// The store measures its size at least this often.
@@ -41,6 +45,7 @@ pub async fn run(
             lease,
             period: &period,
             bookkeeping_due: Uptime::default(),
+            skipped: None,
         };
         async move { _ = finish.run_until_cancelled(retention.keep_pruning()).await }
     };
@@ -53,6 +58,15 @@ struct Retention<'a> {
     lease: Lease,
     period: &'a watch::Receiver<Duration>,
     bookkeeping_due: Uptime,
+    skipped: Option<Skipped>,
+}
+
+/// The oldest events, which passes leave out for a while because none of them could be removed.
+#[derive(Clone, Copy)]
+struct Skipped {
+    through: EventId,
+    until: Uptime,
+    period: Duration,
 }
 
 impl Retention<'_> {
@@ -106,14 +120,26 @@ impl Retention<'_> {
         Ok(removed)
     }
 
-    async fn prune_events(&self, period: Duration) -> store::Result<usize> {
+    async fn prune_events(&mut self, period: Duration) -> store::Result<usize> {
         let cutoff = self.clock.timestamp() - period;
+        let skipped = self.skipped.filter(|it| {
+            self.clock.uptime() < it.until
+                && it.period == period
+                && !self.store.health().is_short_of_space()
+        });
         let mut removed = 0;
-        let mut after = Some(EventId::default());
+        let mut kept = 0;
+        let mut through = skipped.map_or(EventId::default(), |it| it.through);
+        let mut after = Some(through);
         let mut newest = EventId::LAST;
         while let Some(from) = after {
             let pruned = self.store.prune_events(&self.lease, from, cutoff).await?;
             after = pruned.resume_after;
+            // The last batch that has an old event may also have some that will be old by the next pass.
+            if pruned.removed + pruned.kept > 0 {
+                through = from;
+            }
+            kept += pruned.kept;
             removed += pruned.removed;
             let arrived =
                 pruned.newest_event.0 - std::mem::replace(&mut newest, pruned.newest_event).0;
@@ -123,6 +149,13 @@ impl Retention<'_> {
                 tokio::time::sleep(BETWEEN_BATCHES).await;
             }
         }
+        let pause = PAUSE_PER_KEPT_EVENT.saturating_mul(kept.try_into().unwrap_or(u32::MAX));
+        let until = skipped.map_or(self.clock.uptime() + pause, |it| it.until);
+        self.skipped = Some(Skipped {
+            through,
+            until,
+            period,
+        });
         Ok(removed)
     }
 

@@ -77,7 +77,7 @@ pub struct NewEvent {
     pub destinations: Vec<Destination>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct StoredEvent {
     pub id: EventId,
     /// The id that users see.

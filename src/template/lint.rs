@@ -69,6 +69,24 @@ pub fn check(environment: &Environment, template: &Template) -> Result<(), Strin
     Ok(())
 }
 
+/// Whether the time that an expression takes grows only with the size of what it reads. That holds unless it
+/// can repeat or build something: with a function, by multiplying, or with most filters.
+pub fn is_linear(template: &Template) -> bool {
+    const FILTERS: [&str; 11] = [
+        "abs", "count", "d", "default", "first", "float", "int", "last", "length", "lower", "upper",
+    ];
+    instructions(&get_compiled_template(template).instructions).all(|(_, step)| match step {
+        Instruction::ApplyFilter(name, ..) => FILTERS.contains(name),
+        Instruction::CallFunction(..)
+        | Instruction::CallMethod(..)
+        | Instruction::CallObject(_)
+        | Instruction::PushLoop(_)
+        | Instruction::Mul
+        | Instruction::Pow => false,
+        _ => true,
+    })
+}
+
 /// The variables, and the parts of `hookhold`, that a program names literally.
 #[derive(Debug, Default)]
 pub struct MetadataUse {

@@ -17,6 +17,8 @@ const MIN_FUEL: u64 = 100_000;
 const MAX_FUEL: u64 = 4_000_000;
 const BODY_BYTES_PER_FUEL: u64 = 2;
 const MAX_CONCURRENT_RENDERS: usize = 2;
+/// A linear expression reads a body of this size in well under a millisecond, and within [`MIN_FUEL`].
+const SMALL_BODY: usize = 16 << 10;
 const NAME: &str = "program";
 
 #[derive(Debug)]
@@ -24,6 +26,7 @@ pub(super) struct Program {
     environment: Environment<'static>,
     source: String,
     functions: Arc<[String]>,
+    is_linear: bool,
     pub metadata_use: MetadataUse,
 }
 
@@ -59,10 +62,15 @@ impl Program {
         lint::check(&environment, &template)?;
         Ok(Self {
             metadata_use: MetadataUse::of(&template),
+            is_linear: lint::is_linear(&template),
             functions: environment.globals().map(|(name, _)| name.into()).collect(),
             environment,
             source,
         })
+    }
+
+    fn is_quick(&self, body_bytes: usize) -> bool {
+        self.is_linear && body_bytes <= SMALL_BODY
     }
 
     fn run(&self, fields: &Fields) -> Result<String, String> {
@@ -154,7 +162,17 @@ impl Filter {
     }
 
     pub fn passes(&self, fields: &Fields) -> Result<bool, String> {
-        self.program.run(fields).map(|output| !output.is_empty())
+        let output = if self.is_quick(fields.bytes()) {
+            self.program.run_as_text(fields)
+        } else {
+            self.program.run(fields)
+        };
+        output.map(|output| !output.is_empty())
+    }
+
+    /// Whether it is certain to finish too soon to delay other work on the same thread.
+    pub fn is_quick(&self, body_bytes: usize) -> bool {
+        self.program.is_quick(body_bytes)
     }
 
     pub fn metadata_use(&self) -> &MetadataUse {
@@ -179,6 +197,11 @@ impl KeyExpression {
     pub fn key(&self, fields: &Fields) -> Result<Option<String>, String> {
         let json = self.0.run(fields)?;
         Ok(serde_json::from_str(&json).unwrap_or(Some(json)))
+    }
+
+    /// See [`Filter::is_quick`].
+    pub fn is_quick(&self, body_bytes: usize) -> bool {
+        self.0.is_quick(body_bytes)
     }
 
     pub fn metadata_use(&self) -> &MetadataUse {
@@ -217,6 +240,21 @@ impl Template {
         match serde_json::from_str::<IgnoredAny>(&output) {
             Ok(_) => Ok(output.into_bytes()),
             Err(error) => Err(format!("its output is not JSON: {error}")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_filter_that_cannot_repeat_work_is_quick_and_only_on_a_small_body() {
+        let is_quick = |source, bytes| Filter::new(source).unwrap().is_quick(bytes);
+        let linear = "data.a > 1 and data.b | lower in ['x'] or hookhold.type is startingwith('a')";
+        assert!(is_quick(linear, SMALL_BODY) && !is_quick(linear, SMALL_BODY + 1));
+        for source in ["range(data.n)", "data.text * data.n", "data.list | unique"] {
+            assert!(!is_quick(source, 0), "{source}");
         }
     }
 }

@@ -72,6 +72,24 @@ async fn retention_removes_only_what_is_finished_and_its_keys_with_it(store: Sto
 }
 
 #[tokio::test]
+async fn events_behind_many_dead_letters_are_removed_and_so_are_those_letters_once_canceled() {
+    let app = Receiver::start();
+    app.reply_with(410);
+    let clock = Clock::default();
+    let config = "store.retention = '1s'\ntargets.app.retry.give_up_on = [410]";
+    let relay = Setup::to(&app).with(config).start_on(&clock).await;
+    relay.accept_many(1500).await;
+    relay.drain().await;
+    app.reply_with(200);
+    for _ in 0..3 {
+        relay.accept_many(10).await;
+        relay.wait_for("/sources/omnara/stored", 1500).await;
+    }
+    relay.api_post("cancel", json!({ "state": "dead" })).await;
+    relay.wait_for("/sources/omnara/stored", 0).await;
+}
+
+#[tokio::test]
 async fn retention_frees_disk_space() {
     let app = Receiver::start();
     let setup = Setup::to(&app);

@@ -13,6 +13,9 @@ use crate::time::{Timestamp, Uptime};
 
 /// How many results may be unrecorded, in addition to the requests in flight.
 const MOST_UNRECORDED: usize = 160;
+/// If more deliveries than that arrive during one write, as they can on a slow disk, the lane could not keep up.
+/// It may then have twice that number unrecorded, up to this.
+const MOST_UNRECORDED_WHILE_SLOW: usize = 2000;
 /// While the store is failing, delivering matters more than how much a crash would repeat.
 const MOST_UNRECORDED_WHILE_FAILING: usize = 10_000;
 /// A write waits up to this long after the previous one, until this many results have gathered.
@@ -45,6 +48,9 @@ pub struct Completer {
     write: Write,
     written_at: Uptime,
     store_failing: bool,
+    /// How many deliveries have arrived since the running write began, and how many arrived during the last one.
+    arrived: usize,
+    arrived_during_last_write: usize,
     /// Whether a delivery may be backing off that a success should retry early. After a restart, one may be.
     has_delayed: bool,
 }
@@ -75,6 +81,8 @@ impl Default for Completer {
             write: Write::Idle,
             written_at: Uptime::default(),
             store_failing: false,
+            arrived: 0,
+            arrived_during_last_write: 0,
             has_delayed: true,
         }
     }
@@ -101,12 +109,20 @@ impl Completer {
             + self
                 .outstanding()
                 .map_or(0, |it| it.batch.completions.len());
-        let allowed = if self.store_failing {
-            MOST_UNRECORDED_WHILE_FAILING
-        } else {
-            MOST_UNRECORDED.max(batch * 4)
+        let allowed = match self.arrived_during_last_write {
+            _ if self.store_failing => MOST_UNRECORDED_WHILE_FAILING,
+            ..=MOST_UNRECORDED => MOST_UNRECORDED,
+            arrived => MOST_UNRECORDED_WHILE_SLOW.min(arrived * 2),
         };
-        unrecorded < allowed && self.result_bytes < MOST_RESULT_BYTES
+        unrecorded < allowed.max(batch * 4) && self.result_bytes < MOST_RESULT_BYTES
+    }
+
+    pub fn on_arrived(&mut self, deliveries: usize) {
+        self.arrived += deliveries;
+    }
+
+    pub fn is_store_failing(&self) -> bool {
+        self.store_failing
     }
 
     pub fn is_flushed(&self) -> bool {
@@ -177,6 +193,7 @@ impl Completer {
             }
         };
         self.written_at = now;
+        self.arrived = 0;
         self.write = Write::Running(flush.clone());
         FlushDecision::Flush(flush)
     }
@@ -201,6 +218,7 @@ impl Completer {
     /// Returns the flush that has been written. `rest` is what is left of its task.
     pub fn on_written(&mut self, rest: Option<LaneTask>) -> Option<Flush> {
         self.store_failing = false;
+        self.arrived_during_last_write = self.arrived;
         if let Some(rest) = rest {
             self.tasks[priority(&rest)].get_or_insert(rest);
         }
@@ -219,5 +237,41 @@ impl Completer {
                 retry_at: now + RETRY_AFTER_ERROR,
             };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Attempt, Delivery, StoredEvent};
+
+    /// How many results may be unrecorded after a write during which this many deliveries arrived.
+    fn capacity_after(arrived: usize) -> usize {
+        let delivery = Delivery::new(Arc::new(StoredEvent::default()));
+        let result = || {
+            Completion::new(
+                &delivery,
+                Attempt::default(),
+                Transition::Delivered,
+                Timestamp::EPOCH,
+            )
+        };
+        let mut completer = Completer::default();
+        completer.push(result());
+        completer.poll(Uptime::default(), true, || None);
+        completer.on_arrived(arrived);
+        completer.on_written(None);
+        while completer.has_capacity(1) {
+            completer.push(result());
+        }
+        completer.waiting.len()
+    }
+
+    #[test]
+    fn more_results_may_be_unrecorded_only_if_a_write_is_slower_than_the_arrivals() {
+        assert_eq!(
+            [0, 160, 300, 5000].map(capacity_after),
+            [160, 160, 600, 2000]
+        );
     }
 }

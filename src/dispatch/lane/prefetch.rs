@@ -142,7 +142,6 @@ impl PrefetchBuffer {
         let free = !self.holds(event) && order_key.is_none_or(|key| !self.keys.contains_key(&key));
         if free {
             self.keys.extend(order_key.map(|key| (key, event)));
-            let refetch = order_key.is_some();
             self.entries.insert(
                 event,
                 Entry {
@@ -151,7 +150,7 @@ impl PrefetchBuffer {
                     unrecorded: 0,
                     invalidated: false,
                     canceled: false,
-                    refetch,
+                    refetch: false,
                 },
             );
         }

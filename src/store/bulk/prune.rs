@@ -17,6 +17,8 @@ const BATCH_BYTES: usize = 8 << 20;
 #[derive(Debug, Default)]
 pub struct Pruned<Id> {
     pub removed: usize,
+    /// How many old events were left, because they have a delivery that is unfinished or has finished recently.
+    pub kept: usize,
     /// Where the next batch starts, or `None` if the pass is finished.
     pub resume_after: Option<Id>,
     /// The id of the newest event, from which the caller can tell how fast events are arriving.
@@ -61,8 +63,10 @@ pub async fn prune_events(
         );
         removed = write.await?;
     }
+    let is_kept = |it: &&EventAge| it.received_at <= cutoff && !it.expired;
     Ok(Pruned {
         removed,
+        kept: batch.iter().filter(is_kept).count(),
         resume_after,
         newest_event,
     })

@@ -113,6 +113,7 @@ impl Batch {
 pub struct Committer {
     pub writer: Writer,
     pub context: Context,
+    pub runtime: tokio::runtime::Handle,
 }
 
 impl Committer {
@@ -214,11 +215,13 @@ impl Committer {
             }
             _ => {
                 let committed = committed.inspect_err(|cause| self.report(cause));
-                batch
-                    .jobs
-                    .into_iter()
-                    .for_each(|job| job.finish(committed.clone()));
-                Box::new(batch.inserts).finish(committed);
+                // Waking a task from another thread can take a system call, so one task answers all the callers.
+                self.runtime.spawn(async move {
+                    for job in batch.jobs {
+                        job.finish(committed.clone());
+                    }
+                    Box::new(batch.inserts).finish(committed);
+                });
             }
         }
     }

@@ -70,9 +70,15 @@ impl Database {
         let (queue, waiting) = mpsc::channel();
         let writer_stopped = CancellationToken::new();
         let on_exit = (lock.clone(), writer_stopped.clone().drop_guard());
+        let runtime = tokio::runtime::Handle::current();
         let commit = move || {
             let _on_exit = on_exit;
-            Committer { writer, context }.run(&waiting);
+            Committer {
+                writer,
+                context,
+                runtime,
+            }
+            .run(&waiting);
         };
         let thread = std::thread::Builder::new()
             .name("store-writer".into())

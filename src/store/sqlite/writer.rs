@@ -15,7 +15,7 @@ use super::space::{Size, Space};
 use crate::store::error::{Error, Result};
 use crate::store::health::SharedHealth;
 
-const CACHE_KIB: u64 = 8 << 10;
+const CACHE_KIB: u64 = 2 << 10;
 /// SQLite reuses free pages before it grows the file, so they are worth moving only when there are many.
 const VACUUM_ABOVE: u64 = 1 << 20;
 

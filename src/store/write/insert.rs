@@ -260,6 +260,9 @@ impl<'a> InsertBatch<'a> {
                     .to(&destination.target)
                     .enqueued
                     .push(delivery);
+            } else if row.order_key.is_some() {
+                txn.queued_events
+                    .insert(event.stored.id, event.stored.clone());
             }
             self.deliveries.push(row);
         }

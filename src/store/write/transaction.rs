@@ -4,15 +4,16 @@
 //! in step with the rows.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use crate::model::State;
+use crate::model::{Delivery, EventId, State, StoredEvent};
 use crate::store::driver::Driver;
 use crate::store::error::Result;
 use crate::store::notifier::{PendingNotifications, results_subject};
 use crate::store::query::events::{self, History};
 use crate::store::rules::counters::Counters;
 use crate::store::rules::delivery::{
-    AWAITING_POST, DUE_URGENTLY, DeliveryId, DeliveryRow, QueueId,
+    AWAITING_POST, DUE_NOW, DUE_URGENTLY, DeliveryId, DeliveryRow, QueueId,
 };
 use crate::store::rules::gaps::Timeline;
 use crate::store::rules::order::{self, LONGEST_HOLD};
@@ -29,6 +30,8 @@ pub struct Txn<'a> {
     pub notifications: PendingNotifications,
     /// The order queues that are locked, each with the highest sequence that was delivered from it.
     queues: BTreeMap<QueueId, i64>,
+    /// The events that this transaction has added to a queue. If one becomes its head, the lane is given it.
+    pub queued_events: BTreeMap<EventId, Arc<StoredEvent>>,
 }
 
 /// What [`Txn::advance_queues`] does with each queue's hold. See [`LONGEST_HOLD`].
@@ -62,6 +65,7 @@ impl<'a> Txn<'a> {
             counters: Counters::default(),
             notifications: PendingNotifications::default(),
             queues: BTreeMap::new(),
+            queued_events: BTreeMap::new(),
         }
     }
 
@@ -187,6 +191,23 @@ impl<'a> Txn<'a> {
         }
     }
 
+    fn notify_head(&mut self, row: &DeliveryRow, passed: i64) {
+        let is_due = row.due_at.is_some_and(|at| at <= DUE_NOW);
+        let Some(stored) = self.queued_events.get(&row.id.event).filter(|_| is_due) else {
+            return self.notify_due(row);
+        };
+        let delivery = Delivery {
+            order_rule: row.order_rule,
+            order_key: row.order_key,
+            late: Some(passed) > row.sequence,
+            ..Delivery::new(stored.clone())
+        };
+        self.notifications
+            .to(&row.id.target)
+            .enqueued
+            .push(delivery);
+    }
+
     /// Gives each locked queue its correct head. An operation that has locked a queue must call this after
     /// its last change to a delivery or a gap.
     pub async fn advance_queues(&mut self, hold: Hold) -> Result<()> {
@@ -212,7 +233,7 @@ impl<'a> Txn<'a> {
                 rows.push(blocked);
             }
             if let Some(scheduled) = advanced.scheduled {
-                self.notify_due(&scheduled);
+                self.notify_head(&scheduled, queue.head.passed);
                 rows.push(scheduled);
             }
             if queue.head != before || queue.is_unused() {

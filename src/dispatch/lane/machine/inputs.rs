@@ -18,6 +18,7 @@ impl Lane {
         match notification {
             Notification::Enqueued(deliveries) => {
                 self.breaker.on_new_delivery();
+                self.completer.on_arrived(deliveries.len());
                 for delivery in deliveries {
                     self.on_enqueued(delivery);
                 }
@@ -187,6 +188,8 @@ impl Lane {
     }
 
     pub(super) fn on_flushed(&mut self, now: Now, result: store::Result<Option<LaneTask>>) {
+        // A write that was reported as failed may have committed, and then its notifications were never sent.
+        let may_have_missed = self.completer.is_store_failing();
         let flush = match result {
             Ok(rest) => self.completer.on_written(rest),
             Err(_) => return self.completer.on_error(now.uptime),
@@ -195,7 +198,7 @@ impl Lane {
         for completion in &flush.batch.completions {
             self.prefetch.on_attempt_recorded(completion.event);
         }
-        if flush.task.is_some() {
+        if flush.task.is_some() || may_have_missed {
             self.fetcher.require(Need::Backlog);
         }
         if self.mode == Mode::Reordering && !self.completer.is_reordering() {
