@@ -10,13 +10,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONNECTION, HOST, PROXY_AUTHORIZATION, USER_AGENT};
-use http::{HeaderValue, Request, StatusCode};
+use http::{HeaderValue, Request};
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 
 use super::connector::{Connector, Options, Protocol};
 use super::endpoint::Endpoint;
+use super::proxy::{self, Reach};
 use super::session::{ExchangeError, LARGEST_HEAD, MOST_HEADERS, Session};
 use super::tls;
 use crate::text;
@@ -189,10 +190,14 @@ impl Client {
     ) -> Result<Response, Failure> {
         let (head, body) = response.into_parts();
         let server = &self.endpoint.address;
-        if head.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED
-            && let Some(proxy) = self.connector.forwarding_proxy(server)
+        if let Some(proxy) = self.connector.forwarding_proxy(server)
+            && let Some(reach) = proxy::own_answer(&head)
         {
-            return Err(cannot_connect(&proxy.refusal(head.status, server)));
+            let cause = proxy.refusal(head.status, server);
+            return Err(match reach {
+                Reach::NotSent => cannot_connect(&cause),
+                Reach::MaybeSent => Failure::Unanswered(cause),
+            });
         }
         self.pool.has_answered.store(true, Ordering::Relaxed);
         Ok(Response {
@@ -225,13 +230,15 @@ impl Client {
         }
     }
 
-    fn hint_before_first_answer(&self) -> &'static str {
+    fn hint_before_first_answer(&self) -> String {
         if self.pool.has_answered.load(Ordering::Relaxed) {
-            ""
+            String::new()
+        } else if let Some(proxy) = self.connector.forwarding_proxy(&self.endpoint.address) {
+            format!(". Check that {proxy} speaks HTTP, and not SOCKS or TLS")
         } else if self.endpoint.is_https() {
-            ". If the server needs a client certificate, check `client_cert`"
+            ". If the server needs a client certificate, check `client_cert`".into()
         } else {
-            ". If this port serves HTTPS, use https://"
+            ". If this port serves HTTPS, use https://".into()
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use base64::prelude::*;
 use bytes::Bytes;
-use http::header::{HOST, PROXY_AUTHORIZATION};
+use http::header::{HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION};
 use http::{HeaderValue, Request, StatusCode};
 use http_body_util::Empty;
 use hyper_util::client::legacy::connect::proxy::SocksV5;
@@ -205,6 +205,44 @@ impl Proxy {
             _ => "Check that the proxy can reach that host and port",
         };
         format!("{self} answered {status} for {server}. {remedy}")
+    }
+}
+
+/// How far a request got before a forwarding proxy answered it.
+pub(super) enum Reach {
+    NotSent,
+    MaybeSent,
+}
+
+/// Returns `None` unless a forwarding proxy made this response itself, about itself or the way to the server.
+pub(super) fn own_answer(response: &http::response::Parts) -> Option<Reach> {
+    let header = |name| {
+        response
+            .headers
+            .get(name)
+            .and_then(|it| it.to_str().ok())
+            .unwrap_or_default()
+    };
+    let is_tinyproxy = header("server").starts_with("tinyproxy");
+    let standard_error = header("proxy-status").split_once("error=").map(|it| it.1);
+    let error = standard_error.unwrap_or(header("x-squid-error"));
+    let is_own =
+        is_tinyproxy || !error.is_empty() || response.headers.contains_key(PROXY_AUTHENTICATE);
+    let before_sending = [
+        "dns_",
+        "destination_",
+        "connection_refused",
+        "ERR_DNS_FAIL",
+        "ERR_CONNECT_FAIL",
+    ];
+    match response.status.as_u16() {
+        407 => Some(Reach::NotSent),
+        _ if !is_own => None,
+        401 | 403 | 405 => Some(Reach::NotSent),
+        500 | 502 if is_tinyproxy => Some(Reach::NotSent),
+        500.. if before_sending.iter().any(|it| error.starts_with(it)) => Some(Reach::NotSent),
+        500.. => Some(Reach::MaybeSent),
+        _ => None,
     }
 }
 

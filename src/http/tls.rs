@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
+use rustls::client::danger::ServerCertVerifier;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -17,6 +18,10 @@ use super::trust::Verifier;
 
 pub(super) const HANDSHAKE_TIMED_OUT: &str = "timed out in the TLS handshake";
 const HTTP_PROTOCOLS: [&[u8]; 2] = [b"h2", b"http/1.1"];
+
+const NEEDS_CLIENT_CERT: &str =
+    "The server needs a client certificate that it trusts: check `client_cert`";
+const KEY_TYPES: &str = "RSA (but not RSA-PSS), P-256, P-384 or Ed25519";
 
 #[allow(
     deprecated,
@@ -67,7 +72,7 @@ impl Identity {
         };
         let chain = certificates(cert)?;
         let signer = provider().key_provider.load_private_key(private_key(key)?);
-        let signer = signer.map_err(|error| unusable(&error))?;
+        let signer = signer.map_err(|_| unusable(&format!("it must be {KEY_TYPES}")))?;
         // rustls's own comparison cannot read the version 1 certificates that `openssl x509 -req` makes.
         let certified = Certificate::from_der(&chain[0])
             .and_then(|it| it.tbs_certificate.subject_public_key_info.to_der());
@@ -80,11 +85,11 @@ impl Identity {
     }
 }
 
-/// Trusts the certificates in `ca_file` alone, or else the system's, by rustls's own rules.
-pub fn client(ca_file: Option<&Path>) -> Result<ClientConfig, String> {
-    let roots = verifier(ca_file, ca_file.is_none())?.roots;
-    Ok(client_builder()?
-        .with_root_certificates(roots)
+/// A client with no certificate of its own, which leaves the server's to `verifier`.
+pub fn client(verifier: Arc<dyn ServerCertVerifier>) -> Result<ClientConfig, String> {
+    let builder = client_builder()?.dangerous();
+    Ok(builder
+        .with_custom_certificate_verifier(verifier)
         .with_no_client_auth())
 }
 
@@ -110,7 +115,7 @@ fn client_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, String
         .map_err(|error| error.to_string())
 }
 
-fn verifier(ca_file: Option<&Path>, system_roots: bool) -> Result<Verifier, String> {
+pub fn verifier(ca_file: Option<&Path>, system_roots: bool) -> Result<Verifier, String> {
     let named = ca_file.map(certificates).transpose()?.unwrap_or_default();
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(named.iter().cloned());
@@ -135,6 +140,28 @@ pub(super) fn is_refusal_of_client(cause: &str) -> bool {
     })
 }
 
+/// nginx and Go's server report a mistake with TLS as a response of their own, and do not pass the request on.
+/// Returns the cause and the remedy. Only the start of the body counts, because the rest could quote an event.
+pub fn refusal_in_response(status: http::StatusCode, body: &[u8]) -> Option<String> {
+    const NEEDS_TLS: &str = "This port serves HTTPS: use https://";
+    const REFUSALS: [(&str, &str); 4] = [
+        ("No required SSL certificate was sent", NEEDS_CLIENT_CERT),
+        ("The SSL certificate error", NEEDS_CLIENT_CERT),
+        ("The plain HTTP request was sent to HTTPS port", NEEDS_TLS),
+        ("Client sent an HTTP request to an HTTPS server", NEEDS_TLS),
+    ];
+    if status != http::StatusCode::BAD_REQUEST {
+        return None;
+    }
+    let title = body
+        .strip_prefix(b"<html>\r\n<head><title>400 ")
+        .unwrap_or(body);
+    let (text, remedy) = REFUSALS
+        .iter()
+        .find(|(text, _)| title.starts_with(text.as_bytes()))?;
+    Some(format!("the server answered 400, \"{text}\". {remedy}"))
+}
+
 /// Adds the remedy to the message of a TLS error. `plain_scheme` is what a URL has for a server without TLS.
 ///
 /// It works on text, because HTTP/2 and the NATS client pass these errors on as text.
@@ -147,19 +174,25 @@ pub fn explain(cause: &str, plain_scheme: &str) -> String {
     } else if has(&["handshake eof", HANDSHAKE_TIMED_OUT]) {
         &format!("If this port does not speak TLS, use {plain_scheme}")
     } else if is_refusal_of_client(cause) {
-        "The server needs a client certificate that it trusts: check `client_cert`"
+        NEEDS_CLIENT_CERT
     } else if has(&[
         "HandshakeFailure",
         "ProtocolVersion",
         "peer is incompatible",
     ]) {
-        "The server may need `client_cert`, or may lack TLS 1.2 or 1.3 with ECDHE and AES-GCM or ChaCha20"
+        &format!(
+            "The server may need `client_cert`, or may lack TLS 1.2 or 1.3 with ECDHE and AES-GCM or ChaCha20. Its key must be {KEY_TYPES}"
+        )
     } else if has(&["UnknownIssuer", "BadSignature"]) {
         "Name the server's certificate or its root in `ca_file`, and check that the server sends its whole chain"
     } else if has(&["not valid for name"]) {
         "Use a host name from the certificate in the URL, or add this one to its subjectAltName"
     } else if has(&["certificate expired", "not valid yet"]) {
         "Renew the certificate, or check this machine's clock"
+    } else if has(&["UnsupportedCertVersion"]) {
+        return "the server's certificate is of X.509 version 1, and an intermediate signed it. Name that intermediate in `ca_file`, or issue a certificate with a subjectAltName".into();
+    } else if has(&["CaUsedAsEndEntity"]) {
+        return "the server's certificate is marked as an authority's. Name it in `ca_file`, or issue a new one for server authentication".into();
     } else if has(&["invalid peer certificate"]) {
         "Name the server's own certificate in `ca_file`, or issue a new one for server authentication"
     } else {

@@ -21,7 +21,7 @@ use x509_cert::spki::SubjectPublicKeyInfoOwned;
 use x509_cert::{Certificate, TbsCertificate, Version};
 
 #[derive(Debug)]
-pub(super) struct Verifier {
+pub struct Verifier {
     pub roots: RootCertStore,
     /// The certificates in `ca_file`. A server that presents one of them needs no issuer.
     pub named: Vec<CertificateDer<'static>>,
@@ -184,7 +184,7 @@ fn matches_name(common_name: &str, name: &ServerName) -> bool {
 }
 
 /// As rustls's function of this name, but it also accepts the key of a version 1 certificate.
-pub fn verify_tls12_signature(
+fn verify_tls12_signature(
     message: &[u8],
     certificate: &CertificateDer,
     signature: &DigitallySignedStruct,
@@ -196,7 +196,7 @@ pub fn verify_tls12_signature(
 }
 
 /// As rustls's function of this name, but it also accepts the key of a version 1 certificate.
-pub fn verify_tls13_signature(
+fn verify_tls13_signature(
     message: &[u8],
     certificate: &CertificateDer,
     signature: &DigitallySignedStruct,

@@ -14,7 +14,7 @@ use super::forwarding::Forwarding;
 use super::sender::{BatchLimit, Connection, Sender};
 use super::transport::{BodyLimit, Exchange, HttpTransport};
 use crate::json;
-use crate::model::{Attempt, AttemptResult, Delivery, Outcome, SendResult};
+use crate::model::{Attempt, AttemptResult, Delivery, EarlyRetry, Outcome, SendResult};
 use crate::signature::{Key, Message, standard};
 use crate::time::{Clock, Timestamp};
 
@@ -165,7 +165,12 @@ impl ArraySender {
 fn interpret(deliveries: Vec<Delivery>, attempt: Attempt, outcome: Outcome) -> AttemptResult {
     // One 500 may be the target's own trouble, and splitting would then send it twice as many requests as events.
     let has_failed_before = deliveries.iter().any(|it| it.backoff.failures > 0);
+    // The target has accepted another request since it refused these, so the cause is probably one of them.
+    let fails_alone = deliveries
+        .iter()
+        .any(|it| it.backoff.early_retry != EarlyRetry::Available);
     match (outcome, attempt.status) {
+        (_, Some(403 | 502 | 504)) if fails_alone => split_or_fail(deliveries, attempt),
         (Outcome::Rejected, Some(300..=399 | 401 | 403..=405)) => {
             AttemptResult::of_batch(deliveries, attempt, Outcome::Denied)
         }

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Method, Request, Uri};
 
 use crate::http::client::{Client, Connection, Failure, Response};
+use crate::http::tls;
 use crate::model::{Attempt, Outcome};
 use crate::text;
 use crate::time::Clock;
@@ -118,6 +119,9 @@ impl HttpTransport {
                     .read(&mut body, LONGEST_BODY, BODY_TIMEOUT.min(self.timeout))
                     .await
             }
+        }
+        if let Some(failure) = tls::refusal_in_response(response.head.status, &body) {
+            return failed(&Failure::NotSent(format!("cannot connect: {failure}")));
         }
         let start = self.redact(&body[..body.len().min(LONGEST_BODY)]);
         let media_type = response.head.headers.get(http::header::CONTENT_TYPE);

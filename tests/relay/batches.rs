@@ -143,27 +143,40 @@ async fn a_rejected_batch_is_split_until_only_the_bad_events_fail(store: Store) 
 }
 
 #[tokio::test]
-async fn an_event_that_makes_the_target_fail_with_500_is_isolated_and_retried() {
-    let app = Receiver::start();
-    app.reply(|request| {
-        if numbers(request).contains(&7) {
-            500
-        } else {
-            200
-        }
-    });
-    let retry = "targets.app.retry = { first_delay = '20ms', max_attempts = 3 }";
-    let relay = batching(&app, "max_wait = '100ms'")
-        .with(retry)
-        .start()
-        .await;
-    send_together(&relay, &numbered(30)).await;
-    relay.drain().await;
-    assert_eq!(
-        delivered_numbers(&app),
-        Vec::from_iter((0..30).filter(|&n| n != 7))
-    );
-    relay.wait_for("/targets/app/dead", 1).await;
+async fn an_event_that_makes_the_target_fail_is_isolated_whatever_the_status_and_the_retry_limits()
+{
+    for (status, limit) in [
+        (500, "max_attempts = 3"),
+        (500, "max_attempts = 1"),
+        (500, "give_up_on = [500]"),
+        (403, "max_attempts = 6"),
+        (502, "max_attempts = 6"),
+    ] {
+        let app = Receiver::start();
+        app.reply(move |it| {
+            if numbers(it).contains(&7) {
+                status
+            } else {
+                200
+            }
+        });
+        let first_delay = if status == 500 { "20ms" } else { "200ms" };
+        let retry = format!(
+            "targets.app.retry = {{ first_delay = '{first_delay}', max_delay = '200ms', {limit} }}"
+        );
+        let relay = batching(&app, "max_wait = '100ms'")
+            .with(&retry)
+            .start()
+            .await;
+        send_together(&relay, &numbered(30)).await;
+        relay.drain().await;
+        assert_eq!(
+            delivered_numbers(&app),
+            Vec::from_iter((0..30).filter(|&n| n != 7)),
+            "{status}, {limit}"
+        );
+        relay.wait_for("/targets/app/dead", 1).await;
+    }
 }
 
 #[tokio::test]

@@ -315,6 +315,31 @@ async fn assert_only_the_large_are_dead(
     );
 }
 
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn headers_that_do_not_fit_into_an_amqp_frame_make_only_that_delivery_dead() {
+    let broker = Broker::start(Kind::Amqp).await;
+    broker.create("events").await;
+    let url = broker.url();
+    let target = broker
+        .target("app", "events")
+        .replace(&url, &format!("{url}?frame_max=8192"));
+    let relay = Setup::without_targets().with(&target).start().await;
+    let mut large = Webhook::unique().request(crate::support::now());
+    large
+        .headers_mut()
+        .insert("tracestate", "x".repeat(9000).parse().unwrap());
+    assert_eq!(
+        crate::support::http::send(relay.ingest, large).await.status,
+        200
+    );
+    relay.accept_many(3).await;
+    relay.drain().await;
+    let dead = relay.api_get("events?state=dead").await.to_string();
+    assert!(dead.contains("frame_max = 8192"), "{dead}");
+    assert_eq!(broker.count("events").await, 3);
+}
+
 async fn a_message_over_the_limit_is_dead_and_its_neighbours_arrive_once(broker: Broker) {
     broker.create("events").await;
     let limit = match broker.kind {

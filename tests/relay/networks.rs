@@ -191,7 +191,7 @@ async fn a_client_certificate_is_presented_and_a_missing_one_is_named() {
     );
     let dir_name = dir.display();
     for (server, expected) in [
-        (nginx(dir, &verifying).await, "answered 400"),
+        (nginx(dir, &verifying).await, "`client_cert`"),
         (
             node(
                 dir,
@@ -218,6 +218,12 @@ async fn a_client_certificate_is_presented_and_a_missing_one_is_named() {
             assert_delivers(&format!("{keys}\nclient_cert = {{ cert = '{dir_name}/{name}.pem', key = '{dir_name}/{name}.key' }}")).await;
         }
     }
+    let server = nginx(dir, &tls_block("server")).await;
+    assert_fails(
+        &format!("url = 'http://{}'", server.address),
+        "use https://",
+    )
+    .await;
     let mismatched = format!(
         "url = 'https://127.0.0.1'\nclient_cert = {{ cert = '{dir_name}/client.pem', key = '{dir_name}/old.key' }}"
     );
@@ -349,13 +355,21 @@ async fn a_proxy_forwards_plain_requests_and_tunnels_tls_with_credentials_that_s
         )
         .await;
     }
-    let error = assert_fails(
-        &format!("{secure}\n{}", through("relay:mistaken@")),
-        "Check the user name",
+    for url in [&plain, &secure] {
+        let keys = format!("{url}\n{}", through("relay:mistaken@"));
+        let error = assert_fails(&keys, "Check the user name").await;
+        assert!(!error.contains("mistaken"), "{error}");
+    }
+    let stopped = Receiver::stopped().address;
+    let keys = format!(
+        "url = 'http://{stopped}'\n{}",
+        through("relay:proxy-password@")
+    );
+    assert_fails(
+        &keys,
+        &format!("cannot connect: the proxy at {}", proxy.address),
     )
     .await;
-    assert!(!error.contains("mistaken"), "{error}");
-    let stopped = Receiver::stopped().address;
     assert_fails(
         &format!("{secure}\nproxy = '{stopped}'"),
         &format!("the proxy at {stopped} cannot be reached"),

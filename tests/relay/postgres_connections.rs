@@ -86,7 +86,7 @@ async fn sslmode_checks_as_much_of_the_certificate_as_it_does_for_libpq() {
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL and openssl"]
-async fn a_version_1_certificate_encrypts_but_cannot_be_verified() {
+async fn a_version_1_certificate_encrypts_and_is_verified_once_it_is_named() {
     let server = Postgres::start();
     let dir = tempfile::tempdir().unwrap();
     // OpenSSL makes a version 1 certificate when it is given no extensions. Its later versions must be told to.
@@ -100,7 +100,9 @@ async fn a_version_1_certificate_encrypts_but_cannot_be_verified() {
     let read = |name| std::fs::read_to_string(dir.path().join(name)).unwrap();
     server.serve_tls(&read("certificate"), &read("key"));
 
-    for query in ["sslmode=require", "ssl=true", "sslmode=prefer"] {
+    let root = format!("sslrootcert={}", dir.path().join("certificate").display());
+    let verifying = format!("sslmode=verify-ca&{root}");
+    for query in ["sslmode=require", "ssl=true", "sslmode=prefer", &verifying] {
         let relay = on(format!("{}?{query}", server.url())).start().await;
         relay.accept(&Webhook::unique()).await;
         let plain = "SELECT count(*) FROM pg_stat_ssl JOIN pg_stat_activity USING (pid)
@@ -108,7 +110,9 @@ async fn a_version_1_certificate_encrypts_but_cannot_be_verified() {
         assert_eq!(server.sql(plain), "0", "{query}");
     }
     let printed = startup_error(&on(format!("{}?sslmode=verify-full", server.url()))).await;
-    assert!(printed.contains("version 1"), "{printed}");
+    assert!(printed.contains("ca_file"), "{printed}");
+    let printed = startup_error(&on(format!("{}?sslmode=verify-full&{root}", server.url()))).await;
+    assert!(printed.contains("not valid for name"), "{printed}");
 }
 
 #[tokio::test]

@@ -75,6 +75,16 @@ impl RetryPolicy {
         }
     }
 
+    /// Whether a refusal with this attempt's status makes the relay give up, by `give_up_on` or `max_attempts`.
+    pub fn is_last_try(&self, before: &Backoff, attempt: &Attempt) -> bool {
+        attempt.status.is_some_and(|status| {
+            self.give_up_on.contains(&status)
+                || self
+                    .max_attempts
+                    .is_some_and(|most| before.failures + 1 >= most)
+        })
+    }
+
     /// Returns `None` if nothing was sent, in which case no attempt is recorded.
     pub fn transition(
         &self,

@@ -108,7 +108,8 @@ fn of_backlog(
     {
         let summary = format!("{name} has {events} waiting, and attempts are failing");
         let remedy = format!(
-            "Fix the app; the relay keeps retrying. `hookhold show {event}` has its answer, and `{list_pending}` lists the rest."
+            "Fix {}; the relay keeps retrying. `hookhold show {event}` has its answer, and `{list_pending}` lists the rest.",
+            receiver(target)
         );
         (
             TargetHealth::Failing,
@@ -121,7 +122,10 @@ fn of_backlog(
             "{name} has failed its last {}",
             counted(facts.failure_run, "attempt")
         );
-        let remedy = format!("Fix the app. `hookhold show {event}` has its answer.");
+        let remedy = format!(
+            "Fix {}. `hookhold show {event}` has its answer.",
+            receiver(target)
+        );
         (
             TargetHealth::Failing,
             Condition::warning("target_failing", summary, remedy)
@@ -142,6 +146,13 @@ fn of_backlog(
     ))
 }
 
+fn receiver(target: &TargetStatus) -> &'static str {
+    match target.kind.as_deref() {
+        Some("amqp" | "nats" | "redis") => "the broker",
+        _ => "the app",
+    }
+}
+
 fn down(name: &str, target: &TargetStatus, events: &str, now: Timestamp) -> Condition {
     let retry_at = target
         .quiet_until
@@ -149,12 +160,18 @@ fn down(name: &str, target: &TargetStatus, events: &str, now: Timestamp) -> Cond
         .and_then(Timestamp::parse_rfc3339);
     let (summary, remedy) = match retry_at {
         Some(at) => (
-            format!("{name} has {events} waiting. It sent Retry-After, so it is next tried {}", at.relative_to(now)),
+            format!(
+                "{name} has {events} waiting. It sent Retry-After, so it is next tried {}",
+                at.relative_to(now)
+            ),
             format!("Wait, or run `hookhold resume {name}` to try it now."),
         ),
         None => (
             format!("{name} is down, with {events} waiting until it recovers"),
-            "Start the app, or check the target's url. Its events are kept, and are sent as soon as it answers.".into(),
+            format!(
+                "Start {}, or check the target's url. Its events are kept, and are sent as soon as it answers.",
+                receiver(target)
+            ),
         ),
     };
     let error = target

@@ -1,18 +1,14 @@
-//! Checks as much of the server's certificate as `sslmode` asks for. By itself, rustls checks all of it.
+//! Checks as much of the server's certificate as `sslmode` asks for.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::WebPkiSupportedAlgorithms;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::server::ParsedCertificate;
-use rustls::{DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use rustls::{CertificateError, DigitallySignedStruct, Error, SignatureScheme};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use crate::http::tls;
-use crate::http::trust::{verify_tls12_signature, verify_tls13_signature};
+use crate::http::{tls, trust};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Check {
@@ -30,29 +26,18 @@ pub struct Trust {
 
 impl Trust {
     pub fn connector(&self) -> Result<MakeRustlsConnect, String> {
-        let mut config = tls::client(self.roots.as_deref())?;
+        let uses_system_roots = self.roots.is_none() && self.check != Check::Nothing;
+        let mut config = tls::client(Arc::new(Verifier {
+            // Anyone can get a certificate from the system's roots, so one of those proves nothing without its name.
+            check: if uses_system_roots {
+                Check::IssuerAndName
+            } else {
+                self.check
+            },
+            whole: tls::verifier(self.roots.as_deref(), uses_system_roots)?,
+        }))?;
         // PostgreSQL 17 needs this of a client that starts with TLS, and older ones ignore it.
         config.alpn_protocols = vec![b"postgresql".to_vec()];
-        if self.check == Check::Nothing || self.roots.is_some() {
-            let named = self
-                .roots
-                .as_deref()
-                .map(tls::certificates)
-                .transpose()?
-                .unwrap_or_default();
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(named.iter().cloned());
-            let algorithms = config.crypto_provider().signature_verification_algorithms;
-            let verifier = Verifier {
-                check: self.check,
-                named,
-                roots,
-                algorithms,
-            };
-            config
-                .dangerous()
-                .set_certificate_verifier(Arc::new(verifier));
-        }
         Ok(MakeRustlsConnect::new(config))
     }
 }
@@ -60,9 +45,8 @@ impl Trust {
 #[derive(Debug)]
 struct Verifier {
     check: Check,
-    named: Vec<CertificateDer<'static>>,
-    roots: RootCertStore,
-    algorithms: WebPkiSupportedAlgorithms,
+    /// It checks the name last, so an error about the name means that all else is in order.
+    whole: trust::Verifier,
 }
 
 impl ServerCertVerifier for Verifier {
@@ -71,25 +55,24 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         chain: &[CertificateDer],
         name: &ServerName,
-        _: &[u8],
+        ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let parsed = || ParsedCertificate::try_from(certificate);
-        // `openssl req -x509` marks a self-signed certificate as an authority, which rustls would refuse for a
-        // server. A certificate that the operator has named needs no issuer.
-        if self.check != Check::Nothing && !self.named.iter().any(|named| named == certificate) {
-            verify_server_cert_signed_by_trust_anchor(
-                &parsed()?,
-                &self.roots,
-                chain,
-                now,
-                self.algorithms.all,
-            )?;
+        use CertificateError::{NotValidForName, NotValidForNameContext};
+        if self.check == Check::Nothing {
+            return Ok(ServerCertVerified::assertion());
         }
-        if self.check == Check::IssuerAndName {
-            verify_server_name(&parsed()?, name)?;
+        match self
+            .whole
+            .verify_server_cert(certificate, chain, name, ocsp, now)
+        {
+            Err(Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }))
+                if self.check == Check::Issuer =>
+            {
+                Ok(ServerCertVerified::assertion())
+            }
+            verified => verified,
         }
-        Ok(ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(
@@ -98,7 +81,8 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        self.whole
+            .verify_tls12_signature(message, certificate, signature)
     }
 
     fn verify_tls13_signature(
@@ -107,10 +91,11 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        self.whole
+            .verify_tls13_signature(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+        self.whole.supported_verify_schemes()
     }
 }

@@ -207,6 +207,17 @@ fn describe(error: &lapin::Error) -> String {
     }
 }
 
+/// An upper bound on the size of the frame that holds a message's [`properties`].
+fn header_frame_bytes(message: &Message) -> usize {
+    const FIXED_FIELDS: usize = 128;
+    const LONGEST_TEXT_PROPERTIES: usize = 3 * 255;
+    const PER_HEADER: usize = 6;
+    let headers = message
+        .joined_headers()
+        .map(|(name, value)| PER_HEADER + name.len() + value.len());
+    FIXED_FIELDS + LONGEST_TEXT_PROPERTIES + headers.sum::<usize>()
+}
+
 fn properties(message: &Message) -> BasicProperties {
     let stored = &message.delivery.stored;
     // RabbitMQ routes by the headers `CC` and `BCC`. A sender cannot set them, because these names are in lower case.
@@ -302,9 +313,21 @@ impl Broker for Amqp {
         if connection.connection.status().blocked() {
             return results.fill(Some(Err(Failure::unavailable(BLOCKED.into()))));
         }
-        while !messages.is_empty() {
+        // AMQP sends all of a message's headers in one frame. A larger frame would close the connection.
+        let frame_max = connection.connection.configuration().frame_max() as usize;
+        let fits_frame = |message: &Message| header_frame_bytes(message) <= frame_max;
+        while let Some(first) = messages.first() {
+            if !fits_frame(first) {
+                let limit = format!("frame_max = {frame_max}, which its headers must fit into");
+                results[0] = Some(Err(Failure::too_large(first, &limit)));
+                messages = &messages[1..];
+                results = &mut results[1..];
+                continue;
+            }
             let largest = connection.largest_confirmed.load(Ordering::Relaxed);
-            let known_to_fit = messages.iter().take_while(|it| it.body.len() <= largest);
+            let known_to_fit = messages
+                .iter()
+                .take_while(|it| it.body.len() <= largest && fits_frame(it));
             let length = known_to_fit.count().max(1);
             let run = messages.split_off(..length).unwrap_or_default();
             let results = results.split_off_mut(..length).unwrap_or_default();
