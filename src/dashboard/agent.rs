@@ -64,6 +64,7 @@ struct AgentPage {
     layout: Layout,
     name: String,
     source: String,
+    other_sources: Vec<String>,
     entries: Vec<Entry>,
     calls: ToolCalls,
     /// The first stored sequence, when that is on this page and is not 1.
@@ -231,6 +232,7 @@ pub async fn show(
         refresh: url(start.or(Some(1)), end, None),
         name: query.id.clone(),
         source: page.source.clone(),
+        other_sources: page.other_sources.clone(),
         layout,
     }))
 }

@@ -110,17 +110,13 @@ impl FormattedBody {
                 "," => Segment::plain(format!(",{}", new_line(depth))),
                 ":" => Segment::plain(": ".into()),
                 _ => {
-                    let class = match (token.starts_with('"'), rest.starts_with(':')) {
-                        (true, true) => "key",
-                        (true, false) => "string",
-                        (false, _) => "literal",
-                    };
                     let decoded = match strings {
                         Strings::AsSent => None,
                         Strings::Decoded => json::string(serde_json::from_str(token).ok())
                             .map(|it| format!("\"{it}\"")),
                     };
                     let token = decoded.as_deref().unwrap_or(token);
+                    let class = token_class(token, rest.starts_with(':'));
                     let shown = &token[..token.floor_char_boundary(remaining)];
                     body.truncated = shown.len() < token.len();
                     Segment {
@@ -157,6 +153,17 @@ impl FormattedBody {
             segments: rows.collect(),
             truncated: body.len() > MAX_BINARY_BYTES,
         }
+    }
+}
+
+/// A decoded string of several lines is shown as a block, so that its lines cannot pass for other fields.
+fn token_class(token: &str, is_key: bool) -> &'static str {
+    match (is_key, token.contains(['\n', '\r'])) {
+        _ if !token.starts_with('"') => "literal",
+        (true, true) => "key lines",
+        (true, false) => "key",
+        (false, true) => "string lines",
+        (false, false) => "string",
     }
 }
 
@@ -202,6 +209,14 @@ mod tests {
         let sent = br#"{"z":1e999 , "a":[ ],"z":[0.10,"\\\",{\ud800"]}"#;
         let shown = "{\n  \"z\": 1e999,\n  \"a\": [],\n  \"z\": [\n    0.10,\n    \"\\\\\\\",{\\ud800\"\n  ]\n}";
         assert_eq!(text(&FormattedBody::new(sent, 1000)), shown);
+    }
+
+    #[test]
+    fn a_decoded_string_of_several_lines_is_set_apart() {
+        let input = serde_json::from_str(r#"{"a":"x\",\n  \"b\": \"y","c":"z"}"#).unwrap();
+        let segments = FormattedBody::readable(input, 1000).segments;
+        let classes = Vec::from_iter(segments.iter().filter_map(|it| it.class));
+        assert_eq!(classes, ["key", "string lines", "key", "string"]);
     }
 
     #[test]

@@ -15,6 +15,7 @@ use crate::model;
 use crate::ops::views::{Attempt, Delivery, Event};
 use crate::ops::waits::Wait;
 use crate::payload;
+use crate::store::EventRecord;
 
 const MAX_BODY_SHOWN: usize = 128 * 1024;
 
@@ -23,6 +24,8 @@ const MAX_BODY_SHOWN: usize = 128 * 1024;
 struct EventPage {
     layout: Layout,
     event: Event,
+    /// The other events that have the same webhook id.
+    with_same_id: Vec<EventRecord>,
     deliveries: Vec<DeliveryCard>,
     /// `None` if the event has been erased.
     content: Option<Content>,
@@ -130,7 +133,13 @@ pub async fn show(State(ops): OpsState, layout: Layout, Path(id): Path<String>) 
             &ops.stored_event(&event.id).await?.event,
         )),
     };
+    let mut with_same_id = ops
+        .store
+        .events_with_webhook_id(event.webhook_id.clone())
+        .await?;
+    with_same_id.retain(|other| other.public_id != event.id);
     Ok(render(&EventPage {
+        with_same_id,
         layout,
         event,
         deliveries,

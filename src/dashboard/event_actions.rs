@@ -61,6 +61,26 @@ pub struct Fields {
     dead: bool,
 }
 
+#[derive(Clone, Copy)]
+enum Action {
+    Replay,
+    Cancel,
+    Restore,
+}
+
+impl Action {
+    fn parse(name: &str) -> Result<Self> {
+        match name {
+            "replay" => Ok(Self::Replay),
+            "cancel" => Ok(Self::Cancel),
+            "restore" => Ok(Self::Restore),
+            _ => Err(Error::not_found(
+                "there is no such action: an event can be replayed, canceled or restored",
+            )),
+        }
+    }
+}
+
 pub async fn apply(
     State(ops): OpsState,
     caller: Extension<Caller>,
@@ -68,6 +88,7 @@ pub async fn apply(
     Form(submit, fields): Form<Fields>,
 ) -> PageResult {
     let event = ops.event(&id).await?;
+    let action = Action::parse(&action)?;
     let mut back = format!("/events/{}", event.id);
     back.extend(
         fields
@@ -82,23 +103,18 @@ pub async fn apply(
         ..Selection::default()
     };
     let run = async move {
-        let applied = match &*action {
-            "replay" => ops.replay(&caller, &selection).await?,
-            "cancel" => ops.cancel(&caller, &selection).await?,
-            "restore" => ops.restore(&caller, &selection, fields.dead).await?,
-            _ => {
-                return Err(Error::not_found(
-                    "there is no such action: an event can be replayed, canceled or restored",
-                ));
-            }
+        let applied = match action {
+            Action::Replay => ops.replay(&caller, &selection).await?,
+            Action::Cancel => ops.cancel(&caller, &selection).await?,
+            Action::Restore => ops.restore(&caller, &selection, fields.dead).await?,
         };
-        match &*action {
+        match action {
             _ if applied.matched == 0 => {
                 Ok(fields.report_no_change(&applied, &ops.event(&event.id).await?))
             }
-            "replay" => fields.report_replay(&ops, &event.id, &applied).await,
-            "cancel" => Ok(fields.report_cancel(&event, &applied)),
-            _ => Ok(Notice::done(format!(
+            Action::Replay => fields.report_replay(&ops, &event.id, &applied).await,
+            Action::Cancel => Ok(fields.report_cancel(&event, &applied)),
+            Action::Restore => Ok(Notice::done(format!(
                 "Undid the cancel for {}.",
                 targets(&applied)
             ))),
@@ -144,9 +160,13 @@ impl Fields {
                 .field("target", &it.target)
                 .field("dead", it.state == "dead")
         };
+        let mut text = format!("Canceled 1 event for {}.", targets(applied));
+        if self.delivery(event).is_some_and(|it| it.state == "pending") {
+            text += " A request that was already on its way may still arrive.";
+        }
         Notice {
             undo: self.delivery(event).map(undo),
-            ..Notice::done(format!("Canceled 1 event for {}.", targets(applied)))
+            ..Notice::done(text)
         }
     }
 

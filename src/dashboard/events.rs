@@ -17,8 +17,8 @@ struct EventsPage {
     list: Listing,
 }
 
-pub async fn list(State(ops): OpsState, layout: Layout, filters: Filters) -> PageResult {
-    let list = Listing::read(&ops, &layout, "/events", filters, None).await?;
+pub async fn list(State(ops): OpsState, mut layout: Layout, filters: Filters) -> PageResult {
+    let list = Listing::read(&ops, &mut layout, "/events", filters, None).await?;
     Ok((list.status(), render(&EventsPage { layout, list })).into_response())
 }
 
@@ -29,7 +29,7 @@ struct DeadPage {
     list: Listing,
 }
 
-pub async fn list_dead(State(ops): OpsState, layout: Layout, filters: Filters) -> PageResult {
-    let list = Listing::read(&ops, &layout, "/dead", filters, Some("dead")).await?;
+pub async fn list_dead(State(ops): OpsState, mut layout: Layout, filters: Filters) -> PageResult {
+    let list = Listing::read(&ops, &mut layout, "/dead", filters, Some("dead")).await?;
     Ok((list.status(), render(&DeadPage { layout, list })).into_response())
 }

@@ -85,11 +85,11 @@ impl Submit {
         back: &str,
         action: impl Future<Output = Result<Notice>> + Send + 'static,
     ) -> PageResult {
-        let location = notice::link_to(self.back.as_deref().unwrap_or(back), &self.id);
+        let back = self.back.clone().unwrap_or(back.into());
         let action = action.boxed();
         let task = tokio::spawn(async move {
             if !self.start().boxed().await? {
-                return Ok(());
+                return Ok(self.id + notice::REPEATED);
             }
             // The action's own result matters more than a failure to record it.
             match action.await {
@@ -99,10 +99,10 @@ impl Submit {
                     return Err(error);
                 }
             }
-            Ok(())
+            Ok(self.id)
         });
-        task.await.unwrap_or(Err(store::Error::Stopped.into()))?;
-        Ok(Redirect::to(&location).into_response())
+        let notice = task.await.unwrap_or(Err(store::Error::Stopped.into()))?;
+        Ok(Redirect::to(&notice::link_to(&back, &notice)).into_response())
     }
 
     /// Returns true if the form must be applied, or false once an earlier copy of it has been.

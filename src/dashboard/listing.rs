@@ -53,7 +53,7 @@ impl Listing {
     /// If `state` is given, the list is limited to it and has no state filter.
     pub async fn read(
         ops: &Ops,
-        layout: &Layout,
+        layout: &mut Layout,
         path: &'static str,
         filters: Filters,
         state: Option<&str>,
@@ -70,13 +70,16 @@ impl Listing {
             ops.event_list(&filters.parse()?, &status, time_limit).await
         };
         let mut result = search(&filters).await;
-        // Part of a type or of an agent's id stands for the whole, if it can mean only one.
-        if result
-            .as_ref()
-            .is_ok_and(|list| list.total == Total::Exactly(0))
+        // Part of a type or of an agent's id stands for the whole, if it can mean only one. A refresh keeps the
+        // filters that the page shows.
+        if !layout.is_refresh
+            && result
+                .as_ref()
+                .is_ok_and(|list| list.total == Total::Exactly(0))
             && let Some(completed) = complete(&filters, &text_fields)
         {
             filters = completed;
+            layout.url = filters.link(path);
             result = search(&filters).await;
         }
         let (list, filter_error) = match result {

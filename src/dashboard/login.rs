@@ -14,8 +14,9 @@ use super::page::{Layout, OpsState, local_path, new_nonce, render};
 use super::params::Params;
 
 /// The last segment of each form's path, which names its action.
-const ACTIONS: [&str; 9] = [
+const ACTIONS: [&str; 10] = [
     "reload", "pause", "resume", "replay", "cancel", "restore", "dismiss", "recover", "erase",
+    "test",
 ];
 
 #[derive(Template)]

@@ -11,6 +11,8 @@ use crate::ops::error::Result;
 
 /// The query parameter that names a notice.
 pub const PARAMETER: &str = "notice";
+/// Follows a notice's id if its form was sent again, and so was not applied this time.
+pub const REPEATED: &str = "-repeated";
 
 #[derive(Deserialize, Serialize)]
 pub struct Notice {
@@ -43,8 +45,17 @@ impl Notice {
     }
 
     pub async fn take(ops: &Ops, id: &str) -> Option<Self> {
-        let outcome = ops.store.take_outcome(id.into()).await.ok()??;
-        serde_json::from_str(&outcome).ok()
+        let repeated = id.strip_suffix(REPEATED);
+        let outcome = ops
+            .store
+            .take_outcome(repeated.unwrap_or(id).into())
+            .await
+            .ok()??;
+        let mut notice: Self = serde_json::from_str(&outcome).ok()?;
+        if repeated.is_some() {
+            notice.text += " That was done by an earlier click on the same button, so this click changed nothing.";
+        }
+        Some(notice)
     }
 }
 

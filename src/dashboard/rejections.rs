@@ -3,6 +3,7 @@
 use askama::Template;
 use axum::Extension;
 use axum::extract::State;
+use axum::response::{IntoResponse, Redirect};
 use serde::Deserialize;
 
 use super::button::Button;
@@ -89,6 +90,7 @@ impl RecoverPage {
         };
         let button = Button::new(&label, "", "/rejections/recover".into()).primary_if(true);
         let button = button.field("until", self.layout.now.as_millis());
+        let button = button.field("count", self.preview.recovered);
         self.source
             .iter()
             .fold(button, |button, source| button.field("source", source))
@@ -105,6 +107,8 @@ pub struct Fields {
     source: Option<String>,
     /// When the confirmation was shown.
     until: Option<i64>,
+    /// How many new events it named.
+    count: Option<usize>,
 }
 
 pub async fn confirm(
@@ -132,11 +136,20 @@ pub async fn recover(
     caller: Extension<Caller>,
     Form(submit, fields): Form<Fields>,
 ) -> PageResult {
-    let request = Recover {
+    let mut request = Recover {
         source: fields.source,
         until: fields.until.map(Timestamp::from_millis),
+        dry_run: true,
         ..Recover::default()
     };
+    // A reload that adds a secret can let more of the same requests pass.
+    if let Some(shown) = fields.count
+        && ops.recover(&caller, &request).await?.recovered > shown
+    {
+        let confirmation = link("/rejections/recover", [("source", &request.source)]);
+        return Ok(Redirect::to(&confirmation).into_response());
+    }
+    request.dry_run = false;
     let run = async move {
         let it = ops.recover(&caller, &request).await?;
         let mut text = format!("Recovered {}.", format::counted(it.recovered, "event"));

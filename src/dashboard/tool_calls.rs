@@ -97,18 +97,24 @@ fn state<'a>(updates: &[&'a Update]) -> Option<&'a str> {
         .rev()
         .map(|it| &*it.state)
         .filter(|it| !BEFORE_READY.contains(it));
-    Some(match arrivals.clone().next() {
-        _ if count(COMPLETED) > 0 => COMPLETED,
-        None => BEFORE_READY.into_iter().rfind(|state| count(state) > 0)?,
-        Some(unknown) if !matches!(unknown, "ready" | "running" | "waiting") => unknown,
-        _ if ready > running.max(waiting) => "ready",
-        _ if !is_waiting => match ready > 0 && waiting >= running {
-            true => "ready",
-            false => "running",
-        },
-        _ if waiting >= running => "waiting",
-        _ => arrivals.find(|&it| it != "ready")?,
-    })
+    if count(COMPLETED) > 0 {
+        return Some(COMPLETED);
+    }
+    let Some(latest) = arrivals.clone().next() else {
+        return BEFORE_READY.into_iter().rfind(|state| count(state) > 0);
+    };
+    let has_resumed = !is_waiting && ready > 0 && waiting >= running;
+    if !matches!(latest, "ready" | "running" | "waiting") {
+        Some(latest)
+    } else if ready > running.max(waiting) || has_resumed {
+        Some("ready")
+    } else if !is_waiting {
+        Some("running")
+    } else if waiting >= running {
+        Some("waiting")
+    } else {
+        arrivals.find(|&it| it != "ready")
+    }
 }
 
 /// An agent's tool calls, by id.

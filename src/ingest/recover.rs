@@ -3,7 +3,7 @@
 //! A request goes through the same checks as when it arrived, and its timestamp is judged against that time. One
 //! that was too old then is therefore too old for ever, so a captured request cannot be replayed this way.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use super::listener::{Ingest, Settings};
@@ -26,6 +26,9 @@ pub struct Recovery {
     pub duplicates: usize,
     /// The requests that still do not pass. They stay kept.
     pub still_refused: usize,
+    /// The types of the events that pass, and the targets that they are routed to.
+    pub types: BTreeSet<String>,
+    pub targets: BTreeSet<Arc<str>>,
 }
 
 impl Ingest {
@@ -49,6 +52,12 @@ impl Ingest {
             recovery.still_refused -= ids.len();
             let events = events.concat();
             let total = events.len();
+            for new in &events {
+                recovery.types.insert(new.event.event_type.clone());
+                recovery
+                    .targets
+                    .extend(new.destinations.iter().map(|it| it.target.clone()));
+            }
             let new_events = if request.dry_run {
                 self.count_new(&events, &mut counted).await?
             } else {

@@ -77,7 +77,8 @@ impl Ops {
             .last()
             .filter(|_| has_more)
             .map(|(id, _)| id.to_string());
-        let data = entries.into_iter().map(|(_, it)| AuditEntry {
+        let data = entries.into_iter().map(|(number, it)| AuditEntry {
+            number,
             at: it.at.to_string(),
             actor: it.actor,
             action: it.action,

@@ -65,6 +65,8 @@ impl Ops {
                 recovered: recovery.new_events,
                 duplicates: recovery.duplicates,
                 still_refused: recovery.still_refused,
+                types: recovery.types.into_iter().collect(),
+                targets: recovery.targets.iter().map(|it| it.to_string()).collect(),
             })
         };
         let intent = Intent::new(&caller.name, "recover", request);
@@ -76,6 +78,7 @@ impl Ops {
 
 fn view(it: model::Rejection, kept: bool) -> Rejection {
     Rejection {
+        number: it.id.0,
         at: it.at.to_string(),
         source: it.source.as_deref().map(Into::into),
         path: it.path,

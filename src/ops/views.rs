@@ -455,6 +455,9 @@ pub struct Attempt {
 
 #[derive(Debug, Deserialize, Serialize, ToSchema)]
 pub struct Rejection {
+    /// With `at`, this tells the dashboard's rows apart.
+    #[serde(skip)]
+    pub number: i64,
     pub at: String,
     pub source: Option<String>,
     pub path: String,
@@ -536,6 +539,10 @@ pub struct Recovered {
     pub duplicates: usize,
     /// The number of requests that do not pass with today's settings either. They stay kept.
     pub still_refused: usize,
+    #[serde(skip)]
+    pub types: Vec<String>,
+    #[serde(skip)]
+    pub targets: Vec<String>,
 }
 
 /// The lists hold dotted config keys, such as `targets.app.url`, and no values.
@@ -560,6 +567,9 @@ pub struct AlertsTested {
 
 #[derive(Debug, Deserialize, Serialize, ToSchema)]
 pub struct AuditEntry {
+    /// This tells the dashboard's rows apart.
+    #[serde(skip)]
+    pub number: i64,
     pub at: String,
     /// The token's name, `anonymous` if the relay has no token, or `SIGHUP`.
     pub actor: String,

@@ -485,6 +485,14 @@ impl Store {
         ))
     }
 
+    /// The events that have this webhook id, from any source, oldest first.
+    pub async fn events_with_webhook_id(&self, id: String) -> Result<Vec<EventRecord>> {
+        let resolve = self.backend.read_in_background([id], |sql, ids| {
+            query::search::resolve_all(sql, ids).boxed()
+        });
+        self.records(resolve.await?, History::None).await
+    }
+
     /// Finds an event by its public id or a webhook id. If several have that webhook id, returns the newest.
     /// For the id of a tool call, it returns the update that made the call ready, or else its first update.
     pub async fn event(&self, id: String) -> Result<Option<EventRecord>> {

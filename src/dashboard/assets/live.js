@@ -4,7 +4,7 @@
 import { morph } from "./morph.js";
 
 const SHORTEST_PAUSE_MS = 1000;
-/** A page that is slow to make, such as a search, pauses this many times as long as it took. */
+/** A page that is slow to render, such as a search, pauses this many times as long as it took. */
 const PAUSE_FACTOR = 2;
 const CHECK_INTERVAL_MS = 3000;
 const CHECK_TIMEOUT_MS = 5000;

@@ -33,6 +33,60 @@ function rememberFocus(focused) {
   };
 }
 
+/** A pointer that has moved less than this many pixels has not been aimed at anything new. */
+const STILL_PIXELS = 4;
+
+/** @type {{x: number, y: number} | null} */
+let pointer = null;
+/**
+ * A button that a refresh has put under the pointer. It refuses one click, unless the pointer moves first.
+ * @type {HTMLButtonElement | null}
+ */
+let guarded = null;
+
+function releaseGuard() {
+  guarded?.setCustomValidity("");
+  guarded = null;
+}
+
+document.addEventListener("pointermove", ({ clientX: x, clientY: y }) => {
+  if (pointer && Math.hypot(x - pointer.x, y - pointer.y) < STILL_PIXELS) return;
+  pointer = { x, y };
+  releaseGuard();
+});
+document.addEventListener("invalid", () => document.addEventListener("pointerdown", releaseGuard, { once: true }), true);
+document.addEventListener("keydown", releaseGuard);
+
+function buttonUnderPointer() {
+  return pointer && document.elementFromPoint(pointer.x, pointer.y)?.closest("button");
+}
+
+/** @returns {() => void} Call this after the change. */
+function rememberPointer() {
+  const before = buttonUnderPointer();
+  const meaning = before && meaningOf(before);
+  return () => {
+    const after = buttonUnderPointer();
+    if (!after || meaningOf(after) === meaning) return;
+    releaseGuard();
+    guarded = after;
+    after.setCustomValidity("The page changed, and this button came under the pointer. Click again to use it.");
+  };
+}
+
+/**
+ * With white space between rows, Idiomorph makes room for a new row by moving all those after it, which loses the
+ * selection and the browser's scroll anchor.
+ * @param {HTMLElement} root
+ */
+function removeSpaceBetweenRows(root) {
+  for (const list of root.querySelectorAll("ol, ul, tbody")) {
+    for (const node of [...list.childNodes]) {
+      if (node instanceof Text) node.remove();
+    }
+  }
+}
+
 /**
  * Fields that the user may have typed in are marked `data-keep`, and are left alone.
  * @param {HTMLElement} shown
@@ -41,6 +95,8 @@ function rememberFocus(focused) {
 export function morph(shown, fresh) {
   const focused = document.activeElement;
   const restoreFocus = focused instanceof HTMLElement && shown.contains(focused) ? rememberFocus(focused) : null;
+  const guardPointer = rememberPointer();
+  [shown, fresh].forEach(removeSpaceBetweenRows);
   Idiomorph.morph(shown, fresh, {
     callbacks: {
       beforeNodeMorphed: (node) => !(node instanceof Element && node.hasAttribute("data-keep")),
@@ -48,4 +104,5 @@ export function morph(shown, fresh) {
     },
   });
   restoreFocus?.();
+  guardPointer();
 }

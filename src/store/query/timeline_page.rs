@@ -5,11 +5,11 @@ use super::id_buckets::IdBuckets;
 use crate::model::{AgentId, EventId, TIMELINE_TYPES, TOOL_CALL_UPDATE};
 use crate::store::error::Result;
 use crate::store::rows::{self, AGENT_COLUMNS, GAP_COLUMNS, id_bucket};
-use crate::store::rules::gaps::GapRow;
+use crate::store::rules::gaps::{AgentRow, GapRow};
 use crate::store::sql::{Row, Sql, Value, id_list, params, placeholder_list};
 
 const BUCKETS_AT_ONCE: usize = 128;
-/// Tool-call updates have no sequence, so a page takes those that arrived around its events.
+/// Tool-call updates have no sequence, so a page takes those that arrived around its oldest and its newest event.
 const UPDATES_BEFORE: usize = 200;
 const UPDATES_AFTER: usize = 1000;
 const MAX_GAPS: usize = 1000;
@@ -33,6 +33,8 @@ pub struct TimelineQuery {
 #[derive(Default)]
 pub struct TimelinePage {
     pub source: String,
+    /// The other sources that have heard from an agent with this id.
+    pub other_sources: Vec<String>,
     /// The highest sequence that has arrived.
     pub highest: i64,
     /// In order of sequence.
@@ -54,16 +56,16 @@ struct Entry {
 pub async fn timeline_page(sql: &mut Sql, query: &TimelineQuery) -> Result<Option<TimelinePage>> {
     let statement =
         format!("SELECT {AGENT_COLUMNS} FROM agents WHERE name = $1 ORDER BY last_event DESC");
-    let mut known = sql
+    let known = sql
         .all(&statement, &params![&query.agent], rows::read_agent)
         .await?;
-    known.retain(|agent| {
+    let is_wanted = |agent: &&AgentRow| {
         query
             .source
             .as_ref()
             .is_none_or(|source| **source == *agent.source)
-    });
-    let Some(agent) = known.first() else {
+    };
+    let Some(agent) = known.iter().find(is_wanted) else {
         return Ok(None);
     };
     let buckets = IdBuckets::between(agent.first_event, agent.last_event)
@@ -91,6 +93,13 @@ pub async fn timeline_page(sql: &mut Sql, query: &TimelineQuery) -> Result<Optio
 
     let ids = Vec::from_iter(entries.iter().map(|it| it.event));
     let oldest = ids.iter().copied().min().unwrap_or(EventId::LAST);
+    let mut updates = updates_around(sql, &buckets, agent.id, oldest).await?;
+    if let Some(&newest) = ids.iter().max().filter(|_| updates.len() >= UPDATES_AFTER) {
+        updates.extend(updates_around(sql, &buckets, agent.id, newest).await?);
+        updates.sort_unstable();
+        updates.dedup();
+    }
+    let others = known.iter().filter(|other| other.id != agent.id);
     let [first, last] = [entries.first(), entries.last()].map(|it| it.map_or(-1, |it| it.sequence));
     let statement = format!(
         "SELECT {GAP_COLUMNS} FROM gaps WHERE agent = $1 AND low > $2 AND low <= $3 ORDER BY low LIMIT $4"
@@ -107,7 +116,8 @@ pub async fn timeline_page(sql: &mut Sql, query: &TimelineQuery) -> Result<Optio
                 rows::read_gap,
             )
             .await?,
-        updates: updates_around(sql, &buckets, agent.id, oldest).await?,
+        updates,
+        other_sources: others.map(|other| other.source.to_string()).collect(),
     }))
 }
 

@@ -11,6 +11,7 @@ super::in_a_browser!(
     the_focus_stops_no_update_and_never_lands_on_another_action,
     a_timeline_grows_without_moving_or_closing_what_is_being_read,
     a_list_under_the_pointer_goes_on_updating_and_keeps_what_was_typed,
+    a_button_that_comes_under_the_pointer_needs_a_second_click,
     logging_out_empties_every_other_tab,
     an_open_page_survives_a_restart_of_the_relay_and_ends_with_its_token,
 );
@@ -78,7 +79,7 @@ async fn a_timeline_grows_without_moving_or_closing_what_is_being_read(store: St
         .await;
     relay
         .accept_all(&Vec::from_iter(
-            (1..=70).filter(|&n| n != 25).map(model_output),
+            (1..=70).filter(|n| ![23, 25].contains(n)).map(model_output),
         ))
         .await;
     let browser = open(&relay, "/agent?id=agt_1").await;
@@ -89,12 +90,12 @@ async fn a_timeline_grows_without_moving_or_closing_what_is_being_read(store: St
         .evaluate("getSelection().selectAllChildren(document.querySelector('details p'))")
         .await;
     let reading = format!(
-        "[{FOCUSED}.textContent, {FOCUSED}.parentElement.open, {FOCUSED}.getBoundingClientRect().top, getSelection().toString()]"
+        "[{FOCUSED}.textContent, {FOCUSED}.parentElement.open, {FOCUSED}.getBoundingClientRect().top.toFixed(), getSelection().toString()]"
     );
     let before = browser.evaluate(&reading).await;
     assert_eq!((&before[1], &before[3]), (&json!(true), &json!("thinking")));
 
-    for batch in [71..=90, 91..=140] {
+    for batch in [71..=90, 23..=23, 91..=140] {
         let last = format!("step {} of", batch.end());
         relay
             .accept_all(&Vec::from_iter(batch.map(model_output)))
@@ -130,6 +131,39 @@ async fn a_list_under_the_pointer_goes_on_updating_and_keeps_what_was_typed(stor
             .await,
         "2"
     );
+}
+
+async fn a_button_that_comes_under_the_pointer_needs_a_second_click(store: Store) {
+    let app = Receiver::start();
+    let relay = Setup::to(&app).on(&store).start().await;
+    relay.api_post("targets/app/pause", json!({})).await;
+    let id = relay.accept(&Webhook::unique()).await;
+    let browser = open(&relay, &format!("/events/{id}")).await;
+    let at = browser
+        .evaluate("document.querySelector('[id^=Resume]').getBoundingClientRect()")
+        .await;
+    let mouse = async |action: &str| {
+        let [x, y] = ["right", "bottom"].map(|edge| at[edge].as_f64().unwrap() - 8.0);
+        let event = json!({ "type": action, "x": x, "y": y, "button": "left", "clickCount": 1 });
+        browser.devtools("Input.dispatchMouseEvent", event).await;
+    };
+    mouse("mouseMoved").await;
+    relay.api_post("targets/app/resume", json!({})).await;
+    browser
+        .wait_for_text("#deliveries button:hover", "Replay")
+        .await;
+
+    browser
+        .evaluate("addEventListener('invalid', () => (window.refused = true), true)")
+        .await;
+    mouse("mousePressed").await;
+    mouse("mouseReleased").await;
+    browser.wait_until("window.refused").await;
+    mouse("mousePressed").await;
+    mouse("mouseReleased").await;
+    browser.wait_for_text("#notice", "Replayed 1 event").await;
+    relay.drain().await;
+    assert_eq!(app.requests().len(), 2);
 }
 
 async fn logging_out_empties_every_other_tab(store: Store) {

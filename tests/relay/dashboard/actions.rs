@@ -115,7 +115,10 @@ async fn a_form_that_is_sent_twice_is_applied_once_and_reports_that_once(store: 
         assert_text_in_order(&follow(&relay, &second).await, &[notice]);
         relay.drain().await;
         let third = post(other, &action, &fields).await;
-        assert_text_in_order(&follow(&relay, &third).await, &[notice]);
+        assert_text_in_order(
+            &follow(&relay, &third).await,
+            &[notice, "this click changed nothing"],
+        );
         assert!(!follow(other, &third).await.contains(notice));
         relay.drain().await;
         assert_eq!(app.delivered().len(), delivered);

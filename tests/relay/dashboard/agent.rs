@@ -238,3 +238,20 @@ async fn an_event_of_any_size_shows_its_start_its_tool_and_its_outcome(store: St
     );
     assert!(html.len() < 50_000 && !html.contains('\u{fffd}'));
 }
+
+#[tokio::test]
+async fn the_newest_calls_state_is_right_after_a_thousand_updates_of_other_calls() {
+    let relay = Setup::without_targets().start().await;
+    relay.accept(&request(1, "first", json!({}))).await;
+    let update = |id: &str, state| Webhook::new(tool_call_update(id, state));
+    let others = (0..1010).map(|n| update(&format!("tcl_{n}"), "completed"));
+    relay.accept_all(&Vec::from_iter(others)).await;
+    relay.accept(&request(2, "last", json!({}))).await;
+    for state in ["ready", "running"] {
+        relay.accept(&update("tcl_last", state)).await;
+    }
+    assert_text_in_order(
+        &page(&relay, "/agent?id=agt_caller").await,
+        &["last running tcl_last"],
+    );
+}

@@ -100,6 +100,11 @@ async fn a_type_or_an_agent_is_offered_and_may_be_typed_in_part(store: Store) {
     }
     let completed = patient_page(&relay, "/events?type=RESULT&agent=alp").await;
     assert_eq!(row_ids(&completed).len(), 1);
+    assert!(
+        attribute(&completed, "id=\"content\"", "data-refresh")
+            .unwrap()
+            .contains("type=tool_result")
+    );
     assert_eq!(
         attribute(&completed, "name=\"type\"", "value").unwrap(),
         "tool_result"
@@ -179,4 +184,26 @@ async fn the_search_box_takes_any_id() {
             page
         );
     }
+}
+
+#[tokio::test]
+async fn an_id_that_two_sources_share_leads_to_both() {
+    let second = format!("sources.second = {{ kind = 'omnara', secrets = ['{SECRET}'] }}");
+    let relay = Setup::without_targets().with(&second).start().await;
+    let webhook = model_output(1);
+    let first = relay.accept(&webhook).await;
+    relay.accept(&webhook.clone().to("second")).await;
+    let found = follow(
+        &relay,
+        &visit(&relay, &format!("/find?q={}", webhook.id), "").await,
+    )
+    .await;
+    assert_text_in_order(
+        &open_link(&relay, &found, "from omnara").await,
+        &[&first, "from second"],
+    );
+    assert_text_in_order(
+        &page(&relay, "/agent?id=agt_1").await,
+        &["also has a timeline in omnara"],
+    );
 }

@@ -14,6 +14,31 @@ on_both_stores!(
 const OTHER_SECRET: &str = "YW5vdGhlciBzZWNyZXQgZm9yIHRoZSBkYXNoYm9hcmQ=";
 
 #[tokio::test]
+async fn a_recovery_asks_again_if_a_reload_lets_more_pass_than_it_named() {
+    let app = Receiver::start();
+    let setup = Setup::to(&app);
+    let relay = setup.start().await;
+    let secrets = [OTHER_SECRET, "YSB0aGlyZCBzZWNyZXQgZm9yIHRoZSBkYXNoYm9hcmQ="];
+    for secret in secrets {
+        assert_eq!(
+            relay.post(&Webhook::unique().secret(secret)).await.status,
+            401
+        );
+    }
+    relay.wait_for("/sources/omnara/kept_rejections", 2).await;
+    let knowing = |secrets: &[&str]| {
+        setup
+            .clone()
+            .with(&format!("sources.omnara.secrets = {secrets:?}"))
+    };
+    relay.reload(&knowing(&secrets[..1])).await;
+    let confirmation = page(&relay, "/rejections/recover").await;
+    relay.reload(&knowing(&secrets)).await;
+    let asked_again = press(&relay, &confirmation, "Recover 1 event").await;
+    assert_text_in_order(&asked_again, &["Recover 2 events?"]);
+}
+
+#[tokio::test]
 async fn the_overview_shows_each_diagnostic_and_is_well_only_without_any() {
     let app = Receiver::start();
     app.reply_with(500);
@@ -87,7 +112,11 @@ async fn refused_requests_are_counted_and_recovered_after_a_reload(store: Store)
     let confirmation = press(&relay, &too_early, "Reload the config").await;
     assert_text_in_order(
         &confirmation,
-        &["Changed: sources.omnara.secrets", "Recover 2 events?"],
+        &[
+            "Changed: sources.omnara.secrets",
+            "Recover 2 events?",
+            "They go to app. Their types are",
+        ],
     );
     relay.reload(&setup).await;
     assert_eq!(relay.post(&refused[2]).await.status, 401);
