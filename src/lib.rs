@@ -45,6 +45,7 @@
 //! | `ingest` | The public listener, which accepts and acknowledges webhooks, and keeps refused ones |
 //! | `backfill` | Fetches missed events from Omnara's API |
 //! | `maintenance` | Retention, and the expiry of gaps and agents |
+//! | `acme` | Obtains and renews the ingest listener's certificate |
 //! | `ops` | Status, diagnostics, queries and actions, which the API, the dashboard and the CLI share |
 //! | `alert` | Sends diagnostics to a webhook or to Slack |
 //! | `api` | The admin API, its authentication, and `/metrics` |

@@ -52,7 +52,7 @@ pub async fn run(args::Backup { file, remote }: args::Backup) -> Result<()> {
     }
     Ok(outln!(
         "Wrote {} ({}). To restore it, put it in an empty data directory as hookhold.db, \
-         or copy it into PostgreSQL with `hookhold migrate --from`.",
+         or copy it into PostgreSQL with `hookhold migrate --from`. It holds no config and no secret.",
         file.display(),
         bytes(written)
     )?)

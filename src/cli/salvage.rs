@@ -1,14 +1,21 @@
 //! The `salvage` command, which copies what is readable from a damaged SQLite store and says what was lost.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::args::Salvage;
 use super::output::outln;
+use crate::config::SECRET_FILE;
 use crate::store;
 use crate::text::counted;
 
 pub fn run(Salvage { from, to }: &Salvage) -> Result<()> {
     let salvaged = store::salvage(from, to)?;
+    // Without its generated secret, the relay would make a new one and refuse the sender.
+    let secret = from.join(SECRET_FILE);
+    if secret.exists() {
+        std::fs::copy(&secret, to.join(SECRET_FILE))
+            .with_context(|| format!("cannot copy {}: copy it yourself", secret.display()))?;
+    }
     outln!(
         "Copied {} into {}.",
         counted(salvaged.events, "event"),

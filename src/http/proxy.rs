@@ -224,7 +224,10 @@ pub(super) fn own_answer(response: &http::response::Parts) -> Option<Reach> {
             .unwrap_or_default()
     };
     let is_tinyproxy = header("server").starts_with("tinyproxy");
-    let standard_error = header("proxy-status").split_once("error=").map(|it| it.1);
+    // Each proxy on the way adds a member to this header, and the nearest adds the last.
+    let statuses = response.headers.get_all("proxy-status").iter().next_back();
+    let nearest = statuses.and_then(|it| it.to_str().ok()?.rsplit(',').next());
+    let standard_error = nearest.and_then(|it| Some(it.split_once("error=")?.1));
     let error = standard_error.unwrap_or(header("x-squid-error"));
     let is_own =
         is_tinyproxy || !error.is_empty() || response.headers.contains_key(PROXY_AUTHENTICATE);

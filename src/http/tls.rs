@@ -141,25 +141,32 @@ pub(super) fn is_refusal_of_client(cause: &str) -> bool {
 }
 
 /// nginx and Go's server report a mistake with TLS as a response of their own, and do not pass the request on.
-/// Returns the cause and the remedy. Only the start of the body counts, because the rest could quote an event.
-pub fn refusal_in_response(status: http::StatusCode, body: &[u8]) -> Option<String> {
-    const NEEDS_TLS: &str = "This port serves HTTPS: use https://";
-    const REFUSALS: [(&str, &str); 4] = [
-        ("No required SSL certificate was sent", NEEDS_CLIENT_CERT),
-        ("The SSL certificate error", NEEDS_CLIENT_CERT),
-        ("The plain HTTP request was sent to HTTPS port", NEEDS_TLS),
-        ("Client sent an HTTP request to an HTTPS server", NEEDS_TLS),
-    ];
+/// Returns the cause and the remedy. Only their own pages count, because an app's answer could quote an event.
+pub fn refusal_in_response(
+    uses_tls: bool,
+    status: http::StatusCode,
+    body: &[u8],
+) -> Option<String> {
+    const NGINX_PAGE: &[u8] = b"<html>\r\n<head><title>400 ";
+    const GO_PAGE: &[u8] = b"Client sent an HTTP request to an HTTPS server.\n";
+    let nginx_says = |title: &str| {
+        body.strip_prefix(NGINX_PAGE)
+            .is_some_and(|it| it.starts_with(title.as_bytes()))
+    };
     if status != http::StatusCode::BAD_REQUEST {
-        return None;
+        None
+    } else if uses_tls {
+        let is_refused = nginx_says("No required SSL certificate was sent")
+            || nginx_says("The SSL certificate error");
+        is_refused.then(|| {
+            format!("the server answered 400 with a certificate error. {NEEDS_CLIENT_CERT}")
+        })
+    } else {
+        let is_refused =
+            body == GO_PAGE || nginx_says("The plain HTTP request was sent to HTTPS port");
+        is_refused
+            .then(|| "the server answered 400, because this port serves HTTPS: use https://".into())
     }
-    let title = body
-        .strip_prefix(b"<html>\r\n<head><title>400 ")
-        .unwrap_or(body);
-    let (text, remedy) = REFUSALS
-        .iter()
-        .find(|(text, _)| title.starts_with(text.as_bytes()))?;
-    Some(format!("the server answered 400, \"{text}\". {remedy}"))
 }
 
 /// Adds the remedy to the message of a TLS error. `plain_scheme` is what a URL has for a server without TLS.

@@ -18,8 +18,8 @@ use crate::time::{Clock, Uptime};
 const BETWEEN_BATCHES: Duration = Duration::from_millis(20);
 const ARRIVALS_TO_KEEP_UP_WITH: i64 = 200;
 
-/// Old events that cannot be removed yet, such as dead letters, are not read again until this long has passed for
-/// each of them. A thousand are read by every pass, and a million about four times an hour.
+/// After a full pass, later passes skip the old events that it could not remove, such as dead letters. They do so
+/// for this long per event, but for no longer than the retention period.
 const PAUSE_PER_KEPT_EVENT: Duration = Duration::from_millis(1);
 
 const BOOKKEEPING_KEPT: Duration = Duration::from_secs(30 * 86_400);
@@ -150,7 +150,7 @@ impl Retention<'_> {
             }
         }
         let pause = PAUSE_PER_KEPT_EVENT.saturating_mul(kept.try_into().unwrap_or(u32::MAX));
-        let until = skipped.map_or(self.clock.uptime() + pause, |it| it.until);
+        let until = skipped.map_or(self.clock.uptime() + pause.min(period), |it| it.until);
         self.skipped = Some(Skipped {
             through,
             until,

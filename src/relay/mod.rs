@@ -92,7 +92,10 @@ impl Relay {
             backfills: watch::Sender::new(config.backfills),
             retention: watch::Sender::new(config.retention),
             shutdown_delay: Mutex::new(config.shutdown_delay),
-            current: Mutex::new((config.origin, config.outline)),
+            current: Mutex::new(reload::LoadedConfig {
+                origin: config.origin,
+                outline: config.outline,
+            }),
         };
         let mut relay = Self {
             ingest_address,

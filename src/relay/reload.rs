@@ -27,15 +27,21 @@ pub struct Reloadable {
     pub backfills: watch::Sender<Vec<Arc<backfill::Settings>>>,
     pub retention: watch::Sender<Duration>,
     pub shutdown_delay: Mutex<Duration>,
-    /// Where the config in use came from, and what it held. The lock also keeps two reloads apart.
-    pub current: Mutex<(Origin, Outline)>,
+    /// The lock also keeps two reloads apart.
+    pub current: Mutex<LoadedConfig>,
+}
+
+/// Where the config in use came from, and what it held.
+pub struct LoadedConfig {
+    pub origin: Origin,
+    pub outline: Outline,
 }
 
 impl Reloadable {
     /// Reads the config again for each request from the API or from a signal.
     pub async fn serve_requests(&self) {
         while let Some(reply) = self.ops.next_reload_request().await {
-            let origin = self.current.lock().0.clone();
+            let origin = self.current.lock().origin.clone();
             let result = match tokio::task::spawn_blocking(move || origin.load_again()).await {
                 Ok(Ok(config)) => Ok(self.apply(config)),
                 Ok(Err(error)) => Err(error.to_string()),
@@ -61,8 +67,11 @@ impl Reloadable {
             warnings: config.warnings,
             ..Reloaded::default()
         };
-        current.1.compare(&config.outline, &mut reloaded);
-        *current = (config.origin, config.outline);
+        current.outline.compare(&config.outline, &mut reloaded);
+        *current = LoadedConfig {
+            origin: config.origin,
+            outline: config.outline,
+        };
         // A config without a token is valid only if its admin listener is on loopback. The listener does not
         // move until a restart, so one that is exposed must keep its current tokens.
         if config.admin.tokens.is_empty() && self.admin_is_exposed {

@@ -1,7 +1,7 @@
 //! Tells lanes about the commits that concern them.
 //!
-//! Notifications only make a lane react sooner. Everything that they say is also in the store, where a lane
-//! finds it at its next fetch.
+//! Everything that a notification says is also in the store, where a lane finds it at its next fetch. On SQLite
+//! no lane polls, so every commit that makes a delivery due must notify.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -90,13 +90,14 @@ impl Notifier {
     pub fn publish(&self, pending: PendingNotifications) -> Vec<(Arc<str>, Notification)> {
         // While nobody watches, this only reads a counter.
         let _ = self.commits.send(());
-        let mut unclaimed = Vec::new();
+        let mut without_subscriber = Vec::new();
         for (name, signals) in pending.0 {
             for notification in signals.into_notifications() {
-                unclaimed.extend(self.send(&name, notification).map(|it| (name.clone(), it)));
+                without_subscriber
+                    .extend(self.send(&name, notification).map(|it| (name.clone(), it)));
             }
         }
-        unclaimed
+        without_subscriber
     }
 
     /// Gives the notification back if it has no subscriber in this process.

@@ -166,11 +166,15 @@ fn interpret(deliveries: Vec<Delivery>, attempt: Attempt, outcome: Outcome) -> A
     // One 500 may be the target's own trouble, and splitting would then send it twice as many requests as events.
     let has_failed_before = deliveries.iter().any(|it| it.backoff.failures > 0);
     // The target has accepted another request since it refused these, so the cause is probably one of them.
-    let fails_alone = deliveries
+    let failed_while_target_was_up = deliveries
         .iter()
         .any(|it| it.backoff.early_retry != EarlyRetry::Available);
     match (outcome, attempt.status) {
-        (_, Some(403 | 502 | 504)) if fails_alone => split_or_fail(deliveries, attempt),
+        (Outcome::Rejected | Outcome::Unavailable { retry_after: None }, Some(403 | 502 | 504))
+            if failed_while_target_was_up =>
+        {
+            split_or_fail(deliveries, attempt)
+        }
         (Outcome::Rejected, Some(300..=399 | 401 | 403..=405)) => {
             AttemptResult::of_batch(deliveries, attempt, Outcome::Denied)
         }

@@ -120,7 +120,9 @@ impl HttpTransport {
                     .await
             }
         }
-        if let Some(failure) = tls::refusal_in_response(response.head.status, &body) {
+        if let Some(failure) =
+            tls::refusal_in_response(self.client.endpoint.is_https(), response.head.status, &body)
+        {
             return failed(&Failure::NotSent(format!("cannot connect: {failure}")));
         }
         let start = self.redact(&body[..body.len().min(LONGEST_BODY)]);

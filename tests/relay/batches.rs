@@ -149,6 +149,7 @@ async fn an_event_that_makes_the_target_fail_is_isolated_whatever_the_status_and
         (500, "max_attempts = 3"),
         (500, "max_attempts = 1"),
         (500, "give_up_on = [500]"),
+        (403, "give_up_on = [403]"),
         (403, "max_attempts = 6"),
         (502, "max_attempts = 6"),
     ] {
@@ -169,13 +170,20 @@ async fn an_event_that_makes_the_target_fail_is_isolated_whatever_the_status_and
             .start()
             .await;
         send_together(&relay, &numbered(30)).await;
-        relay.drain().await;
+        relay.wait_for("/targets/app/delivered", 29).await;
         assert_eq!(
             delivered_numbers(&app),
             Vec::from_iter((0..30).filter(|&n| n != 7)),
             "{status}, {limit}"
         );
-        relay.wait_for("/targets/app/dead", 1).await;
+        assert!(
+            app.delivered().len() < 20,
+            "{status}: only probes got through"
+        );
+        // Alone, an event that gets 403 or 502 looks like an outage, so it stays pending.
+        if status == 500 || limit.contains("give_up_on") {
+            relay.wait_for("/targets/app/dead", 1).await;
+        }
     }
 }
 

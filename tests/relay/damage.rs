@@ -49,7 +49,10 @@ async fn damage_to_deliveries_is_reported_and_salvage_recovers_every_event() {
         assert!(printed.contains("hookhold salvage"), "{name}: {printed}");
         drop(relay);
 
+        std::fs::write(setup.dir().join("hookhold-data/omnara.secret"), "generated").unwrap();
         let printed = salvage(&setup).await;
+        let secret = std::fs::read_to_string(setup.dir().join("salvaged/omnara.secret"));
+        assert_eq!(secret.unwrap(), "generated");
         assert!(
             printed.starts_with("Copied 600 events"),
             "{name}: {printed}"

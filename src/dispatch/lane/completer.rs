@@ -13,8 +13,8 @@ use crate::time::{Timestamp, Uptime};
 
 /// How many results may be unrecorded, in addition to the requests in flight.
 const MOST_UNRECORDED: usize = 160;
-/// If more deliveries than that arrive during one write, as they can on a slow disk, the lane could not keep up.
-/// It may then have twice that number unrecorded, up to this.
+/// If more than [`MOST_UNRECORDED`] deliveries arrive during one write, as they can on a slow disk, the limit
+/// becomes twice the number that arrived, up to this. The lane could not keep up otherwise.
 const MOST_UNRECORDED_WHILE_SLOW: usize = 2000;
 /// While the store is failing, delivering matters more than how much a crash would repeat.
 const MOST_UNRECORDED_WHILE_FAILING: usize = 10_000;

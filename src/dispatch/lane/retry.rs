@@ -75,14 +75,22 @@ impl RetryPolicy {
         }
     }
 
-    /// Whether a refusal with this attempt's status makes the relay give up, by `give_up_on` or `max_attempts`.
-    pub fn is_last_try(&self, before: &Backoff, attempt: &Attempt) -> bool {
-        attempt.status.is_some_and(|status| {
-            self.give_up_on.contains(&status)
-                || self
-                    .max_attempts
-                    .is_some_and(|most| before.failures + 1 >= most)
-        })
+    /// Whether this is a refusal that makes the relay give up, by `give_up_on` or `max_attempts`.
+    pub fn is_last_try(&self, before: &Backoff, attempt: &Attempt, outcome: Outcome) -> bool {
+        let Some(status) = attempt.status else {
+            return false;
+        };
+        let is_final = self.give_up_on.contains(&status);
+        match outcome {
+            Outcome::Denied => is_final,
+            Outcome::Rejected => {
+                is_final
+                    || self
+                        .max_attempts
+                        .is_some_and(|most| before.failures + 1 >= most)
+            }
+            _ => false,
+        }
     }
 
     /// Returns `None` if nothing was sent, in which case no attempt is recorded.

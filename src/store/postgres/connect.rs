@@ -54,7 +54,8 @@ pub struct Connector {
 pub struct Connected {
     pub client: Client,
     pub connection: Connection,
-    /// Whether this host is known to be the server itself, and not a pooler. The connection that listens finds out.
+    /// Whether this host is known to be the server itself, and not a pooler. The connection that listens finds out,
+    /// because only its name is unique.
     pub is_direct: Arc<AtomicBool>,
 }
 
@@ -116,6 +117,15 @@ impl Connector {
     }
 }
 
+/// Whether the server session belongs to this client alone. Through a pooler, `LISTEN` or a prepared statement
+/// would stay on a session that other clients then get. A setting's `reset_val` is the value that the session was
+/// opened with. A pooler opens its sessions itself, and applies each client's `application_name` afterwards.
+pub async fn has_own_session(client: &Client) -> Result<bool> {
+    let statement =
+        "SELECT FROM pg_settings WHERE name = 'application_name' AND reset_val = setting";
+    Ok(!client.query_typed(statement, &[]).await?.is_empty())
+}
+
 fn with_remedy(failure: String) -> String {
     match REMEDIES
         .iter()
@@ -130,16 +140,16 @@ fn with_remedy(failure: String) -> String {
 pub struct Pooled {
     pub client: Client,
     is_direct: Arc<AtomicBool>,
-    prepared: PreparedStatements,
+    /// `None` if this connection has reached a pooler, which can take the server's place behind the same host name.
+    prepared: Option<PreparedStatements>,
     _socket: AbortOnDropHandle<std::result::Result<(), tokio_postgres::Error>>,
 }
 
 impl Pooled {
-    /// Through a pooler, a prepared statement would stay on a session that other clients then get.
     pub fn prepared_statements(&self) -> Option<&PreparedStatements> {
-        self.is_direct
-            .load(Ordering::Relaxed)
-            .then_some(&self.prepared)
+        self.prepared
+            .as_ref()
+            .filter(|_| self.is_direct.load(Ordering::Relaxed))
     }
 }
 
@@ -153,11 +163,16 @@ impl managed::Manager for Connector {
             connection,
             is_direct,
         } = self.connect(None).await?;
+        let socket = AbortOnDropHandle::new(tokio::spawn(connection));
+        let own_session =
+            tokio::time::timeout(self.settings.connect_timeout, has_own_session(&client)).await;
         Ok(Pooled {
+            prepared: own_session
+                .unwrap_or(Ok(false))?
+                .then(PreparedStatements::default),
             client,
             is_direct,
-            prepared: PreparedStatements::default(),
-            _socket: AbortOnDropHandle::new(tokio::spawn(connection)),
+            _socket: socket,
         })
     }
 

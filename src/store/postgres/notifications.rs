@@ -11,10 +11,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::sync::mpsc;
-use tokio_postgres::types::Type;
-use tokio_postgres::{AsyncMessage, Client};
+use tokio_postgres::AsyncMessage;
 
-use super::connect::{Connected, Connector};
+use super::connect::{Connected, Connector, has_own_session};
 use super::pool::Pool;
 use super::statement::Statement;
 use crate::model::EventId;
@@ -158,7 +157,7 @@ async fn listen(
         is_direct,
     } = connector.connect(Some(&name)).await?;
     let subscribe = async {
-        let has_own_session = has_own_session(&client, &name).await?;
+        let has_own_session = has_own_session(&client).await?;
         is_direct.store(has_own_session, Ordering::Relaxed);
         if !has_own_session {
             return Ok(Stopped::BehindPooler);
@@ -182,15 +181,4 @@ async fn listen(
         stopped = subscribe => stopped,
         stopped = forward => stopped,
     }
-}
-
-/// Whether the server session belongs to this client alone. Through a pooler, `LISTEN` would stay on a
-/// session that other clients then get. A setting's `reset_val` is the value that the session was opened with.
-/// A pooler opens its sessions itself, and applies each client's `application_name` afterwards.
-async fn has_own_session(client: &Client, name: &str) -> Result<bool> {
-    let statement = "SELECT FROM pg_settings WHERE name = 'application_name' AND reset_val = $1";
-    Ok(!client
-        .query_typed(statement, &[(&name, Type::TEXT)])
-        .await?
-        .is_empty())
 }

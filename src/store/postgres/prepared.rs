@@ -54,13 +54,10 @@ impl PreparedStatements {
             let params = statement.params.iter().map(|it| it as &(dyn ToSql + Sync));
             return client.query(&prepared, &Vec::from_iter(params)).await;
         }
-        let (rows, prepared) = futures_util::future::join(
-            run_unprepared(client, statement),
-            client.prepare_typed(text, &key.1),
-        )
-        .await;
-        let rows = rows?;
-        self.0.lock().insert(key, (prepared?, Instant::now()));
+        let running = run_unprepared(client, statement);
+        let (rows, prepared) =
+            futures_util::future::try_join(running, client.prepare_typed(text, &key.1)).await?;
+        self.0.lock().insert(key, (prepared, Instant::now()));
         Ok(rows)
     }
 }

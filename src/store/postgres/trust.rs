@@ -28,13 +28,8 @@ impl Trust {
     pub fn connector(&self) -> Result<MakeRustlsConnect, String> {
         let uses_system_roots = self.roots.is_none() && self.check != Check::Nothing;
         let mut config = tls::client(Arc::new(Verifier {
-            // Anyone can get a certificate from the system's roots, so one of those proves nothing without its name.
-            check: if uses_system_roots {
-                Check::IssuerAndName
-            } else {
-                self.check
-            },
-            whole: tls::verifier(self.roots.as_deref(), uses_system_roots)?,
+            check: self.check,
+            full_verifier: tls::verifier(self.roots.as_deref(), uses_system_roots)?,
         }))?;
         // PostgreSQL 17 needs this of a client that starts with TLS, and older ones ignore it.
         config.alpn_protocols = vec![b"postgresql".to_vec()];
@@ -46,7 +41,7 @@ impl Trust {
 struct Verifier {
     check: Check,
     /// It checks the name last, so an error about the name means that all else is in order.
-    whole: trust::Verifier,
+    full_verifier: trust::Verifier,
 }
 
 impl ServerCertVerifier for Verifier {
@@ -63,7 +58,7 @@ impl ServerCertVerifier for Verifier {
             return Ok(ServerCertVerified::assertion());
         }
         match self
-            .whole
+            .full_verifier
             .verify_server_cert(certificate, chain, name, ocsp, now)
         {
             Err(Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }))
@@ -81,7 +76,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.whole
+        self.full_verifier
             .verify_tls12_signature(message, certificate, signature)
     }
 
@@ -91,11 +86,11 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.whole
+        self.full_verifier
             .verify_tls13_signature(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.whole.supported_verify_schemes()
+        self.full_verifier.supported_verify_schemes()
     }
 }

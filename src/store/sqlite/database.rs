@@ -53,7 +53,8 @@ pub async fn blocking<T: Send + 'static>(
 
 impl Database {
     pub async fn open(settings: &SqliteSettings, context: &Context) -> Result<Self> {
-        let (settings, context) = (settings.clone(), context.clone());
+        let settings = settings.clone();
+        let context = context.clone();
         blocking(|| Self::start(settings, context)).await
     }
 

@@ -179,7 +179,8 @@ impl Space {
     }
 
     pub fn usage(&self) -> Usage {
-        let (used, disk_free) = (self.size.file - self.size.free, self.disk_free());
+        let used = self.size.file - self.size.free;
+        let disk_free = self.disk_free();
         let usable = self.limit.map(|limit| limit - self.reserve * 2);
         let near_limit = usable.is_some_and(|usable| used > usable / 5 * 4);
         let near_disk =

@@ -15,6 +15,7 @@ use super::space::{Size, Space};
 use crate::store::error::{Error, Result};
 use crate::store::health::SharedHealth;
 
+/// Most pages are written once and never read again, so a larger cache would only take memory.
 const CACHE_KIB: u64 = 2 << 10;
 /// SQLite reuses free pages before it grows the file, so they are worth moving only when there are many.
 const VACUUM_ABOVE: u64 = 1 << 20;
@@ -31,11 +32,20 @@ pub struct Writer {
 /// A file that SQLite has open, with the device and inode that its path had then.
 struct OpenFile {
     path: PathBuf,
-    identity: Option<(u64, u64)>,
+    identity: Option<FileId>,
 }
 
-fn identity(path: &Path) -> Option<(u64, u64)> {
-    path.metadata().ok().map(|file| (file.dev(), file.ino()))
+#[derive(PartialEq)]
+struct FileId {
+    device: u64,
+    inode: u64,
+}
+
+fn identity(path: &Path) -> Option<FileId> {
+    path.metadata().ok().map(|file| FileId {
+        device: file.dev(),
+        inode: file.ino(),
+    })
 }
 
 impl OpenFile {

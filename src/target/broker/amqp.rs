@@ -209,13 +209,15 @@ fn describe(error: &lapin::Error) -> String {
 
 /// An upper bound on the size of the frame that holds a message's [`properties`].
 fn header_frame_bytes(message: &Message) -> usize {
-    const FIXED_FIELDS: usize = 128;
-    const LONGEST_TEXT_PROPERTIES: usize = 3 * 255;
+    const FIXED_FIELDS: usize = 64;
     const PER_HEADER: usize = 6;
+    let stored = &message.delivery.stored;
+    // The content type and the encoding are properties as well as headers.
+    let copies = |name: &str| 1 + usize::from(name.starts_with("content-"));
     let headers = message
         .joined_headers()
-        .map(|(name, value)| PER_HEADER + name.len() + value.len());
-    FIXED_FIELDS + LONGEST_TEXT_PROPERTIES + headers.sum::<usize>()
+        .map(|(name, value)| PER_HEADER + name.len() + value.len() * copies(name));
+    FIXED_FIELDS + stored.public_id.len() + stored.event.event_type.len() + headers.sum::<usize>()
 }
 
 fn properties(message: &Message) -> BasicProperties {

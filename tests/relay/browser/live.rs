@@ -79,7 +79,7 @@ async fn a_timeline_grows_without_moving_or_closing_what_is_being_read(store: St
         .await;
     relay
         .accept_all(&Vec::from_iter(
-            (1..=70).filter(|n| ![23, 25].contains(n)).map(model_output),
+            (1..=70).filter(|n| ![22, 25].contains(n)).map(model_output),
         ))
         .await;
     let browser = open(&relay, "/agent?id=agt_1").await;
@@ -89,13 +89,16 @@ async fn a_timeline_grows_without_moving_or_closing_what_is_being_read(store: St
     browser
         .evaluate("getSelection().selectAllChildren(document.querySelector('details p'))")
         .await;
+    browser
+        .evaluate(&format!("{FOCUSED}.scrollIntoView()"))
+        .await;
     let reading = format!(
         "[{FOCUSED}.textContent, {FOCUSED}.parentElement.open, {FOCUSED}.getBoundingClientRect().top.toFixed(), getSelection().toString()]"
     );
     let before = browser.evaluate(&reading).await;
     assert_eq!((&before[1], &before[3]), (&json!(true), &json!("thinking")));
 
-    for batch in [71..=90, 23..=23, 91..=140] {
+    for batch in [71..=90, 22..=22, 91..=140] {
         let last = format!("step {} of", batch.end());
         relay
             .accept_all(&Vec::from_iter(batch.map(model_output)))

@@ -98,8 +98,12 @@ async fn a_type_or_an_agent_is_offered_and_may_be_typed_in_part(store: Store) {
             "{choice}"
         );
     }
-    let completed = patient_page(&relay, "/events?type=RESULT&agent=alp").await;
-    assert_eq!(row_ids(&completed).len(), 1);
+    let typed = "/events?type=RESULT&agent=alp";
+    assert!(row_ids(&patient_page(&relay, typed).await).is_empty());
+    let completed = eventually("the search finishes in time", async || {
+        Some(page(&relay, typed).await).filter(|it| row_ids(it).len() == 1)
+    })
+    .await;
     assert!(
         attribute(&completed, "id=\"content\"", "data-refresh")
             .unwrap()

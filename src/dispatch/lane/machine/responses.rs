@@ -70,11 +70,12 @@ impl Lane {
             mut call,
         } = result;
         // One event may be the cause, so the others must not become dead with it.
-        let is_last_try = |it: &Delivery| self.policy.retry.is_last_try(&it.backoff, &attempt);
-        if deliveries.len() > 1
-            && outcome == Outcome::Rejected
-            && deliveries.iter().any(is_last_try)
-        {
+        let is_last_try = |it: &Delivery| {
+            self.policy
+                .retry
+                .is_last_try(&it.backoff, &attempt, outcome)
+        };
+        if deliveries.len() > 1 && deliveries.iter().any(is_last_try) {
             outcome = Outcome::BatchRejected;
         }
         // The answer to a batch can quote any of its events, which would outlive the erasing of that event.
