@@ -13,7 +13,7 @@ use crate::time::Uptime;
 const SHORTEST_CLEAR: Duration = Duration::from_secs(5);
 const LONGEST_FIRST_CLEAR: Duration = Duration::from_secs(60);
 const LONGEST_CLEAR: Duration = Duration::from_mins(30);
-const MOST_WAITING: usize = 100;
+const MAX_WAITING: usize = 100;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
@@ -59,7 +59,7 @@ impl Channel {
             });
         }
         self.waiting
-            .drain(..self.waiting.len().saturating_sub(MOST_WAITING));
+            .drain(..self.waiting.len().saturating_sub(MAX_WAITING));
         ops.alert_states.update(&to.name, |status| {
             status.firing = self.conditions.count_raised()
         });

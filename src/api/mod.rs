@@ -6,8 +6,8 @@
 pub mod auth;
 mod error;
 mod extract;
-mod maintenance;
 mod metrics;
+mod on_call;
 mod pull;
 mod routes;
 mod stream;
@@ -29,7 +29,7 @@ pub fn routes() -> Vec<Route> {
         Route::get("/readyz", PUBLIC, health_check),
     ];
     routes.extend(routes::routes());
-    routes.extend(maintenance::routes());
+    routes.extend(on_call::routes());
     routes.extend(pull::routes());
     routes
 }

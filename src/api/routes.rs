@@ -293,14 +293,14 @@ mod tests {
     use utoipa::openapi::{Content, Ref, RefOr, Required, ResponseBuilder};
 
     use super::*;
-    use crate::api::{maintenance, pull};
+    use crate::api::{on_call, pull};
     use crate::ops::views::ErrorBody;
 
     #[derive(OpenApi)]
     #[openapi(
         info(title = "hookhold admin API", description = "Inspect and control a hookhold relay."),
         paths(status, events, event, body, copy, stream::stream, rejections, gaps, pause, resume, replay, cancel, drain, resume_ingest, backfill, tool_result, backup,
-            maintenance::audit, maintenance::recover, maintenance::alert_test, maintenance::erase, maintenance::reload,
+            on_call::audit, on_call::recover, on_call::alert_test, on_call::erase, on_call::reload,
             pull::pull, pull::ack, pull::nack, pull::extend),
         components(schemas(ErrorBody)),
         security(("token" = []), ()),

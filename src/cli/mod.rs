@@ -20,8 +20,8 @@ mod init;
 mod listen;
 mod lists;
 mod local_secret;
-mod maintenance;
 mod migrate;
+mod on_call;
 mod output;
 mod salvage;
 mod samples;
@@ -82,9 +82,9 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Replay(args) => bulk::replay(args).await,
         Command::Cancel(args) => bulk::cancel(args).await,
         Command::Erase(args) => bulk::erase(args).await,
-        Command::Recover(args) => maintenance::recover(args).await,
-        Command::Reload(remote) => maintenance::reload(remote).await,
-        Command::AlertTest(remote) => maintenance::alert_test(remote).await,
+        Command::Recover(args) => on_call::recover(args).await,
+        Command::Reload(remote) => on_call::reload(remote).await,
+        Command::AlertTest(remote) => on_call::alert_test(remote).await,
         Command::Audit(args) => lists::audit(args).await,
         Command::Drain(args) => actions::drain(args).await,
         Command::Backup(args) => backup::run(args).await,

@@ -6,8 +6,8 @@ use crate::error::Error;
 use crate::target::BatchLimit;
 
 /// A lane keeps no more than this in memory, so a batch cannot be larger.
-const MOST_EVENTS: usize = 1000;
-const MOST_BYTES: u64 = 4 << 20;
+const MAX_EVENTS: usize = 1000;
+const MAX_BYTES: u64 = 4 << 20;
 
 pub fn limit(reader: &Reader, table: &file::Batch) -> Result<BatchLimit, Error> {
     if let Some(zero) = table.max_events.filter(|it| **it == 0) {
@@ -18,14 +18,14 @@ pub fn limit(reader: &Reader, table: &file::Batch) -> Result<BatchLimit, Error> 
     }
     let count = table.max_events.map_or(500, |it| *it);
     let bytes = table.max_bytes.map_or(1 << 20, |it| it.0);
-    if count > MOST_EVENTS || bytes > MOST_BYTES {
+    if count > MAX_EVENTS || bytes > MAX_BYTES {
         reader.note(
             "A batch has at most 1,000 events and 4 MiB, even where `batch` allows more.".into(),
         );
     }
     Ok(BatchLimit {
-        count: count.min(MOST_EVENTS),
-        bytes: bytes.min(MOST_BYTES) as usize,
+        count: count.min(MAX_EVENTS),
+        bytes: bytes.min(MAX_BYTES) as usize,
         max_wait: Some(reader.duration(&table.max_wait, "max_wait", 1)),
     })
 }

@@ -5,7 +5,7 @@ use super::reader::Reader;
 use super::values::At;
 use crate::error::Error;
 use crate::http::client::Client;
-use crate::http::connector::{Options, Route};
+use crate::http::connector::{ConnectVia, Options};
 use crate::http::tls::Identity;
 use crate::http::{Address, Endpoint, Proxy};
 
@@ -47,11 +47,11 @@ impl Reader<'_> {
         })
     }
 
-    fn route(&self, keys: ConnectionKeys, server: &Address) -> Result<Route, Error> {
+    fn route(&self, keys: ConnectionKeys, server: &Address) -> Result<ConnectVia, Error> {
         let written = match (keys.proxy, keys.socket) {
             (Some(written), None) => written,
-            (None, None) => return Ok(Route::Unset),
-            (None, Some(socket)) => return Ok(Route::Socket(self.path(socket, "socket"))),
+            (None, None) => return Ok(ConnectVia::Unset),
+            (None, Some(socket)) => return Ok(ConnectVia::Socket(self.path(socket, "socket"))),
             (Some(_), Some(socket)) => {
                 return Err(self.error_at(
                     socket,
@@ -66,6 +66,6 @@ impl Reader<'_> {
         };
         let proxy =
             proxy.map_err(|problem| self.error_at(written, format!("the proxy {problem}")))?;
-        Ok(proxy.map_or(Route::Direct, |proxy| Route::Proxy(proxy.into())))
+        Ok(proxy.map_or(ConnectVia::Direct, |proxy| ConnectVia::Proxy(proxy.into())))
     }
 }

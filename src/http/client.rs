@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use super::connector::{Connector, Options, Protocol};
 use super::endpoint::Endpoint;
 use super::proxy::{self, Reach};
-use super::session::{ExchangeError, LARGEST_HEAD, MOST_HEADERS, Session};
+use super::session::{ExchangeError, LARGEST_HEAD, MAX_HEADERS, Session};
 use super::tls;
 use crate::text;
 use crate::time::{Timestamp, millis};
@@ -215,7 +215,7 @@ impl Client {
             cannot_connect(&tls::explain(&cause, "http://"))
         } else if error.is_parse_too_large() {
             Failure::Unanswered(format!(
-                "the response has over {MOST_HEADERS} headers, or over {} KiB of them: have the server send fewer",
+                "the response has over {MAX_HEADERS} headers, or over {} KiB of them: have the server send fewer",
                 LARGEST_HEAD >> 10
             ))
         } else if reused && !error.is_parse() {

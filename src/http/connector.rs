@@ -22,11 +22,11 @@ pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Options {
     pub ca_file: Option<PathBuf>,
     pub identity: Option<Identity>,
-    pub route: Route,
+    pub route: ConnectVia,
 }
 
 #[derive(Clone, Default)]
-pub enum Route {
+pub enum ConnectVia {
     /// Direct, because nothing else was asked for.
     #[default]
     Unset,
@@ -44,7 +44,7 @@ pub enum Protocol {
 
 #[derive(Clone)]
 pub struct Connector {
-    route: Route,
+    route: ConnectVia,
     protocol: Protocol,
     tls: Option<Arc<ClientConfig>>,
     proxy_tls: Option<Arc<ClientConfig>>,
@@ -75,7 +75,7 @@ impl Connector {
         }
         // A proxy's certificate may come from the system's roots even where the server's comes from `ca_file`.
         let proxy_tls = match &options.route {
-            Route::Proxy(proxy) if proxy.address.uses_tls => {
+            ConnectVia::Proxy(proxy) if proxy.address.uses_tls => {
                 Some(tls::trusting(options.ca_file.as_deref(), true, None)?)
             }
             _ => None,
@@ -91,7 +91,7 @@ impl Connector {
     /// The proxy that is sent plain HTTP requests to forward. Many allow tunnels only to port 443.
     pub(super) fn forwarding_proxy(&self, server: &Address) -> Option<&Proxy> {
         match &self.route {
-            Route::Proxy(proxy)
+            ConnectVia::Proxy(proxy)
                 if proxy.speaks_http() && self.protocol == Protocol::Http && !server.uses_tls =>
             {
                 Some(proxy)
@@ -103,7 +103,7 @@ impl Connector {
     /// The secrets that an error page might echo.
     pub(super) fn redactions(&self) -> Vec<String> {
         match &self.route {
-            Route::Proxy(proxy) => proxy.redactions().collect(),
+            ConnectVia::Proxy(proxy) => proxy.redactions().collect(),
             _ => Vec::new(),
         }
     }
@@ -116,7 +116,7 @@ impl Connector {
                 timeout_at(deadline, self.open(server))
                     .await
                     .map_err(|_| match &self.route {
-                        Route::Proxy(proxy) => format!("timed out, going through {proxy}"),
+                        ConnectVia::Proxy(proxy) => format!("timed out, going through {proxy}"),
                         _ => "timed out".into(),
                     })??;
             let secured = timeout_at(deadline, self.secure(server, stream)).await;
@@ -131,12 +131,12 @@ impl Connector {
         let proxy_tls = self.proxy_tls.as_ref();
         Ok(match (&self.route, self.forwarding_proxy(server)) {
             (_, Some(proxy)) => proxy.connect(proxy_tls).await?,
-            (Route::Proxy(proxy), None) => proxy.tunnel(server, proxy_tls).await?,
-            (Route::Socket(path), None) => match UnixStream::connect(path).await {
+            (ConnectVia::Proxy(proxy), None) => proxy.tunnel(server, proxy_tls).await?,
+            (ConnectVia::Socket(path), None) => match UnixStream::connect(path).await {
                 Ok(socket) => Box::new(KeepReading(socket)),
                 Err(error) => return Err(format!("the socket {}: {error}", path.display())),
             },
-            (Route::Unset | Route::Direct, None) => server.connect().await?,
+            (ConnectVia::Unset | ConnectVia::Direct, None) => server.connect().await?,
         })
     }
 
@@ -163,7 +163,7 @@ impl Connector {
             Protocol::Http => tls::explain(cause, "http://"),
             Protocol::Other => tls::explain(cause, "the scheme without TLS"),
         };
-        if let Route::Unset = self.route
+        if let ConnectVia::Unset = self.route
             && let Some((name, _)) = proxy::variable_for(server)
         {
             message += &format!(

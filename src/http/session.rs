@@ -18,7 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::connector::Connected;
 
 pub(super) const LARGEST_HEAD: usize = 320 << 10;
-pub(super) const MOST_HEADERS: usize = 2000;
+pub(super) const MAX_HEADERS: usize = 2000;
 
 pub(super) struct Session {
     sender: Sender,
@@ -51,7 +51,7 @@ impl Session {
             // The status decides whether an event was delivered, so a malformed header must not hide it.
             let (sender, driver) = http1::Builder::new()
                 .max_buf_size(LARGEST_HEAD)
-                .max_headers(MOST_HEADERS)
+                .max_headers(MAX_HEADERS)
                 .allow_obsolete_multiline_headers_in_responses(true)
                 .allow_spaces_after_header_name_in_responses(true)
                 .ignore_invalid_headers_in_responses(true)

@@ -16,10 +16,10 @@ use crate::telemetry::TaskHealth;
 use crate::text;
 use crate::time::Clock;
 
-const MOST_UNSAVED: usize = 1000;
+const MAX_UNSAVED: usize = 1000;
 const SAVE_TIMEOUT: Duration = Duration::from_secs(3);
 /// These bound the size of an entry.
-const MOST_IDS: usize = 20;
+const MAX_IDS: usize = 20;
 const LONGEST_VALUE: usize = 300;
 
 pub struct AuditLog {
@@ -65,8 +65,8 @@ fn shorten(value: &mut Value) {
     match value {
         Value::String(text) => *text = text::line(text, LONGEST_VALUE),
         Value::Array(items) => {
-            if let more @ 1.. = items.len().saturating_sub(MOST_IDS) {
-                items.truncate(MOST_IDS);
+            if let more @ 1.. = items.len().saturating_sub(MAX_IDS) {
+                items.truncate(MAX_IDS);
                 items.push(format!("and {more} more").into());
             }
             items.iter_mut().for_each(shorten);
@@ -138,7 +138,7 @@ impl AuditLog {
         );
         {
             let mut unsaved = self.unsaved.lock();
-            if unsaved.len() < MOST_UNSAVED {
+            if unsaved.len() < MAX_UNSAVED {
                 unsaved.push_back(entry);
             }
         }

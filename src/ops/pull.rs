@@ -14,7 +14,7 @@ use crate::dispatch::{POLL_INTERVAL, PullQueue, PullRequest, Pulled, READ_AHEAD_
 use crate::model::{LeaseAction, Receipt};
 use crate::{json, text};
 
-const MOST_AT_ONCE: usize = 1000;
+const MAX_AT_ONCE: usize = 1000;
 const LONGEST_WAIT_SECONDS: f64 = 60.0;
 const LONGEST_LEASE_SECONDS: f64 = 12.0 * 3600.0;
 const LONGEST_DELAY_SECONDS: f64 = 7.0 * 86_400.0;
@@ -59,9 +59,9 @@ impl Ops {
     /// Waits for deliveries to be due, and leases them. The batch is empty if the wait ends first.
     pub async fn pull(&self, target: &str, request: &Pull, caller: &Caller) -> Result<PulledBatch> {
         let max = request.max.unwrap_or(10);
-        if !(1..=MOST_AT_ONCE).contains(&max) {
+        if !(1..=MAX_AT_ONCE).contains(&max) {
             return Err(Error::invalid(format!(
-                "max must be from 1 to {MOST_AT_ONCE}"
+                "max must be from 1 to {MAX_AT_ONCE}"
             )));
         }
         let lease = lease_duration(request.lease_seconds)?;
@@ -152,9 +152,9 @@ impl Ops {
         action: LeaseAction,
     ) -> Result<Applied> {
         let queue = self.pull_queue(target)?;
-        if receipts.len() > MOST_AT_ONCE {
+        if receipts.len() > MAX_AT_ONCE {
             return Err(Error::invalid(format!(
-                "a request can have at most {MOST_AT_ONCE} receipts: split it"
+                "a request can have at most {MAX_AT_ONCE} receipts: split it"
             )));
         }
         // A text that is not a receipt names no lease, just as an old receipt does.

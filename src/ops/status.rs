@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::diagnostics::{self, Condition, RelayFacts, TargetFacts};
+use super::diagnostics::{self, Condition, RelaySnapshot, TargetSnapshot};
 use super::error::Result;
 use super::handle::{Ops, TargetLabel};
 use super::views::{
@@ -49,7 +49,7 @@ impl Ops {
         let now = self.clock.timestamp();
         let mut tracker = self.tracker.lock();
         let config = self.config_state.lock();
-        let facts = RelayFacts {
+        let facts = RelaySnapshot {
             store: self.store.health(),
             read_failure: of_store.as_ref().err().cloned(),
             ingest_stopped: self.ingest.is_closed(),
@@ -223,8 +223,8 @@ fn certificate_status(report: acme::Report) -> CertificateStatus {
     }
 }
 
-fn target_facts(name: &str, counts: &TargetCounts, slow_after: Duration) -> TargetFacts {
-    TargetFacts {
+fn target_facts(name: &str, counts: &TargetCounts, slow_after: Duration) -> TargetSnapshot {
+    TargetSnapshot {
         due_since: counts.due_since,
         slow_after,
         suspended_since: counts.lane.state.suspended_since,

@@ -5,7 +5,7 @@ use memchr::memmem::Finder;
 use super::document::Body;
 
 /// JSON that is held in a JSON string is escaped twice, and tools often return such strings.
-const MOST_LEVELS_OF_ESCAPES: usize = 3;
+const MAX_LEVELS_OF_ESCAPES: usize = 3;
 
 /// Text to search for. Case matters.
 #[derive(Clone, Debug)]
@@ -31,7 +31,7 @@ impl SearchText {
         let is_match = |text: &str| self.0.find(text.as_bytes()).is_some();
         is_match(json)
             || unescaped
-                .take(MOST_LEVELS_OF_ESCAPES)
+                .take(MAX_LEVELS_OF_ESCAPES)
                 .any(|text| is_match(&text))
     }
 }

@@ -44,7 +44,7 @@ impl Forwarding {
         let Some(template) = self.template.clone() else {
             return Ok(stored.event.body.clone());
         };
-        let permit = template.turn().await;
+        let permit = template.acquire_render_permit().await;
         let stored = stored.clone();
         let rendering = tokio::task::spawn_blocking(move || {
             let _permit = permit;
@@ -62,7 +62,7 @@ impl Forwarding {
         mut build: impl FnMut(&Delivery) -> Result<T, String> + Send + 'static,
     ) -> Vec<Result<T, String>> {
         let permit = match &self.template {
-            Some(template) => template.turn().await,
+            Some(template) => template.acquire_render_permit().await,
             None => None,
         };
         let owned = deliveries.to_vec();

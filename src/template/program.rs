@@ -227,7 +227,7 @@ impl Template {
     }
 
     /// The permit must be held while rendering, so that a target's concurrency does not multiply the threads and memory used.
-    pub async fn turn(&self) -> Option<OwnedSemaphorePermit> {
+    pub async fn acquire_render_permit(&self) -> Option<OwnedSemaphorePermit> {
         self.permits.clone().acquire_owned().await.ok()
     }
 

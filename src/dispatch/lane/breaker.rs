@@ -18,7 +18,7 @@ use crate::store::Probe;
 use crate::time::Uptime;
 
 const LEAST_ALLOWANCE: u32 = 5;
-const MOST_ALLOWANCE: u32 = 2048;
+const MAX_ALLOWANCE: u32 = 2048;
 /// If a fixed share of events fails, a run this many times as long as one that was seen is very unlikely.
 const ALLOWANCE_PER_FAILURE: u32 = 20;
 /// One success can raise the allowance to this, or to four times what it was.
@@ -312,7 +312,7 @@ impl Breaker {
     fn learn_allowance(&mut self, history: History) {
         let shrunk = self.allowance - (self.allowance - LEAST_ALLOWANCE).div_ceil(16);
         let run = self.unavailable_run.div_ceil(FULL_WEIGHT);
-        let step = FIRST_STEP.max(self.allowance * 4).min(MOST_ALLOWANCE);
+        let step = FIRST_STEP.max(self.allowance * 4).min(MAX_ALLOWANCE);
         let grown = run.saturating_mul(ALLOWANCE_PER_FAILURE).min(step);
         self.allowance = if history.was_unavailable {
             LEAST_ALLOWANCE

@@ -12,16 +12,16 @@ use crate::store::{CompletionBatch, LaneState, LaneTask};
 use crate::time::{Timestamp, Uptime};
 
 /// How many results may be unrecorded, in addition to the requests in flight.
-const MOST_UNRECORDED: usize = 160;
-/// If more than [`MOST_UNRECORDED`] deliveries arrive during one write, as they can on a slow disk, the limit
+const MAX_UNRECORDED: usize = 160;
+/// If more than [`MAX_UNRECORDED`] deliveries arrive during one write, as they can on a slow disk, the limit
 /// becomes twice the number that arrived, up to this. The lane could not keep up otherwise.
-const MOST_UNRECORDED_WHILE_SLOW: usize = 2000;
+const MAX_UNRECORDED_WHILE_SLOW: usize = 2000;
 /// While the store is failing, delivering matters more than how much a crash would repeat.
-const MOST_UNRECORDED_WHILE_FAILING: usize = 10_000;
+const MAX_UNRECORDED_WHILE_FAILING: usize = 10_000;
 /// A write waits up to this long after the previous one, until this many results have gathered.
 const GATHER_FOR: Duration = Duration::from_millis(10);
 const GATHER_COUNT: usize = 64;
-const MOST_RESULT_BYTES: usize = 64 << 20;
+const MAX_RESULT_BYTES: usize = 64 << 20;
 const LARGEST_BATCH: usize = 1000;
 const RETRY_AFTER_ERROR: Duration = Duration::from_millis(250);
 
@@ -110,11 +110,11 @@ impl Completer {
                 .outstanding()
                 .map_or(0, |it| it.batch.completions.len());
         let allowed = match self.arrived_during_last_write {
-            _ if self.store_failing => MOST_UNRECORDED_WHILE_FAILING,
-            ..=MOST_UNRECORDED => MOST_UNRECORDED,
-            arrived => MOST_UNRECORDED_WHILE_SLOW.min(arrived * 2),
+            _ if self.store_failing => MAX_UNRECORDED_WHILE_FAILING,
+            ..=MAX_UNRECORDED => MAX_UNRECORDED,
+            arrived => MAX_UNRECORDED_WHILE_SLOW.min(arrived * 2),
         };
-        unrecorded < allowed.max(batch * 4) && self.result_bytes < MOST_RESULT_BYTES
+        unrecorded < allowed.max(batch * 4) && self.result_bytes < MAX_RESULT_BYTES
     }
 
     pub fn on_arrived(&mut self, deliveries: usize) {

@@ -11,8 +11,8 @@ use crate::target::{BatchLimit, Connection};
 use crate::time::Timestamp;
 
 /// Each of the two queues takes no further delivery once it has this many, or this many bytes.
-const MOST_READY: usize = 1024;
-const MOST_READY_BYTES: usize = 4 << 20;
+const MAX_READY: usize = 1024;
+const MAX_READY_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Stage {
@@ -52,7 +52,7 @@ impl Queue {
 
     /// How much a fetch may add. It is nothing until the queue is below `read_ahead`.
     fn fetch_limit(&self, read_ahead: usize) -> Limit {
-        let bytes = MOST_READY_BYTES.saturating_sub(self.bytes);
+        let bytes = MAX_READY_BYTES.saturating_sub(self.bytes);
         let has_space = self.deliveries.len() < read_ahead && bytes > 0;
         Limit {
             count: if has_space { read_ahead } else { 0 },
@@ -106,8 +106,8 @@ impl PrefetchBuffer {
         } else {
             &self.other
         };
-        queue.deliveries.len() + waiting < MOST_READY
-            && queue.bytes + waiting_bytes + delivery.bytes() <= MOST_READY_BYTES
+        queue.deliveries.len() + waiting < MAX_READY
+            && queue.bytes + waiting_bytes + delivery.bytes() <= MAX_READY_BYTES
     }
 
     /// Adds a delivery that is due, unless it or its order key is in use. The release of the entry that

@@ -9,7 +9,7 @@ use crate::time::Timestamp;
 
 pub const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 /// Any first delay reaches any cap within this many doublings.
-const MOST_DOUBLINGS: i64 = 64;
+const MAX_DOUBLINGS: i64 = 64;
 
 #[derive(Clone, Debug, Default)]
 pub struct RetryPolicy {
@@ -48,7 +48,7 @@ impl RetryPolicy {
         let schedule = ExponentialBuilder::new()
             .with_min_delay(self.first_delay)
             .with_max_delay(self.max_delay);
-        let doublings = (failures - 1).clamp(0, MOST_DOUBLINGS) as usize;
+        let doublings = (failures - 1).clamp(0, MAX_DOUBLINGS) as usize;
         let base = schedule
             .without_max_times()
             .build()

@@ -10,7 +10,7 @@ mod targets;
 mod tracker;
 
 pub use condition::Condition;
-pub use relay::{RelayFacts, STORE_KEY, of_relay};
+pub use relay::{RelaySnapshot, STORE_KEY, of_relay};
 pub use sources::{of_refusals, of_source};
-pub use targets::{TargetFacts, of_target};
+pub use targets::{TargetSnapshot, of_target};
 pub use tracker::Tracker;

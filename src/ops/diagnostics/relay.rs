@@ -15,7 +15,7 @@ use crate::time::Timestamp;
 pub const STORE_KEY: &str = "store";
 
 #[derive(Default)]
-pub struct RelayFacts {
+pub struct RelaySnapshot {
     pub store: Health,
     /// Why the status could not be read from the store.
     pub read_failure: Option<String>,
@@ -30,7 +30,7 @@ pub struct RelayFacts {
     pub trace_failure: Option<String>,
 }
 
-pub fn of_relay(facts: &RelayFacts, now: Timestamp) -> Vec<Condition> {
+pub fn of_relay(facts: &RelaySnapshot, now: Timestamp) -> Vec<Condition> {
     let mut conditions = of_store(facts);
     if facts.stopping {
         conditions.push(Condition::warning(
@@ -99,7 +99,7 @@ pub fn of_relay(facts: &RelayFacts, now: Timestamp) -> Vec<Condition> {
     conditions
 }
 
-fn of_store(facts: &RelayFacts) -> Vec<Condition> {
+fn of_store(facts: &RelaySnapshot) -> Vec<Condition> {
     let usage = &facts.store.usage;
     let free_space = "Raise max_size or free some disk space, shorten retention, or deliver or cancel the backlog.";
     let mut conditions = Vec::new();

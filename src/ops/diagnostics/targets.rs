@@ -15,7 +15,7 @@ const FAILURES_IN_A_ROW: i64 = 3;
 
 /// What the rules need beside the target's status.
 #[derive(Clone, Copy, Default)]
-pub struct TargetFacts {
+pub struct TargetSnapshot {
     /// Since when a delivery that could be sent has been waiting.
     pub due_since: Option<Timestamp>,
     /// How long such a wait may be before the target is slow.
@@ -32,7 +32,7 @@ pub struct TargetFacts {
 pub fn of_target(
     name: &str,
     target: &TargetStatus,
-    facts: TargetFacts,
+    facts: TargetSnapshot,
     now: Timestamp,
 ) -> (TargetHealth, Vec<Condition>) {
     let (health, backlog) = of_backlog(name, target, facts, now).unzip();
@@ -54,7 +54,7 @@ pub fn of_target(
 fn of_backlog(
     name: &str,
     target: &TargetStatus,
-    facts: TargetFacts,
+    facts: TargetSnapshot,
     now: Timestamp,
 ) -> Option<(TargetHealth, Condition)> {
     let calls = target.tool_calls.as_ref();

@@ -19,7 +19,7 @@ use crate::store::query::search::{Direction, Filter, Found};
 use crate::store::query::{fetch, lanes};
 use crate::store::sql::Sql;
 use crate::store::write::actions::{self, Step, StepKind};
-use crate::store::write::transaction::Hold;
+use crate::store::write::transaction::QueueHold;
 use crate::time::Timestamp;
 
 const BATCH: usize = 500;
@@ -155,8 +155,8 @@ async fn apply_batches(backend: &Backend, request: &Arc<ActionRequest>) -> Resul
         let steps = Arc::new(steps);
         // A later batch can contain an earlier sequence of the same agent, which must be sent first.
         let hold = match request.action {
-            Action::Replay { .. } if result.rest.is_some() => Hold::Start,
-            _ => Hold::Keep,
+            Action::Replay { .. } if result.rest.is_some() => QueueHold::Start,
+            _ => QueueHold::Keep,
         };
         let applied = if request.dry_run || steps.is_empty() {
             vec![true; steps.len()]

@@ -21,7 +21,7 @@ use crate::store::write::transaction::{Txn, WriteFn};
 
 const COMMITS_IN_FLIGHT: usize = 2;
 /// Each conflict means that another transaction has committed, so few retries are ever needed.
-const MOST_CONFLICTS: usize = 20;
+const MAX_CONFLICTS: usize = 20;
 
 #[derive(Clone)]
 pub struct Committer {
@@ -40,7 +40,7 @@ impl Committer {
         let mut conflicts = 0;
         loop {
             match self.try_write(args, operation).await {
-                Err(Error::Conflict(_)) if conflicts < MOST_CONFLICTS => conflicts += 1,
+                Err(Error::Conflict(_)) if conflicts < MAX_CONFLICTS => conflicts += 1,
                 written => return written,
             }
         }

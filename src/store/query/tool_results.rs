@@ -12,7 +12,7 @@ use crate::store::rules::delivery::{AWAITING_POST, AWAITING_RESULT, DeliveryId};
 use crate::store::sql::{Row, Sql, id_list, params};
 
 /// Counting stops here, so that a status never scans a large backlog.
-const MOST_COUNTED: usize = 10_000;
+const MAX_COUNTED: usize = 10_000;
 
 /// A call for which Omnara must be sent a result.
 pub struct UnpostedCall {
@@ -91,7 +91,7 @@ pub async fn count_waiting(sql: &mut Sql, target: &str) -> Result<(i64, i64)> {
     let statement = "
         SELECT (SELECT count(*) FROM (SELECT 1 FROM deliveries WHERE target = $1 AND due_at = $2 LIMIT $4) running),
                (SELECT count(*) FROM (SELECT 1 FROM deliveries WHERE target = $1 AND due_at = $3 LIMIT $4) unposted)";
-    let params = params![target, AWAITING_RESULT, AWAITING_POST, MOST_COUNTED];
+    let params = params![target, AWAITING_RESULT, AWAITING_POST, MAX_COUNTED];
     let counts = sql.one(statement, &params, |row| Ok((row.take()?, row.take()?)));
     Ok(counts.await?.unwrap_or_default())
 }

@@ -17,7 +17,7 @@ use crate::store::error::{Error, Result};
 use crate::store::sql::Row;
 
 /// After this many consecutive unreadable ids, the rest of a table is read from its other end.
-const MOST_SKIPPED_IDS: i64 = 1_000_000;
+const MAX_SKIPPED_IDS: i64 = 1_000_000;
 
 #[derive(Debug, Default)]
 pub struct Salvaged {
@@ -126,7 +126,7 @@ fn copy_table(source: &Connection, copy: &mut TableWriter, table: &str) -> Resul
     let has_ids = ["id", "event", "agent", "order_key"].contains(&key[0].as_str());
     let mut from = 0;
     let mut skipped = 0;
-    while has_ids && !scan.complete && skipped < MOST_SKIPPED_IDS {
+    while has_ids && !scan.complete && skipped < MAX_SKIPPED_IDS {
         skipped = if scan.last_id.is_some() {
             0
         } else {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use super::transaction::{Change, Hold, Txn};
+use super::transaction::{Change, QueueHold, Txn};
 use crate::model::{Attempt, Destination, EventId, Order, State, random_id};
 use crate::store::driver::Growth;
 use crate::store::error::Result;
@@ -148,7 +148,7 @@ impl Step {
 }
 
 /// Returns, for each step, whether it was applied.
-pub async fn apply_steps(txn: &mut Txn<'_>, steps: &[Step], hold: Hold) -> Result<Vec<bool>> {
+pub async fn apply_steps(txn: &mut Txn<'_>, steps: &[Step], hold: QueueHold) -> Result<Vec<bool>> {
     txn.lock_queues(steps.iter().flat_map(Step::queues).collect::<Vec<_>>())?;
     let mut creating = Vec::from_iter(
         steps
@@ -251,5 +251,5 @@ pub async fn mark_routed(txn: &mut Txn<'_>, events: &[EventId]) -> Result<()> {
 /// Lets these queues send again, after the bulk replay or import that held them has ended.
 pub async fn release_queues(txn: &mut Txn<'_>, queues: &[QueueId]) -> Result<()> {
     txn.lock_queues(queues.to_vec())?;
-    txn.advance_queues(Hold::Release).await
+    txn.advance_queues(QueueHold::Release).await
 }

@@ -7,7 +7,7 @@ use crate::store::query::audit::AuditEntry;
 use crate::store::query::metadata::{self, IMPORT_RECEIPT};
 use crate::store::sql::params;
 
-const MOST_ENTRIES: u64 = 10_000;
+const MAX_ENTRIES: u64 = 10_000;
 const FEWEST_ENTRIES: u64 = 50;
 /// Under `max_size`, each action may have one entry for this many bytes of it.
 const STORE_BYTES_PER_ENTRY: u64 = 64 << 10;
@@ -15,7 +15,7 @@ const STORE_BYTES_PER_ENTRY: u64 = 64 << 10;
 /// The limit is for each action, so that a read token's downloads cannot push out the record of an erase.
 pub fn entries_kept(max_size: Option<u64>) -> usize {
     let affordable = max_size.unwrap_or(u64::MAX) / STORE_BYTES_PER_ENTRY;
-    affordable.clamp(FEWEST_ENTRIES, MOST_ENTRIES) as usize
+    affordable.clamp(FEWEST_ENTRIES, MAX_ENTRIES) as usize
 }
 
 /// It reserves no space, because a full store must still record the cancel that empties it.

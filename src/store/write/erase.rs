@@ -5,7 +5,7 @@
 
 use super::actions::{self, Step, StepKind};
 use super::rejections;
-use super::transaction::{Hold, Txn};
+use super::transaction::{QueueHold, Txn};
 use crate::model::{EventId, State};
 use crate::store::error::Result;
 use crate::store::query::events::{self, EventRecord, History};
@@ -52,7 +52,7 @@ pub async fn erase(txn: &mut Txn<'_>, ids: &[EventId]) -> Result<Counts> {
             kind: StepKind::Cancel,
         }));
     }
-    actions::apply_steps(txn, &steps, Hold::Keep).await?;
+    actions::apply_steps(txn, &steps, QueueHold::Keep).await?;
 
     let ids = Vec::from_iter(events.iter().map(|event| event.id));
     let list = id_list(ids.iter().copied());

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::transaction::{Hold, Txn};
+use super::transaction::{QueueHold, Txn};
 use crate::model::AgentId;
 use crate::store::error::Result;
 use crate::store::rows::{self, GAP_COLUMNS};
@@ -40,6 +40,6 @@ pub async fn dismiss(txn: &mut Txn<'_>, gaps: &[[i64; 3]]) -> Result<usize> {
             removed += 1;
         }
     }
-    txn.advance_queues(Hold::Keep).await?;
+    txn.advance_queues(QueueHold::Keep).await?;
     Ok(removed)
 }

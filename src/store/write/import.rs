@@ -7,7 +7,7 @@ use super::actions::mark_routed;
 use super::backfill::{advance_horizon, set_metadata, update_swept};
 use super::insert::{InsertBatch, summary};
 use super::tool_results;
-use super::transaction::{Hold, Txn};
+use super::transaction::{QueueHold, Txn};
 use crate::model::{Destination, EventId, Order, OrderKey, State, StoredEvent};
 use crate::store::driver::{AgentName, InsertLookup};
 use crate::store::error::Result;
@@ -102,7 +102,7 @@ pub async fn import_events(txn: &mut Txn<'_>, exported: &[ExportedEvent]) -> Res
         }
     }
     let routed = add_missing_deliveries(txn, &mut batch, &known).await?;
-    batch.save(txn, Hold::Start).await?;
+    batch.save(txn, QueueHold::Start).await?;
     for (id, at) in erased {
         txn.db.execute(
             "UPDATE events SET erased_at = $1 WHERE id = $2",
@@ -235,7 +235,7 @@ pub async fn import_agents(txn: &mut Txn<'_>, exported: &[ExportedAgent]) -> Res
     txn.save_timelines(&timelines)?;
     txn.lock_queues(passed.iter().map(|(queue, _)| queue.clone()).chain(queues))?;
     for (queue, sequence) in &passed {
-        txn.mark_passed(queue, *sequence);
+        txn.mark_delivered(queue, *sequence);
     }
-    txn.advance_queues(Hold::Keep).await
+    txn.advance_queues(QueueHold::Keep).await
 }

@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::transaction::{Hold, Txn};
+use super::transaction::{QueueHold, Txn};
 use crate::model::{Delivery, Destination, Event, EventId, NewEvent, StoredEvent};
 use crate::store::driver::{AgentName, Growth, InsertLookup};
 use crate::store::error::{Error, Result};
@@ -43,7 +43,7 @@ pub async fn insert(txn: &mut Txn<'_>, events: &[&NewEvent]) -> Result<Vec<Inser
     for event in events {
         results.push(batch.add(txn, event)?);
     }
-    batch.save(txn, Hold::Keep).await?;
+    batch.save(txn, QueueHold::Keep).await?;
     Ok(results)
 }
 
@@ -268,7 +268,7 @@ impl<'a> InsertBatch<'a> {
         }
     }
 
-    pub async fn save(self, txn: &mut Txn<'_>, hold: Hold) -> Result<()> {
+    pub async fn save(self, txn: &mut Txn<'_>, hold: QueueHold) -> Result<()> {
         txn.db.reserve(Growth {
             body_bytes: self
                 .events

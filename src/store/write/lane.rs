@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::transaction::{Change, Hold, Txn};
+use super::transaction::{Change, QueueHold, Txn};
 use super::{erase, tool_results};
 use crate::model::{CallProgress, Completion, GiveUp, Order, Stage, State};
 use crate::store::error::Result;
@@ -85,7 +85,7 @@ pub async fn apply_completions(
         txn.db.insert_attempts(&attempts)?;
     }
     erase::erase_answers(txn, &erased)?;
-    txn.advance_queues(Hold::Keep).await?;
+    txn.advance_queues(QueueHold::Keep).await?;
     batch
         .state
         .as_ref()
@@ -218,5 +218,5 @@ pub async fn adjust(
         changes.push(change);
     }
     txn.update_deliveries(changes)?;
-    txn.advance_queues(Hold::Keep).await
+    txn.advance_queues(QueueHold::Keep).await
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::transaction::{Change, Hold, Txn};
+use super::transaction::{Change, QueueHold, Txn};
 use crate::model::{GiveUp, Posted, ResultRecord, Stage, State, ToolResult};
 use crate::store::driver::Growth;
 use crate::store::error::Result;
@@ -60,7 +60,7 @@ pub async fn submit(
     let ids = tool_results::deliveries_by_key(txn.sql(), key, targets).await?;
     let rows = txn.lock_with_queues(&ids).await?;
     let Some(row) = rows.iter().find(|row| row.awaits_target()) else {
-        txn.advance_queues(Hold::Keep).await?;
+        txn.advance_queues(QueueHold::Keep).await?;
         return Ok(match &rows[..] {
             [] => Submitted::UnknownCall,
             rows if rows.iter().any(|row| row.stage == Stage::Answered) => Submitted::Duplicate,
@@ -77,7 +77,7 @@ pub async fn submit(
     save_answer(txn, &row.id, result)?;
     txn.invalidate(&row.id);
     txn.update_deliveries(vec![change])?;
-    txn.advance_queues(Hold::Keep).await?;
+    txn.advance_queues(QueueHold::Keep).await?;
     txn.raise_revision(&row.id.target)?;
     Ok(Submitted::Stored)
 }
@@ -111,5 +111,5 @@ pub async fn record_post(
             .execute(statement, &params![id.event, &id.target, posted_at, note])?;
     }
     txn.update_deliveries(changes)?;
-    txn.advance_queues(Hold::Keep).await
+    txn.advance_queues(QueueHold::Keep).await
 }

@@ -36,7 +36,7 @@ pub struct Txn<'a> {
 
 /// What [`Txn::advance_queues`] does with each queue's hold. See [`LONGEST_HOLD`].
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Hold {
+pub enum QueueHold {
     Keep,
     Start,
     Release,
@@ -111,7 +111,7 @@ impl<'a> Txn<'a> {
     }
 
     /// Records that a sequence was delivered from a queue that is locked.
-    pub fn mark_passed(&mut self, queue: &QueueId, sequence: i64) {
+    pub fn mark_delivered(&mut self, queue: &QueueId, sequence: i64) {
         if let Some(passed) = self.queues.get_mut(queue).filter(|_| queue.key.is_agent()) {
             *passed = sequence.max(*passed);
         }
@@ -151,7 +151,7 @@ impl<'a> Txn<'a> {
             if let (State::Delivered, Some(queue), Some(sequence)) =
                 (after.state, before.queue(), before.sequence)
             {
-                self.mark_passed(&queue, sequence);
+                self.mark_delivered(&queue, sequence);
             }
         }
         self.db
@@ -210,7 +210,7 @@ impl<'a> Txn<'a> {
 
     /// Gives each locked queue its correct head. An operation that has locked a queue must call this after
     /// its last change to a delivery or a gap.
-    pub async fn advance_queues(&mut self, hold: Hold) -> Result<()> {
+    pub async fn advance_queues(&mut self, hold: QueueHold) -> Result<()> {
         if self.queues.is_empty() {
             return Ok(());
         }
@@ -223,9 +223,9 @@ impl<'a> Txn<'a> {
             let before = queue.head.clone();
             queue.head.passed = passed.max(before.passed);
             queue.head.held_until = match hold {
-                Hold::Keep => before.held_until,
-                Hold::Start => queue.id.key.is_agent().then_some(self.now + LONGEST_HOLD),
-                Hold::Release => None,
+                QueueHold::Keep => before.held_until,
+                QueueHold::Start => queue.id.key.is_agent().then_some(self.now + LONGEST_HOLD),
+                QueueHold::Release => None,
             };
             let advanced = order::advance(&mut queue, self.now);
             if let Some(blocked) = advanced.blocked {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::backfill::set_metadata;
 use super::first_leases;
-use super::transaction::{Change, Hold, Txn};
+use super::transaction::{Change, QueueHold, Txn};
 use crate::model::{
     Attempt, Backoff, Completion, Delivery, EventId, LeaseAction, OrderKey, Receipt, Transition,
 };
@@ -90,7 +90,7 @@ async fn save(
     if txn.db.keeps_history() {
         txn.db.insert_attempts(attempts)?;
     }
-    txn.advance_queues(Hold::Keep).await?;
+    txn.advance_queues(QueueHold::Keep).await?;
     match attempts
         .iter()
         .rev()

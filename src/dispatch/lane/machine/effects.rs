@@ -11,7 +11,7 @@ use crate::model::{Delivery, EventId};
 use crate::store::{FetchMode, FetchRequest, LaneTask};
 use crate::time::Uptime;
 
-const MOST_BYTES_IN_FLIGHT: usize = 64 << 20;
+const MAX_BYTES_IN_FLIGHT: usize = 64 << 20;
 /// How many deliveries a fetch reads. It is rounded up to whole requests.
 const READ_AHEAD: usize = 256;
 const CHECK_LEASE_EVERY: Duration = Duration::from_millis(250);
@@ -107,7 +107,7 @@ impl Lane {
         let batch = self.policy.batch;
         while self.prefetch.has_ready()
             && self.in_flight.len() < window
-            && self.bytes_in_flight < MOST_BYTES_IN_FLIGHT
+            && self.bytes_in_flight < MAX_BYTES_IN_FLIGHT
             && self.completer.has_capacity(batch.count)
         {
             // A batch that is not full waits, and gathers more meanwhile.
