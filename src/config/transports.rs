@@ -106,6 +106,7 @@ impl TargetTable<'_> {
             ));
         }
         Ok(ArraySender {
+            is_accepting: false.into(),
             transport: http_transport(self.reader, self.name, self.table)?,
             forwarding: forwarding.into(),
             keys: keys.unwrap_or_default(),

@@ -90,6 +90,10 @@ fn json_is_read_unchanged(bytes: &[u8]) {
 /// The names may nest and collide in any way, and no value may be lost.
 fn a_form_keeps_every_value(bytes: &[u8]) {
     let fields = Vec::from_iter(url::form_urlencoded::parse(bytes));
+    // serde_json, which this check uses to read the result, reserves some names for itself.
+    if fields.iter().any(|(name, _)| name.contains("$serde_json")) {
+        return;
+    }
     let mut form = url::form_urlencoded::Serializer::new(String::new());
     let encoded = form.extend_pairs(&fields).finish();
     let body = Body {

@@ -1,6 +1,7 @@
 //! An `http` target with `batch`. It gets the bodies of many events as one JSON array, in one signed request.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -14,7 +15,7 @@ use super::forwarding::Forwarding;
 use super::sender::{BatchLimit, Connection, Sender};
 use super::transport::{BodyLimit, Exchange, HttpTransport};
 use crate::json;
-use crate::model::{Attempt, AttemptResult, Delivery, EarlyRetry, Outcome, SendResult};
+use crate::model::{Attempt, AttemptResult, Delivery, Outcome, SendResult};
 use crate::signature::{Key, Message, standard};
 use crate::time::{Clock, Timestamp};
 
@@ -23,6 +24,8 @@ pub struct ArraySender {
     pub forwarding: Arc<Forwarding>,
     pub keys: Vec<Key>,
     pub limit: BatchLimit,
+    /// Whether the last request succeeded, not counting those that were split to find the cause of a 403, 502 or 504.
+    pub is_accepting: AtomicBool,
 }
 
 impl Sender for ArraySender {
@@ -108,7 +111,7 @@ impl ArraySender {
             let Exchange {
                 attempt, outcome, ..
             } = posted.await;
-            results.push(interpret(deliveries, attempt, outcome));
+            results.push(self.interpret(deliveries, attempt, outcome));
         }
         SendResult { results, unsent }
     }
@@ -129,6 +132,39 @@ impl ArraySender {
         };
         let built = self.forwarding.build_all(deliveries, build).await;
         built.into_iter().map_while(Result::transpose).collect()
+    }
+
+    fn interpret(
+        &self,
+        deliveries: Vec<Delivery>,
+        attempt: Attempt,
+        outcome: Outcome,
+    ) -> AttemptResult {
+        // One failure may be the target's own trouble, and splitting would then send it twice as many requests as events.
+        let has_failed_before = deliveries.iter().any(|it| it.backoff.failures > 0);
+        let may_be_one_event = matches!(attempt.status, Some(403 | 502 | 504))
+            && !matches!(
+                outcome,
+                Outcome::Unavailable {
+                    retry_after: Some(_)
+                }
+            );
+        let splits =
+            may_be_one_event && has_failed_before && self.is_accepting.load(Ordering::Relaxed);
+        if !splits || deliveries.len() == 1 {
+            self.is_accepting
+                .store(outcome == Outcome::Delivered, Ordering::Relaxed);
+        }
+        match (outcome, attempt.status) {
+            _ if splits => split_or_fail(deliveries, attempt),
+            (Outcome::Rejected, Some(300..=399 | 401 | 403..=405)) => {
+                AttemptResult::of_batch(deliveries, attempt, Outcome::Denied)
+            }
+            (Outcome::Rejected, Some(status)) if status < 500 || has_failed_before => {
+                split_or_fail(deliveries, attempt)
+            }
+            _ => AttemptResult::of_batch(deliveries, attempt, outcome),
+        }
     }
 
     fn headers(
@@ -159,29 +195,6 @@ impl ArraySender {
             headers.insert("hookhold-unverified", HeaderValue::from_static("true"));
         }
         headers
-    }
-}
-
-fn interpret(deliveries: Vec<Delivery>, attempt: Attempt, outcome: Outcome) -> AttemptResult {
-    // One 500 may be the target's own trouble, and splitting would then send it twice as many requests as events.
-    let has_failed_before = deliveries.iter().any(|it| it.backoff.failures > 0);
-    // The target has accepted another request since it refused these, so the cause is probably one of them.
-    let failed_while_target_was_up = deliveries
-        .iter()
-        .any(|it| it.backoff.early_retry != EarlyRetry::Available);
-    match (outcome, attempt.status) {
-        (Outcome::Rejected | Outcome::Unavailable { retry_after: None }, Some(403 | 502 | 504))
-            if failed_while_target_was_up =>
-        {
-            split_or_fail(deliveries, attempt)
-        }
-        (Outcome::Rejected, Some(300..=399 | 401 | 403..=405)) => {
-            AttemptResult::of_batch(deliveries, attempt, Outcome::Denied)
-        }
-        (Outcome::Rejected, Some(status)) if status < 500 || has_failed_before => {
-            split_or_fail(deliveries, attempt)
-        }
-        _ => AttemptResult::of_batch(deliveries, attempt, outcome),
     }
 }
 

@@ -217,6 +217,7 @@ async fn each_source_has_its_own_count_of_refusals(store: Store) {
         .event("evt_good", now())
         .accept(&relay)
         .await;
+    relay.drain().await;
     clock.advance(Duration::from_secs(31));
     let listed = relay.api_get("status").await["diagnostics"].clone();
     assert_eq!(

@@ -277,7 +277,12 @@ async fn the_documented_metrics_are_exactly_those_served() {
     for file in [manual(), files("deploy", &["yaml", "json"])].concat() {
         let text = read(&file);
         let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-        for name in words.filter(|word| word.starts_with("hookhold_")) {
+        // In the name of the Debian package, a version follows the prefix.
+        let is_metric = |word: &&str| {
+            word.strip_prefix("hookhold_")
+                .is_some_and(|rest| rest.starts_with(char::is_lowercase))
+        };
+        for name in words.filter(is_metric) {
             assert!(
                 served.contains(name) || series.contains(name),
                 "{} names {name}",
