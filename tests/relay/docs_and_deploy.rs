@@ -384,7 +384,9 @@ fn each_kustomization_builds_with_its_config_and_image() {
                 .arg(root().join("deploy/kubernetes").join(shape)),
         );
         // The generated ConfigMap, and the volume that refers to it.
-        assert_eq!(built.matches("name: hookhold-").count(), 2, "{built}");
+        let generated = built.matches("name: hookhold-").count()
+            - built.matches("name: hookhold-postgres").count();
+        assert_eq!(generated, 2, "{built}");
         assert!(
             built.contains(concat!("/hookhold:", env!("CARGO_PKG_VERSION"))),
             "{built}"
