@@ -17,9 +17,7 @@ mod tool_results;
 mod traces;
 
 pub use lane::{LONGEST_RETRY_AFTER, RetryPolicy};
-pub use pull::{
-    POLL_INTERVAL, PullQueue, PullQueues, PullRequest, Pulled, READ_AHEAD_LASTS, pull_queues,
-};
+pub use pull::{POLL_INTERVAL, PullQueue, PullQueues, Pulled, READ_AHEAD_LASTS, pull_queues};
 pub use settings::{LaneSettings, Settings};
 pub use supervisor::run;
 pub use tool_results::last_error as last_posting_error;

@@ -3,8 +3,8 @@
 //! A lease is a row in the store, so it survives a restart, and a worker can use any replica. The target's
 //! lane still runs, although it sends nothing: it reorders the backlog, and corrects for steps of the clock.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, OnceLock, Weak};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::Mutex;
@@ -13,7 +13,7 @@ use super::lane::{EndedAttempt, RetryPolicy};
 use super::settings::{LaneSettings, Settings};
 use super::telemetry::LaneTelemetry;
 use crate::model::{
-    Attempt, Backoff, Completion, Delivery, EventId, LeaseAction, Outcome, Receipt, Transition,
+    Attempt, Backoff, Completion, Delivery, LeaseAction, Outcome, Receipt, Transition,
 };
 use crate::store::{
     self, FailedLease, FetchMode, FetchRequest, LaneLease, LaneTask, LeaseRequest, LeaseUpdate,
@@ -38,14 +38,6 @@ pub struct Pulled {
     pub request: PulledRequest,
 }
 
-#[derive(Clone, Copy)]
-pub struct PullRequest {
-    pub max: usize,
-    pub lease: Duration,
-    /// The worker has found nothing before. It does not look again if another worker has just found nothing too.
-    pub is_waiting: bool,
-}
-
 /// The result of one fetch of the deliveries that are due.
 enum Round {
     Prepared(Batch),
@@ -62,8 +54,6 @@ struct Batch {
     unsendable: Vec<Completion>,
     max: usize,
     read_at: Uptime,
-    /// While this exists, other batches leave its events out.
-    _events: Arc<[EventId]>,
 }
 
 #[derive(Default)]
@@ -71,14 +61,12 @@ struct QueueState {
     /// Until this time, a worker that is waiting need not look again.
     empty_until: Uptime,
     read_ahead: Option<Batch>,
-    /// The events of each batch that has yet to be leased or dropped.
-    batches: Vec<Weak<[EventId]>>,
 }
 
 /// One replica's access to a pull target, under one version of its settings.
 pub struct PullQueue {
     settings: Arc<LaneSettings>,
-    /// This replica's workers take turns to fetch, so that they do not all choose the same deliveries.
+    /// This replica's workers take turns, so that they do not all choose the same deliveries.
     state: Mutex<QueueState>,
     telemetry: OnceLock<parking_lot::Mutex<LaneTelemetry>>,
 }
@@ -105,51 +93,61 @@ impl PullQueue {
         self.settings.route.target.clone()
     }
 
-    /// Leases up to `max` deliveries that are due now. `on_full` is called if there are that many, just before
-    /// their leases are written, which is the time to [read ahead](Self::read_ahead).
+    /// Leases up to `max` deliveries that are due now.
     pub async fn pull(
         &self,
         store: &Store,
         clock: &Clock,
-        mut request: PullRequest,
-        on_full: impl Fn(),
+        max: usize,
+        lease: Duration,
     ) -> store::Result<Vec<Pulled>> {
-        while let Some(batch) = self.take_batch(store, clock, request).await? {
-            if batch.deliveries.len() == request.max {
-                on_full();
-            }
-            // All of them may have been canceled, or leased through another replica first.
-            let pulled = self.lease(store, clock, batch, request.lease).await?;
-            if !pulled.is_empty() {
-                return Ok(pulled);
-            }
-            request.is_waiting = false;
-        }
-        Ok(Vec::new())
+        let mut state = self.state.lock().await;
+        self.pull_locked(&mut state, store, clock, max, lease).await
     }
 
-    async fn take_batch(
+    /// Pulls for a worker that is waiting, unless another worker has just found nothing.
+    pub async fn pull_again(
         &self,
         store: &Store,
         clock: &Clock,
-        request: PullRequest,
-    ) -> store::Result<Option<Batch>> {
+        max: usize,
+        lease: Duration,
+    ) -> store::Result<Vec<Pulled>> {
         let mut state = self.state.lock().await;
-        if request.is_waiting && clock.uptime() < state.empty_until {
-            return Ok(None);
+        if clock.uptime() < state.empty_until {
+            return Ok(Vec::new());
         }
+        self.pull_locked(&mut state, store, clock, max, lease).await
+    }
+
+    async fn pull_locked(
+        &self,
+        state: &mut QueueState,
+        store: &Store,
+        clock: &Clock,
+        max: usize,
+        lease: Duration,
+    ) -> store::Result<Vec<Pulled>> {
         let is_usable =
-            |it: &Batch| it.max == request.max && clock.uptime() < it.read_at + READ_AHEAD_LASTS;
-        if let Some(batch) = state.read_ahead.take().filter(is_usable) {
-            return Ok(Some(batch));
-        }
+            |it: &Batch| it.max == max && clock.uptime() < it.read_at + READ_AHEAD_LASTS;
+        let mut read_ahead = state.read_ahead.take().filter(is_usable);
         loop {
-            match self.prepare(&mut state, store, clock, request.max).await? {
-                Round::Prepared(batch) => return Ok(Some(batch)),
+            let round = match read_ahead.take() {
+                Some(batch) => Round::Prepared(batch),
+                None => self.prepare(store, clock, max).await?,
+            };
+            match round {
+                Round::Prepared(batch) => {
+                    // All of them may have been canceled, or leased through another replica first.
+                    let pulled = self.lease(store, clock, batch, lease).await?;
+                    if !pulled.is_empty() {
+                        return Ok(pulled);
+                    }
+                }
                 Round::TryAgain => {}
                 Round::NothingDue => {
                     state.empty_until = clock.uptime() + POLL_INTERVAL / 2;
-                    return Ok(None);
+                    return Ok(Vec::new());
                 }
             }
         }
@@ -164,7 +162,7 @@ impl PullQueue {
         }
         let mut state = self.state.lock().await;
         if state.read_ahead.is_none()
-            && let Ok(Round::Prepared(batch)) = self.prepare(&mut state, store, clock, max).await
+            && let Ok(Round::Prepared(batch)) = self.prepare(store, clock, max).await
         {
             state.read_ahead = Some(batch);
         }
@@ -176,13 +174,7 @@ impl PullQueue {
         read_ahead.take_if(|it| clock.uptime() >= it.read_at + READ_AHEAD_LASTS);
     }
 
-    async fn prepare(
-        &self,
-        state: &mut QueueState,
-        store: &Store,
-        clock: &Clock,
-        max: usize,
-    ) -> store::Result<Round> {
+    async fn prepare(&self, store: &Store, clock: &Clock, max: usize) -> store::Result<Round> {
         self.expire_leases(store, clock).await?;
         let read_at = clock.uptime();
         let route = &self.settings.route;
@@ -190,18 +182,12 @@ impl PullQueue {
             count: max,
             bytes: BATCH_BYTES,
         };
-        state.batches.retain(|batch| batch.strong_count() > 0);
-        let held = state
-            .batches
-            .iter()
-            .filter_map(Weak::upgrade)
-            .flat_map(|batch| batch.to_vec());
         let request = FetchRequest {
             mode: FetchMode::Due {
                 urgent: limit,
                 other: limit,
             },
-            held: held.collect(),
+            held: HashSet::new(),
             revision: 0,
         };
         let mut fetched = store.fetch_due(self.target(), request).await?;
@@ -215,10 +201,7 @@ impl PullQueue {
         }
 
         let now = clock.timestamp();
-        let events = Arc::from_iter(fetched.deliveries.iter().map(|it| it.stored.id));
-        state.batches.push(Arc::downgrade(&events));
         let mut batch = Batch {
-            _events: events,
             deliveries: Vec::new(),
             requests: Vec::new(),
             unsendable: fetched.unreadable,

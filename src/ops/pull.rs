@@ -10,9 +10,9 @@ use super::error::{Error, Result};
 use super::handle::Ops;
 use super::requests::{Ack, Extend, Nack, Pull};
 use super::views::{Applied, PulledBatch, PulledDelivery};
-use crate::dispatch::{POLL_INTERVAL, PullQueue, PullRequest, Pulled, READ_AHEAD_LASTS};
+use crate::dispatch::{POLL_INTERVAL, PullQueue, Pulled, READ_AHEAD_LASTS};
 use crate::model::{LeaseAction, Receipt};
-use crate::{json, text};
+use crate::text;
 
 const MAX_AT_ONCE: usize = 1000;
 const LONGEST_WAIT_SECONDS: f64 = 60.0;
@@ -73,17 +73,10 @@ impl Ops {
         )?;
         let Self { store, clock, .. } = self;
         let deadline = clock.uptime() + wait;
-        let pull = async |is_waiting| {
-            let queue = self.pull_queue(target)?;
-            let request = PullRequest {
-                max,
-                lease,
-                is_waiting,
-            };
-            let read_ahead = || self.read_ahead(queue.clone(), max);
-            Ok::<_, Error>(queue.pull(store, clock, request, read_ahead).await?)
-        };
-        let mut pulled = pull(false).await?;
+        let mut pulled = self
+            .pull_queue(target)?
+            .pull(store, clock, max, lease)
+            .await?;
         while pulled.is_empty() && clock.uptime() < deadline && !self.stopping.is_cancelled() {
             clock.sleep(POLL_INTERVAL).await;
             // The token and the queue are looked up each time, so that a reload applies to a worker that is waiting.
@@ -93,7 +86,17 @@ impl Ops {
             {
                 break;
             }
-            pulled = pull(true).await?;
+            pulled = self
+                .pull_queue(target)?
+                .pull_again(store, clock, max, lease)
+                .await?;
+        }
+        if pulled.len() == max
+            && let Ok(queue) = self.pull_queue(target)
+        {
+            self.read_ahead(queue, max);
+            // This lets the read start on its own thread before this one encodes the response.
+            tokio::task::yield_now().await;
         }
         Ok(PulledBatch {
             data: pulled.into_iter().map(view).collect(),
@@ -175,7 +178,7 @@ fn view(pulled: Pulled) -> PulledDelivery {
         let values = headers
             .get_all(name)
             .iter()
-            .map(|value| json::text(value.as_bytes()));
+            .map(|value| String::from_utf8_lossy(value.as_bytes()));
         Vec::from_iter(values).join(", ")
     };
     PulledDelivery {

@@ -20,7 +20,7 @@ use futures_util::future::LocalBoxFuture;
 
 use super::operations::{self, run_to_end};
 use super::scenario::{Config, EventPlan, MAX_DELAY, Order, TARGET, millis, random_events};
-use crate::dispatch::{LaneSettings, PullQueue, PullRequest, RetryPolicy};
+use crate::dispatch::{LaneSettings, PullQueue, RetryPolicy};
 use crate::model::{LeaseAction, Receipt, State};
 use crate::store::{CompletionBatch, LaneLease, LaneState, Store};
 use crate::target::{Forwarding, Target, Transport};
@@ -187,16 +187,7 @@ impl World {
             let asked_at = self.clock.timestamp();
             let max = self.draw(|random| random.usize(1..5));
             let pulled = self.replicas[replica]
-                .pull(
-                    &self.store,
-                    &self.clock,
-                    PullRequest {
-                        max,
-                        lease: LEASE,
-                        is_waiting: false,
-                    },
-                    || {},
-                )
+                .pull(&self.store, &self.clock, max, LEASE)
                 .await
                 .unwrap();
             assert!(pulled.len() <= max);
