@@ -198,7 +198,11 @@ async fn once_its_database_is_deleted_or_replaced_it_acknowledges_nothing() {
             assert_eq!(relay.cli(&["backup", "empty.db"]).await.code, 1);
         }
         assert_eq!(relay.post(&Webhook::unique()).await.status, 503, "{name}");
-        assert!(!is_ready(&relay).await && relay.log().contains("deleted, moved or replaced"));
+        assert!(!is_ready(&relay).await, "{name}");
+        until("the cause is logged", async || {
+            relay.log().contains("deleted, moved or replaced")
+        })
+        .await;
     }
 }
 
