@@ -209,6 +209,7 @@ impl Proxy {
 }
 
 /// How far a request got before a forwarding proxy answered it.
+#[derive(Debug, PartialEq)]
 pub(super) enum Reach {
     NotSent,
     MaybeSent,
@@ -252,5 +253,42 @@ pub(super) fn own_answer(response: &http::response::Parts) -> Option<Reach> {
 impl fmt::Display for Proxy {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "the proxy at {}", self.address)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_proxys_own_answer_is_told_from_the_servers() {
+        let squid = |error| vec![("x-squid-error", error)];
+        let standard = |members| vec![("proxy-status", members)];
+        for (status, headers, expected) in [
+            (503, vec![], None),
+            (407, vec![], Some(Reach::NotSent)),
+            (403, squid("ERR_ACCESS_DENIED 0"), Some(Reach::NotSent)),
+            (503, squid("ERR_CONNECT_FAIL 111"), Some(Reach::NotSent)),
+            (504, squid("ERR_READ_TIMEOUT 110"), Some(Reach::MaybeSent)),
+            (
+                502,
+                standard("egress; error=dns_timeout"),
+                Some(Reach::NotSent),
+            ),
+            (
+                502,
+                standard("egress; error=connection_terminated"),
+                Some(Reach::MaybeSent),
+            ),
+            (502, standard("cdn; error=connection_refused, egress"), None),
+            (200, standard("egress"), None),
+        ] {
+            let mut response = http::Response::builder().status(status);
+            for &(name, value) in &headers {
+                response = response.header(name, value);
+            }
+            let (head, ()) = response.body(()).unwrap().into_parts();
+            assert_eq!(own_answer(&head), expected, "{status} {headers:?}");
+        }
     }
 }

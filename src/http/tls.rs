@@ -21,6 +21,8 @@ const HTTP_PROTOCOLS: [&[u8]; 2] = [b"h2", b"http/1.1"];
 
 const NEEDS_CLIENT_CERT: &str =
     "The server needs a client certificate that it trusts: check `client_cert`";
+pub const VERSION_1_REMEDY: &str = "The server's certificate is of X.509 version 1, and an intermediate signed it. \
+    Name that intermediate in `ca_file`, or issue a certificate with a subjectAltName";
 const KEY_TYPES: &str = "RSA (but not RSA-PSS), P-256, P-384 or Ed25519";
 
 #[allow(
@@ -197,7 +199,7 @@ pub fn explain(cause: &str, plain_scheme: &str) -> String {
     } else if has(&["certificate expired", "not valid yet"]) {
         "Renew the certificate, or check this machine's clock"
     } else if has(&["UnsupportedCertVersion"]) {
-        return "the server's certificate is of X.509 version 1, and an intermediate signed it. Name that intermediate in `ca_file`, or issue a certificate with a subjectAltName".into();
+        VERSION_1_REMEDY
     } else if has(&["CaUsedAsEndEntity"]) {
         return "the server's certificate is marked as an authority's. Name it in `ca_file`, or issue a new one for server authentication".into();
     } else if has(&["invalid peer certificate"]) {
@@ -242,4 +244,25 @@ pub fn resolving_server(
     config.alpn_protocols = HTTP_PROTOCOLS.map(Vec::from).into();
     config.alpn_protocols.push(protocol.into());
     Ok(Arc::new(config))
+}
+
+#[cfg(test)]
+mod tests {
+    use http::StatusCode;
+
+    use super::*;
+
+    #[test]
+    fn only_gos_own_page_means_that_the_port_serves_https() {
+        let page = "Client sent an HTTP request to an HTTPS server.\n";
+        let refusal = |status, body: &str| refusal_in_response(false, status, body.as_bytes());
+        assert!(
+            refusal(StatusCode::BAD_REQUEST, page).is_some_and(|it| it.ends_with("use https://"))
+        );
+        assert_eq!(refusal(StatusCode::OK, page), None);
+        assert_eq!(
+            refusal(StatusCode::BAD_REQUEST, &format!("bad event: {page}")),
+            None
+        );
+    }
 }

@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::prepared::PreparedStatements;
 use super::settings::{PostgresSettings, host_and_port};
+use crate::http::tls::VERSION_1_REMEDY;
 use crate::store::error::{Error, Result};
 
 type Connection =
@@ -18,11 +19,7 @@ type Connection =
 
 /// Each pair is a part of a library's error message, and what the operator can do about that error.
 const REMEDIES: [(&str, &str); 5] = [
-    (
-        "UnsupportedCertVersion",
-        "The server's certificate is X.509 version 1, and an intermediate signed it. Name that intermediate in \
-         ca_file, or issue a certificate with a subjectAltName",
-    ),
+    ("UnsupportedCertVersion", VERSION_1_REMEDY),
     (
         "invalid peer certificate",
         "Name the server's root certificate in ca_file, and use a host name that is in its certificate's subjectAltName",
@@ -54,8 +51,8 @@ pub struct Connector {
 pub struct Connected {
     pub client: Client,
     pub connection: Connection,
-    /// Whether this host is known to be the server itself, and not a pooler. The connection that listens finds out,
-    /// because only its name is unique.
+    /// Whether this host is known to be the server itself, and not a pooler. Only the connection that listens can
+    /// be sure of it: it has a random `application_name`, which no session of a pooler can have been opened with.
     pub is_direct: Arc<AtomicBool>,
 }
 
