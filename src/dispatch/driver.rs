@@ -4,10 +4,10 @@
 
 use std::sync::Arc;
 
-use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Fuse};
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use tokio::sync::watch;
-use tokio::task::{JoinError, JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use super::lane::{Effect, Flush, Input, Lane, Now};
@@ -33,7 +33,9 @@ struct Driver {
     fetch: Slot,
     flush: Slot,
     timer: Slot,
-    requests: JoinSet<Input>,
+    /// These run in the lane's own task. In tasks of their own, each would wait twice more behind the incoming
+    /// requests of a busy relay, and the lane would fall behind.
+    requests: FuturesUnordered<BoxFuture<'static, Input>>,
     exited: bool,
 }
 
@@ -62,7 +64,7 @@ pub async fn run(
         fetch: Fuse::terminated(),
         flush: Fuse::terminated(),
         timer: std::future::ready(Input::Tick).boxed().fuse(),
-        requests: JoinSet::new(),
+        requests: FuturesUnordered::new(),
         exited: false,
     };
     let mut lane = Lane::new(driver.settings.policy());
@@ -78,7 +80,7 @@ pub async fn run(
             input = &mut driver.flush => input,
             input = &mut driver.fetch => input,
             input = &mut driver.timer => input,
-            Some(joined) = driver.requests.join_next() => resume_panic(joined).unwrap_or(Input::Tick),
+            Some(input) = driver.requests.next() => input,
             Ok(()) = settings.changed() => driver.reconfigure(settings.borrow_and_update().clone()),
         };
         match &input {
@@ -130,7 +132,7 @@ impl Driver {
             } => {
                 let settings = self.settings.clone();
                 let clock = self.clock.clone();
-                self.requests.spawn(async move {
+                self.requests.push(Box::pin(async move {
                     let LaneSettings { route, target, .. } = &*settings;
                     let result = match telemetry::tracer() {
                         Some(tracer) => {
@@ -148,14 +150,15 @@ impl Driver {
                         None => target.send(deliveries, connection, &clock).await,
                     };
                     Input::Sent { request, result }
-                });
+                }));
             }
             Effect::Connect => {
                 let settings = self.settings.clone();
-                self.requests
-                    .spawn(async move { Input::Connected(settings.target.connect().await) });
+                self.requests.push(Box::pin(async move {
+                    Input::Connected(settings.target.connect().await)
+                }));
             }
-            Effect::AbortRequests => self.requests = JoinSet::new(),
+            Effect::AbortRequests => self.requests.clear(),
             Effect::WakeAt(at) => {
                 let clock = self.clock.clone();
                 self.timer = async move { clock.sleep_until(at).await }
@@ -181,11 +184,4 @@ pub async fn write(flush: Flush, store: Store, lease: LaneLease, route: Route) -
         }
     };
     Input::Flushed(written.await)
-}
-
-/// Returns a task's result, or `None` if the task was aborted. If the task panicked, so does this.
-pub fn resume_panic<T>(joined: Result<T, JoinError>) -> Option<T> {
-    joined
-        .map_err(|error| error.try_into_panic().map(std::panic::resume_unwind))
-        .ok()
 }

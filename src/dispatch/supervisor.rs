@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use tokio::sync::watch;
-use tokio::task::JoinSet;
+use tokio::task::{JoinError, JoinSet};
 use tokio_util::sync::CancellationToken;
 
-use super::driver::{self, resume_panic};
+use super::driver;
 use super::pull::PullQueue;
 use super::settings::{LaneSettings, Settings};
 use super::{expiry, tool_results};
@@ -139,4 +139,11 @@ async fn run_beside_lane(
             Ok(()) = settings.changed() => {}
         }
     }
+}
+
+/// Returns a task's result, or `None` if the task was aborted. If the task panicked, so does this.
+fn resume_panic<T>(joined: Result<T, JoinError>) -> Option<T> {
+    joined
+        .map_err(|error| error.try_into_panic().map(std::panic::resume_unwind))
+        .ok()
 }
