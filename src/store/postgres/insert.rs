@@ -48,12 +48,12 @@ const FIND_ORIGINALS: &str = "
         LIMIT 1
     ) original";
 
-/// `watermark` explains the lock.
+/// `watermark` explains the lock. The subquery hides the count from the planner, which would plan each call anew.
 const ALLOCATE_IDS: &str = "
     SELECT nextval('event_ids')
     FROM (SELECT pg_advisory_xact_lock_shared('event_ids'::regclass::oid::int, (last_value & 2147483647)::int)
           FROM event_ids) published,
-         generate_series(1, $1)";
+         generate_series(1, (SELECT $1::bigint))";
 
 fn lookup_statements(lookup: &InsertLookup, now: Timestamp) -> Result<[Option<Statement>; 4]> {
     let agents = Statement::for_rows(

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout_at};
 use tokio_postgres::AsyncMessage;
 
 use super::connect::{Connected, Connector, has_own_session};
@@ -23,6 +24,9 @@ use crate::store::sql::{id_list, params};
 
 const POLL_WHILE_LISTENING: Duration = Duration::from_secs(2);
 const POLL_OTHERWISE: Duration = Duration::from_millis(100);
+/// Each notification makes the server wake every replica, so a busy replica announces new deliveries only this often.
+/// Any other notification is sent at once.
+const GATHER_DUE_FOR: Duration = Duration::from_millis(20);
 const RECONNECT_AFTER: Duration = Duration::from_millis(500);
 /// A payload must be shorter than 8,000 bytes.
 const IDS_IN_A_PAYLOAD: usize = 300;
@@ -77,10 +81,17 @@ impl Publisher {
         let (sender, mut receiver) = mpsc::unbounded_channel();
         let send = async move {
             let mut payloads = Vec::new();
+            let mut gather_until = Instant::now();
             while receiver.recv_many(&mut payloads, usize::MAX).await > 0 {
+                while payloads.iter().all(|it: &String| it.starts_with("due "))
+                    && let Ok(Some(payload)) = timeout_at(gather_until, receiver.recv()).await
+                {
+                    payloads.push(payload);
+                }
                 if let Err(cause) = notify(&pool, &channel, payloads.drain(..).collect()).await {
                     tracing::debug!(%cause, "cannot notify the other replicas, which will poll instead");
                 }
+                gather_until = Instant::now() + GATHER_DUE_FOR;
             }
         };
         (Self(sender), send)

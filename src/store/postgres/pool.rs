@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use deadpool::managed::{self, Object, PoolError};
+use deadpool::managed::{self, Object, PoolError, QueueMode};
 
 use super::connect::Connector;
 use super::session::Session;
@@ -40,9 +40,11 @@ const END_STUCK_WRITERS: &str = "
 
 pub type Connections = managed::Pool<Connector>;
 
+/// The connection that was used last is used next, because its statements are prepared already.
 pub fn connections(connector: Connector) -> Result<Connections> {
     let pool = Connections::builder(connector)
         .max_size(CONNECTIONS)
+        .queue_mode(QueueMode::Lifo)
         .build();
     pool.map_err(|error| Error::Failed(error.to_string()))
 }
