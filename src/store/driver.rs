@@ -11,23 +11,27 @@ use std::collections::BTreeSet;
 
 use super::error::Result;
 use super::lease::Lease;
-use super::rows::EventRow;
+use super::rows::{Acknowledged, EventRow};
 use super::rules::counters::Counters;
 use super::rules::dedupe::{DedupeIndex, Key, Original};
 use super::rules::delivery::{AttemptRow, DeliveryId, DeliveryRow, QueueId};
 use super::rules::gaps::{AgentRow, GapRow, Timeline};
 use super::rules::order::Queue;
 use super::sql::{Connection, Reply, Value};
-use crate::model::{AgentId, Completion, EventId};
+use crate::model::{AgentId, Attempt, Completion, EventId, WorkerLease};
 use crate::time::Timestamp;
 
 /// A connection that is inside a write transaction.
 pub trait Driver:
-    Connection + TransactionDriver + InsertDriver + DeliveryDriver + OrderDriver
+    Connection + TransactionDriver + InsertDriver + DeliveryDriver + FirstLeaseDriver + OrderDriver
 {
 }
 
-impl<T: Connection + TransactionDriver + InsertDriver + DeliveryDriver + OrderDriver> Driver for T {}
+impl<
+    T: Connection + TransactionDriver + InsertDriver + DeliveryDriver + FirstLeaseDriver + OrderDriver,
+> Driver for T
+{
+}
 
 pub trait TransactionDriver {
     /// Runs a statement that is the same on both backends, and that returns nothing.
@@ -148,6 +152,26 @@ pub trait DeliveryDriver {
 
     /// Also deletes the older attempts that these push out of each delivery's history.
     fn insert_attempts(&mut self, rows: &[AttemptRow]) -> Result<()>;
+}
+
+/// Shortcuts for pulled deliveries that are [untried](super::rows::UNTRIED). They skip every other delivery.
+pub trait FirstLeaseDriver {
+    /// Gives this lease to those of the deliveries that are due and have none, and returns their events.
+    fn take_first_leases<'a>(
+        &'a mut self,
+        target: &'a str,
+        events: &'a [EventId],
+        lease: WorkerLease,
+    ) -> Reply<'a, Vec<EventId>>;
+
+    /// Records this success for those of the deliveries that were leased when it began, and whose leases last.
+    fn ack_first_leases<'a>(
+        &'a mut self,
+        target: &'a str,
+        events: &'a [EventId],
+        attempt: &'a Attempt,
+        now: Timestamp,
+    ) -> Reply<'a, Vec<Acknowledged>>;
 }
 
 pub trait OrderDriver {

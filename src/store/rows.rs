@@ -265,6 +265,24 @@ fn read_first_success(row: &mut Row) -> Result<Option<Attempt>> {
     Ok(at.map(|_| attempt))
 }
 
+/// The condition for a delivery that has no order, and that nothing has happened to since it was created.
+pub const UNTRIED: &str = "attempts = 0 AND generation = 0 AND coalesce(order_key, 0) = 0 AND stage = 0 AND gave_up IS NULL";
+
+/// A delivery that a worker has acknowledged.
+pub struct Acknowledged {
+    pub event: EventId,
+    pub size: usize,
+    pub received_at: Option<Timestamp>,
+}
+
+pub fn read_acknowledged(row: &mut Row) -> Result<Acknowledged> {
+    Ok(Acknowledged {
+        event: row.take()?,
+        size: row.take()?,
+        received_at: row.take()?,
+    })
+}
+
 pub const ATTEMPT_COLUMNS: &str = "event, target, number, at, duration_ms, status, error, answer";
 
 /// A delivery keeps its first attempt and its latest ones, this many in all.

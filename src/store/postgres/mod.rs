@@ -11,6 +11,7 @@ mod backup;
 mod connect;
 mod database;
 mod deliveries;
+mod first_leases;
 mod group_commit;
 mod insert;
 mod leases;

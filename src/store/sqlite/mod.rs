@@ -11,6 +11,7 @@ mod database;
 mod deliveries;
 mod directory;
 mod driver;
+mod first_leases;
 #[cfg(test)]
 mod in_memory;
 mod insert;

@@ -114,22 +114,11 @@ pub async fn lease(txn: &mut Txn<'_>, request: &LeaseRequest) -> Result<Vec<Rece
         |it: &Delivery| it.attempts == 0 && it.generation == 0 && it.order_key.is_none();
     // The shortcut locks rows by itself, so mixing it with the rules would break the order of locks.
     if request.unsendable.is_empty() && request.deliveries.iter().all(is_untried) {
-        let taken_at = txn.now;
-        let events = Vec::from_iter(request.deliveries.iter().map(|it| it.stored.id));
-        let leased =
-            first_leases::lease(txn, &request.target, &events, taken_at + request.duration).await?;
-        if !leased.is_empty() {
-            let leased = BTreeSet::from_iter(leased);
-            let receipt = |event| Receipt {
-                event,
-                attempt: 1,
-                taken_at,
-            };
-            return Ok(events
-                .into_iter()
-                .filter(|it| leased.contains(it))
-                .map(receipt)
-                .collect());
+        let receipts =
+            first_leases::lease(txn, &request.target, &request.deliveries, request.duration)
+                .await?;
+        if !receipts.is_empty() {
+            return Ok(receipts);
         }
     }
     let wanted = request
