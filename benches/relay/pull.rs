@@ -13,7 +13,8 @@ use crate::connection::Connection;
 use crate::load::Load;
 use crate::process::Relay;
 
-const EVENTS: usize = 200_000;
+const EVENTS: usize = 60_000;
+const ROUNDS: usize = 5;
 
 #[derive(Deserialize)]
 struct Batch {
@@ -39,30 +40,47 @@ async fn fill(bench: &Bench, relay: &Relay) -> Result<usize> {
     Ok(filled.events())
 }
 
+/// A machine's speed drifts, so the three take turns, and each worker is compared with the HTTP target of its round.
 pub async fn compare() -> Result<()> {
+    let mut waiting = Vec::new();
+    let mut overlapping = Vec::new();
+    for _ in 0..ROUNDS {
+        let waits = to_worker(false).await?;
+        let pushed = to_http().await?;
+        let overlaps = to_worker(true).await?;
+        println!("  HTTP {pushed:.0}/s, workers {waits:.0}/s and {overlaps:.0}/s");
+        waiting.push(waits / pushed);
+        overlapping.push(overlaps / pushed);
+    }
+    for (label, mut ratios) in [
+        ("waits for each ack", waiting),
+        ("pulls while it acks", overlapping),
+    ] {
+        ratios.sort_by(f64::total_cmp);
+        println!(
+            "  a worker that {label}: a median of {:.2} times HTTP's rate",
+            ratios[ROUNDS / 2]
+        );
+    }
+    Ok(())
+}
+
+async fn to_http() -> Result<f64> {
     let bench = Bench::new(1)?.with_targets_up()?;
     let relay = bench.start("")?;
     let events = fill(&bench, &relay).await?;
     let started = Instant::now();
     bench.tracker.all_arrived(1).await?;
-    let pushed = events as f64 / started.elapsed().as_secs_f64();
-    drop(relay);
+    Ok(events as f64 / started.elapsed().as_secs_f64())
+}
 
-    println!("  HTTP: {pushed:.0}/s");
-
-    for (label, overlaps) in [("waits for each ack", false), ("pulls while it acks", true)] {
-        let bench = Bench::new(0)?;
-        let relay = bench.start("targets.t0.kind = 'pull'")?;
-        let events = fill(&bench, &relay).await?;
-        let started = Instant::now();
-        work(&relay, events, overlaps).await?;
-        let pulled = events as f64 / started.elapsed().as_secs_f64();
-        println!(
-            "  a worker that {label}: {pulled:.0}/s, which is {:.2} times as fast",
-            pulled / pushed
-        );
-    }
-    Ok(())
+async fn to_worker(overlaps: bool) -> Result<f64> {
+    let bench = Bench::new(0)?;
+    let relay = bench.start("targets.t0.kind = 'pull'")?;
+    let events = fill(&bench, &relay).await?;
+    let started = Instant::now();
+    work(&relay, events, overlaps).await?;
+    Ok(events as f64 / started.elapsed().as_secs_f64())
 }
 
 /// Pulls 100 deliveries at a time, decodes them and acknowledges them. With `overlaps`, it pulls the next batch

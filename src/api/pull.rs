@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use axum::extract::State;
+use axum::response::IntoResponse;
 use axum::{Extension, Json};
+use http::header::CONTENT_TYPE;
 
 use super::extract::{JsonBody, OptionalJsonBody, PathParam};
 use crate::ops::Ops;
@@ -32,8 +34,9 @@ pub async fn pull(
     caller: Extension<Caller>,
     PathParam(name): PathParam,
     OptionalJsonBody(request): OptionalJsonBody<Pull>,
-) -> Result<Json<PulledBatch>> {
-    ops.pull(&name, &request, &caller).await.map(Json)
+) -> Result<impl IntoResponse> {
+    let batch = ops.pull(&name, &request, &caller).await?;
+    Ok(([(CONTENT_TYPE, "application/json")], batch))
 }
 
 /// Marks leased deliveries as delivered.

@@ -8,6 +8,7 @@ mod driver;
 mod expiry;
 mod lane;
 mod pull;
+mod pull_buffer;
 mod settings;
 #[cfg(test)]
 mod simulator;
@@ -17,7 +18,8 @@ mod tool_results;
 mod traces;
 
 pub use lane::{LONGEST_RETRY_AFTER, RetryPolicy};
-pub use pull::{POLL_INTERVAL, PullQueue, PullQueues, Pulled, READ_AHEAD_LASTS, pull_queues};
+pub use pull::{POLL_INTERVAL, PullQueue, PullQueues, Pulled, pull_queues};
+pub use pull_buffer::READ_AHEAD_LASTS;
 pub use settings::{LaneSettings, Settings};
 pub use supervisor::run;
 pub use tool_results::last_error as last_posting_error;

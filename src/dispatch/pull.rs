@@ -3,13 +3,14 @@
 //! A lease is a row in the store, so it survives a restart, and a worker can use any replica. The target's
 //! lane still runs, although it sends nothing: it reorders the backlog, and corrects for steps of the clock.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::Mutex;
 
 use super::lane::{EndedAttempt, RetryPolicy};
+use super::pull_buffer::{Batch, Prepared, PullBuffer};
 use super::settings::{LaneSettings, Settings};
 use super::telemetry::LaneTelemetry;
 use crate::model::{
@@ -20,54 +21,30 @@ use crate::store::{
     Limit, Store,
 };
 use crate::target::PulledRequest;
-use crate::telemetry::{self, AttemptSpan};
+use crate::telemetry;
 use crate::time::{Clock, Uptime};
 
 /// While workers wait, a replica looks for due deliveries this often, however many they are.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const EXPIRE_EVERY: Duration = Duration::from_secs(1);
 const EXPIRE_AT_ONCE: usize = 500;
-/// The last delivery of a batch may exceed this.
-const BATCH_BYTES: usize = 8 << 20;
-/// A batch that was read ahead is used only for this long, so that its signatures and its choice stay current.
-pub const READ_AHEAD_LASTS: Duration = Duration::from_millis(250);
+/// After preparing this many deliveries, a read lets the other requests run.
+const PREPARE_AT_ONCE: usize = 16;
 
 pub struct Pulled {
     pub receipt: Receipt,
-    pub event_id: String,
     pub request: PulledRequest,
-}
-
-/// The result of one fetch of the deliveries that are due.
-enum Round {
-    Prepared(Batch),
-    /// They had to be reordered first.
-    TryAgain,
-    NothingDue,
-}
-
-/// Deliveries whose requests are built, and that have yet to be leased.
-struct Batch {
-    deliveries: Vec<Delivery>,
-    /// One for each delivery.
-    requests: Vec<(PulledRequest, Option<AttemptSpan>)>,
-    unsendable: Vec<Completion>,
-    max: usize,
-    read_at: Uptime,
-}
-
-#[derive(Default)]
-struct QueueState {
-    /// Until this time, a worker that is waiting need not look again.
-    empty_until: Uptime,
-    read_ahead: Option<Batch>,
 }
 
 /// One replica's access to a pull target, under one version of its settings.
 pub struct PullQueue {
     settings: Arc<LaneSettings>,
-    /// This replica's workers take turns, so that they do not all choose the same deliveries.
-    state: Mutex<QueueState>,
+    /// Until this time, a worker that is waiting need not look again. This replica's workers hold the lock in turn,
+    /// so that they do not all choose the same deliveries.
+    empty_until: Mutex<Uptime>,
+    /// Held by the one read that is filling the buffer.
+    reading: Mutex<()>,
+    buffer: parking_lot::Mutex<PullBuffer>,
     telemetry: OnceLock<parking_lot::Mutex<LaneTelemetry>>,
 }
 
@@ -84,7 +61,9 @@ impl PullQueue {
     pub fn new(settings: Arc<LaneSettings>) -> Self {
         Self {
             settings,
-            state: Mutex::default(),
+            empty_until: Mutex::default(),
+            reading: Mutex::default(),
+            buffer: Default::default(),
             telemetry: OnceLock::new(),
         }
     }
@@ -101,8 +80,9 @@ impl PullQueue {
         max: usize,
         lease: Duration,
     ) -> store::Result<Vec<Pulled>> {
-        let mut state = self.state.lock().await;
-        self.pull_locked(&mut state, store, clock, max, lease).await
+        let mut empty_until = self.empty_until.lock().await;
+        self.pull_locked(&mut empty_until, store, clock, max, lease)
+            .await
     }
 
     /// Pulls for a worker that is waiting, unless another worker has just found nothing.
@@ -113,109 +93,125 @@ impl PullQueue {
         max: usize,
         lease: Duration,
     ) -> store::Result<Vec<Pulled>> {
-        let mut state = self.state.lock().await;
-        if clock.uptime() < state.empty_until {
+        let mut empty_until = self.empty_until.lock().await;
+        if clock.uptime() < *empty_until {
             return Ok(Vec::new());
         }
-        self.pull_locked(&mut state, store, clock, max, lease).await
+        self.pull_locked(&mut empty_until, store, clock, max, lease)
+            .await
     }
 
     async fn pull_locked(
         &self,
-        state: &mut QueueState,
+        empty_until: &mut Uptime,
         store: &Store,
         clock: &Clock,
         max: usize,
         lease: Duration,
     ) -> store::Result<Vec<Pulled>> {
-        let is_usable =
-            |it: &Batch| it.max == max && clock.uptime() < it.read_at + READ_AHEAD_LASTS;
-        let mut read_ahead = state.read_ahead.take().filter(is_usable);
+        self.buffer.lock().forget_last_batch();
+        self.drop_stale(clock);
         loop {
-            let round = match read_ahead.take() {
-                Some(batch) => Round::Prepared(batch),
-                None => self.prepare(store, clock, max).await?,
+            self.fill(store, clock, |buffer| buffer.shortfall(max))
+                .await?;
+            let Some(batch) = self.buffer.lock().take(max) else {
+                *empty_until = clock.uptime() + POLL_INTERVAL / 2;
+                return Ok(Vec::new());
             };
-            match round {
-                Round::Prepared(batch) => {
-                    // All of them may have been canceled, or leased through another replica first.
-                    let pulled = self.lease(store, clock, batch, lease).await?;
-                    if !pulled.is_empty() {
-                        return Ok(pulled);
-                    }
-                }
-                Round::TryAgain => {}
-                Round::NothingDue => {
-                    state.empty_until = clock.uptime() + POLL_INTERVAL / 2;
-                    return Ok(Vec::new());
-                }
+            // All of them may have been canceled, or leased through another replica first.
+            let pulled = self.lease(store, clock, batch, lease).await?;
+            self.buffer
+                .lock()
+                .on_leased(pulled.len(), max, clock.uptime());
+            if !pulled.is_empty() {
+                return Ok(pulled);
             }
         }
     }
 
-    /// Prepares the next batch while a worker handles the last. Nothing is leased until a worker pulls again, and
-    /// the store then skips whatever has changed. An ordered target's next deliveries are not due before the ack,
-    /// and a trace must show only attempts that were made, so neither is read ahead.
+    /// An ordered target's next deliveries are not due before the ack, and a trace must show only attempts that were
+    /// made, so neither is read ahead.
+    pub fn wants_read_ahead(&self, max: usize) -> bool {
+        self.settings.route.ordering.is_none()
+            && telemetry::tracer().is_none()
+            && self.buffer.lock().read_ahead_limit(max).is_some()
+    }
+
+    /// Prepares the next batches before workers ask for them. If that fails, the next pull reports the cause.
     pub async fn read_ahead(&self, store: &Store, clock: &Clock, max: usize) {
-        if self.settings.route.ordering.is_some() || telemetry::tracer().is_some() {
-            return;
-        }
-        let mut state = self.state.lock().await;
-        if state.read_ahead.is_none()
-            && let Ok(Round::Prepared(batch)) = self.prepare(store, clock, max).await
-        {
-            state.read_ahead = Some(batch);
-        }
+        let _ = self
+            .fill(store, clock, |buffer| buffer.read_ahead_limit(max))
+            .await;
     }
 
-    /// Frees a batch that no worker has come for.
-    pub async fn drop_stale_batch(&self, clock: &Clock) {
-        let read_ahead = &mut self.state.lock().await.read_ahead;
-        read_ahead.take_if(|it| clock.uptime() >= it.read_at + READ_AHEAD_LASTS);
+    /// Frees the deliveries that no worker has come for.
+    pub fn drop_stale(&self, clock: &Clock) {
+        self.buffer.lock().drop_stale(clock.uptime());
     }
 
-    async fn prepare(&self, store: &Store, clock: &Clock, max: usize) -> store::Result<Round> {
+    /// Reads what `wanted` asks for into the buffer. It waits for another read only if it wants something.
+    async fn fill(
+        &self,
+        store: &Store,
+        clock: &Clock,
+        wanted: impl Fn(&PullBuffer) -> Option<Limit>,
+    ) -> store::Result<()> {
+        let limit = || wanted(&self.buffer.lock());
+        if limit().is_none() {
+            return Ok(());
+        }
+        let _reading = self.reading.lock().await;
+        while let Some(limit) = limit() {
+            if let Some(batch) = self.read(store, clock, limit).await? {
+                self.buffer.lock().add(batch);
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns `None` if the deliveries that are due had to be reordered, and must be read again.
+    async fn read(
+        &self,
+        store: &Store,
+        clock: &Clock,
+        limit: Limit,
+    ) -> store::Result<Option<Batch>> {
         self.expire_leases(store, clock).await?;
         let read_at = clock.uptime();
         let route = &self.settings.route;
-        let limit = Limit {
-            count: max,
-            bytes: BATCH_BYTES,
-        };
         let request = FetchRequest {
             mode: FetchMode::Due {
                 urgent: limit,
                 other: limit,
             },
-            held: HashSet::new(),
+            held: self.buffer.lock().held(),
             revision: 0,
         };
         let mut fetched = store.fetch_due(self.target(), request).await?;
-        let is_reordering = !fetched.lane.state.is_ordered_by(route.order_rule());
-        if is_reordering || fetched.deliveries.is_empty() && fetched.unreadable.is_empty() {
-            return Ok(Round::NothingDue);
+        if !fetched.lane.state.is_ordered_by(route.order_rule()) {
+            return Ok(Some(Batch::default()));
         }
-        fetched.deliveries.truncate(max);
+        fetched.deliveries.truncate(limit.count);
         if self.reorder_outdated(store, &fetched.deliveries).await? {
-            return Ok(Round::TryAgain);
+            return Ok(None);
         }
 
         let now = clock.timestamp();
         let mut batch = Batch {
-            deliveries: Vec::new(),
-            requests: Vec::new(),
+            prepared: Vec::new(),
             unsendable: fetched.unreadable,
-            max,
-            read_at,
         };
-        for mut delivery in fetched.deliveries {
+        for (count, mut delivery) in (1_usize..).zip(fetched.deliveries) {
             let span =
                 telemetry::tracer().map(|it| it.start_attempt(&route.target, &mut delivery, now));
             match self.settings.target.prepare_pull(&delivery, now).await {
-                Ok(request) => {
-                    batch.requests.push((request, span));
-                    batch.deliveries.push(delivery);
-                }
+                Ok(request) => batch.prepared.push(Prepared {
+                    delivery,
+                    request,
+                    span,
+                    read_at,
+                }),
                 Err((cause, error)) => {
                     let attempt = Attempt::failed(now, &error);
                     batch.unsendable.push(Completion::new(
@@ -226,8 +222,11 @@ impl PullQueue {
                     ));
                 }
             }
+            if count.is_multiple_of(PREPARE_AT_ONCE) {
+                tokio::task::yield_now().await;
+            }
         }
-        Ok(Round::Prepared(batch))
+        Ok(Some(batch))
     }
 
     async fn lease(
@@ -237,29 +236,29 @@ impl PullQueue {
         batch: Batch,
         duration: Duration,
     ) -> store::Result<Vec<Pulled>> {
-        let events = Vec::from_iter(batch.deliveries.iter().map(|it| it.stored.clone()));
         let request = LeaseRequest {
             target: self.target(),
-            deliveries: batch.deliveries,
+            deliveries: batch
+                .prepared
+                .iter()
+                .map(|it| it.delivery.clone())
+                .collect(),
             unsendable: batch.unsendable.clone(),
             duration,
         };
         let mut receipts = store.lease_to_worker(request).await?.into_iter().peekable();
         self.record(&batch.unsendable, clock);
-        let pulled = events
-            .iter()
-            .zip(batch.requests)
-            .filter_map(|(stored, (request, span))| {
-                let receipt = receipts.next_if(|receipt| receipt.event == stored.id)?;
-                if let Some(span) = span {
-                    span.leased();
-                }
-                Some(Pulled {
-                    receipt,
-                    event_id: stored.public_id.clone(),
-                    request,
-                })
-            });
+        let pulled = batch.prepared.into_iter().filter_map(|prepared| {
+            let event = prepared.delivery.stored.id;
+            let receipt = receipts.next_if(|receipt| receipt.event == event)?;
+            if let Some(span) = prepared.span {
+                span.leased();
+            }
+            Some(Pulled {
+                receipt,
+                request: prepared.request,
+            })
+        });
         Ok(pulled.collect())
     }
 

@@ -3,13 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use base64::prelude::*;
-
 use super::access::Caller;
 use super::error::{Error, Result};
 use super::handle::Ops;
 use super::requests::{Ack, Extend, Nack, Pull};
-use super::views::{Applied, PulledBatch, PulledDelivery};
+use super::views::Applied;
 use crate::dispatch::{POLL_INTERVAL, PullQueue, Pulled, READ_AHEAD_LASTS};
 use crate::model::{LeaseAction, Receipt};
 use crate::text;
@@ -57,7 +55,8 @@ impl Ops {
     }
 
     /// Waits for deliveries to be due, and leases them. The batch is empty if the wait ends first.
-    pub async fn pull(&self, target: &str, request: &Pull, caller: &Caller) -> Result<PulledBatch> {
+    /// Returns the JSON of a [`PulledBatch`](super::views::PulledBatch).
+    pub async fn pull(&self, target: &str, request: &Pull, caller: &Caller) -> Result<String> {
         let max = request.max.unwrap_or(10);
         if !(1..=MAX_AT_ONCE).contains(&max) {
             return Err(Error::invalid(format!(
@@ -91,16 +90,12 @@ impl Ops {
                 .pull_again(store, clock, max, lease)
                 .await?;
         }
-        if pulled.len() == max
-            && let Ok(queue) = self.pull_queue(target)
+        if let Ok(queue) = self.pull_queue(target)
+            && queue.wants_read_ahead(max)
         {
             self.read_ahead(queue, max);
-            // This lets the read start on its own thread before this one encodes the response.
-            tokio::task::yield_now().await;
         }
-        Ok(PulledBatch {
-            data: pulled.into_iter().map(view).collect(),
-        })
+        Ok(batch_json(&pulled))
     }
 
     fn read_ahead(&self, queue: Arc<PullQueue>, max: usize) {
@@ -109,7 +104,7 @@ impl Ops {
         tokio::spawn(async move {
             queue.read_ahead(&store, &clock, max).await;
             clock.sleep(READ_AHEAD_LASTS).await;
-            queue.drop_stale_batch(&clock).await;
+            queue.drop_stale(&clock);
         });
     }
 
@@ -172,24 +167,13 @@ impl Ops {
     }
 }
 
-fn view(pulled: Pulled) -> PulledDelivery {
-    let headers = &pulled.request.headers;
-    let joined = |name| {
-        let values = headers
-            .get_all(name)
-            .iter()
-            .map(|value| String::from_utf8_lossy(value.as_bytes()));
-        Vec::from_iter(values).join(", ")
-    };
-    PulledDelivery {
-        receipt: pulled.receipt.to_string(),
-        event_id: pulled.event_id,
-        attempt: pulled.receipt.attempt,
-        headers: headers
-            .keys()
-            .map(|name| (name.to_string(), joined(name)))
-            .collect(),
-        query: pulled.request.query,
-        body_base64: BASE64_STANDARD.encode(&pulled.request.body),
+fn batch_json(pulled: &[Pulled]) -> String {
+    let mut json = String::from(r#"{"data":["#);
+    for (index, Pulled { receipt, request }) in pulled.iter().enumerate() {
+        if index > 0 {
+            json.push(',');
+        }
+        request.write(*receipt, &mut json);
     }
+    json + "]}"
 }

@@ -193,15 +193,18 @@ impl World {
             assert!(pulled.len() <= max);
             let mut leases = Vec::new();
             for pulled in pulled {
-                let event = pulled.request.headers["webhook-id"]
-                    .to_str()
+                let mut json = String::new();
+                pulled.request.write(pulled.receipt, &mut json);
+                let item: serde_json::Value = serde_json::from_str(&json).unwrap();
+                let event = item["headers"]["webhook-id"]
+                    .as_str()
                     .unwrap()
                     .parse()
                     .unwrap();
                 self.on_leased(event, pulled.receipt, asked_at);
                 leases.push((event, pulled.receipt));
             }
-            if self.draw(Rng::bool) {
+            if self.draw(Rng::bool) && self.replicas[replica].wants_read_ahead(max) {
                 self.replicas[replica]
                     .read_ahead(&self.store, &self.clock, max)
                     .await;

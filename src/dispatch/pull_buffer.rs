@@ -1,0 +1,206 @@
+//! The deliveries of a pull target that have been read and prepared, and that have yet to be leased.
+//!
+//! The store checks each delivery again when it leases it, so a copy that is out of date is never given to a worker.
+
+use std::collections::{HashSet, VecDeque};
+use std::time::Duration;
+
+use crate::model::{Completion, Delivery, EventId};
+use crate::store::Limit;
+use crate::target::PulledRequest;
+use crate::telemetry::AttemptSpan;
+use crate::time::Uptime;
+
+/// The last delivery of a batch may exceed this.
+const BATCH_BYTES: usize = 8 << 20;
+/// A delivery is kept only for this long, so that its signature and its place in the queue stay current.
+pub const READ_AHEAD_LASTS: Duration = Duration::from_millis(250);
+/// Several small batches are read at once, because each read has a fixed cost.
+const BATCHES_AHEAD: usize = 3;
+/// Reading ahead pays only if workers come back for the batches before they are too old.
+const BUSY_INTERVAL: Duration = Duration::from_millis(50);
+
+pub struct Prepared {
+    pub delivery: Delivery,
+    pub request: PulledRequest,
+    pub span: Option<AttemptSpan>,
+    pub read_at: Uptime,
+}
+
+#[derive(Default)]
+pub struct Batch {
+    pub prepared: Vec<Prepared>,
+    /// The results of deliveries that can never be sent.
+    pub unsendable: Vec<Completion>,
+}
+
+#[derive(Default)]
+pub struct PullBuffer {
+    prepared: VecDeque<Prepared>,
+    unsendable: Vec<Completion>,
+    /// The batch that was taken last. The store shows it as due until its leases are committed.
+    leasing: Vec<EventId>,
+    last_full_batch_at: Option<Uptime>,
+    /// Whether the last two batches were full, and close together.
+    is_busy: bool,
+}
+
+impl PullBuffer {
+    pub fn add(&mut self, batch: Batch) {
+        self.prepared.extend(batch.prepared);
+        self.unsendable.extend(batch.unsendable);
+    }
+
+    pub fn drop_stale(&mut self, now: Uptime) {
+        self.prepared
+            .retain(|it| now < it.read_at + READ_AHEAD_LASTS);
+    }
+
+    /// The deliveries that a read must skip.
+    pub fn held(&self) -> HashSet<EventId> {
+        let prepared = self.prepared.iter().map(|it| it.delivery.stored.id);
+        let unsendable = self.unsendable.iter().map(|it| it.event);
+        prepared
+            .chain(unsendable)
+            .chain(self.leasing.iter().copied())
+            .collect()
+    }
+
+    /// What must be read for the buffer to hold `count` deliveries, or as many bytes as a batch can have.
+    pub fn shortfall(&self, count: usize) -> Option<Limit> {
+        let bytes: usize = self.prepared.iter().map(|it| it.delivery.bytes()).sum();
+        let limit = Limit {
+            count: count.saturating_sub(self.prepared.len()),
+            bytes: BATCH_BYTES.saturating_sub(bytes),
+        };
+        (limit.count > 0 && limit.bytes > 0).then_some(limit)
+    }
+
+    /// What to read ahead for workers that take batches of `max`. It is nothing until only one batch is left.
+    pub fn read_ahead_limit(&self, max: usize) -> Option<Limit> {
+        let is_wanted = self.is_busy && self.prepared.len() <= max;
+        self.shortfall(self.prepared.len() + BATCHES_AHEAD * max)
+            .filter(|_| is_wanted)
+    }
+
+    /// Returns `None` if the buffer is empty.
+    pub fn take(&mut self, max: usize) -> Option<Batch> {
+        let mut bytes = 0;
+        let fits = |it: &&Prepared| {
+            let had_room = bytes < BATCH_BYTES;
+            bytes += it.delivery.bytes();
+            had_room
+        };
+        let count = self.prepared.iter().take(max).take_while(fits).count();
+        let batch = Batch {
+            prepared: self.prepared.drain(..count).collect(),
+            unsendable: std::mem::take(&mut self.unsendable),
+        };
+        self.leasing = batch
+            .prepared
+            .iter()
+            .map(|it| it.delivery.stored.id)
+            .collect();
+        (count > 0 || !batch.unsendable.is_empty()).then_some(batch)
+    }
+
+    /// If some of the batch had been canceled, or leased through another replica, the rest probably has been too.
+    pub fn on_leased(&mut self, count: usize, max: usize, now: Uptime) {
+        if count < self.leasing.len() {
+            self.prepared.clear();
+        }
+        self.forget_last_batch();
+        let previous =
+            std::mem::replace(&mut self.last_full_batch_at, (count == max).then_some(now));
+        self.is_busy = count == max && previous.is_some_and(|at| now < at + BUSY_INTERVAL);
+    }
+
+    /// Lets a read find the last batch again, in case its request was abandoned before it was leased.
+    pub fn forget_last_batch(&mut self) {
+        self.leasing.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Event, StoredEvent};
+
+    fn buffer_of(count: i64, body_bytes: usize) -> PullBuffer {
+        let prepare = |id| {
+            let event = Event {
+                body: vec![0; body_bytes].into(),
+                ..Event::default()
+            };
+            let stored = StoredEvent {
+                id: EventId(id),
+                event: event.into(),
+                ..StoredEvent::default()
+            };
+            Prepared {
+                delivery: Delivery::new(stored.into()),
+                request: PulledRequest::default(),
+                span: None,
+                read_at: Uptime::default(),
+            }
+        };
+        let mut buffer = PullBuffer::default();
+        buffer.add(Batch {
+            prepared: (1..=count).map(prepare).collect(),
+            unsendable: Vec::new(),
+        });
+        buffer
+    }
+
+    fn lease(buffer: &mut PullBuffer, max: usize, at: Duration) {
+        let count = buffer.take(max).unwrap().prepared.len();
+        buffer.on_leased(count, max, Uptime::default() + at);
+    }
+
+    #[test]
+    fn it_reads_ahead_only_for_busy_workers_and_when_one_batch_is_left() {
+        let ahead = |buffer: &PullBuffer| buffer.read_ahead_limit(10).map(|it| it.count);
+        let mut buffer = buffer_of(40, 1);
+        for expected in [None, None, Some(30)] {
+            lease(&mut buffer, 10, Duration::ZERO);
+            assert_eq!(ahead(&buffer), expected);
+        }
+        lease(&mut buffer, 10, BUSY_INTERVAL);
+        assert_eq!(ahead(&buffer), None);
+    }
+
+    #[test]
+    fn the_buffer_and_each_batch_are_bounded_in_bytes() {
+        let mut buffer = buffer_of(4, 3 << 20);
+        assert_eq!(buffer.shortfall(10), None);
+        assert_eq!(buffer.take(10).unwrap().prepared.len(), 3);
+        assert_eq!(
+            buffer.shortfall(10),
+            Some(Limit {
+                count: 9,
+                bytes: 5 << 20
+            })
+        );
+    }
+
+    #[test]
+    fn a_read_skips_a_batch_until_it_is_leased_and_a_lost_lease_empties_the_buffer() {
+        let mut buffer = buffer_of(5, 1);
+        buffer.take(2);
+        assert_eq!(buffer.held().len(), 5);
+        buffer.on_leased(2, 2, Uptime::default());
+        assert_eq!(buffer.held(), [3, 4, 5].map(EventId).into());
+        buffer.take(2);
+        buffer.on_leased(1, 2, Uptime::default());
+        assert!(buffer.held().is_empty());
+    }
+
+    #[test]
+    fn a_delivery_that_has_waited_too_long_is_dropped() {
+        let mut buffer = buffer_of(1, 1);
+        buffer.drop_stale(Uptime::default() + READ_AHEAD_LASTS / 2);
+        assert_eq!(buffer.held().len(), 1);
+        buffer.drop_stale(Uptime::default() + READ_AHEAD_LASTS);
+        assert!(buffer.take(1).is_none());
+    }
+}
