@@ -4,6 +4,8 @@
 use std::io::{Error, Result};
 use std::time::{Duration, Instant};
 
+use futures_util::{StreamExt, TryStreamExt, stream};
+use lapin::BasicProperties;
 use serde_json::Value;
 
 use crate::bench::Bench;
@@ -12,6 +14,7 @@ use crate::load::Load;
 use crate::process::Relay;
 
 const BACKLOG: usize = 100_000;
+const DESTINATION: &str = "events.model_output";
 
 /// Events delivered per second.
 #[derive(Clone, Copy)]
@@ -33,7 +36,42 @@ pub async fn compare() -> Result<()> {
         );
         before = after;
     }
+    let alone = rabbitmq_alone().await.map_err(Error::other)?;
+    println!(
+        "  with no relay, RabbitMQ takes {alone:.0}/s, which is {:.2} times the rate at which HTTP drains",
+        alone / before.backlog
+    );
     Ok(())
+}
+
+/// The rate at which RabbitMQ confirms persistent messages from a publisher that does nothing else.
+async fn rabbitmq_alone() -> lapin::Result<f64> {
+    const UNCONFIRMED: usize = 2048;
+    const PERSISTENT: u8 = 2;
+    let broker = Broker::start(Kind::Amqp).await;
+    broker.create(DESTINATION).await;
+    let (_connection, channel) = broker.amqp().await;
+    channel.confirm_select(Default::default()).await?;
+    let body = vec![b'x'; Load::default().body_bytes];
+    let publish = async |_| {
+        let properties = BasicProperties::default().with_delivery_mode(PERSISTENT);
+        let published = channel.basic_publish(
+            "amq.topic".into(),
+            DESTINATION.into(),
+            Default::default(),
+            &body,
+            properties,
+        );
+        published.await?.await.map(drop)
+    };
+    let started = Instant::now();
+    let confirms = stream::iter(0..BACKLOG)
+        .map(publish)
+        .buffer_unordered(UNCONFIRMED);
+    confirms.try_collect::<()>().await?;
+    let rate = BACKLOG as f64 / started.elapsed().as_secs_f64();
+    assert_eq!(broker.count(DESTINATION).await, BACKLOG);
+    Ok(rate)
 }
 
 async fn to_http() -> Result<Rates> {
@@ -51,11 +89,11 @@ async fn to_broker(kind: Kind) -> Result<Rates> {
         ""
     };
     let broker = Broker::start_with(kind, defaults).await;
-    broker.create("events.model_output").await;
+    broker.create(DESTINATION).await;
     let bench = Bench::new(0)?;
     let relay = bench.start(&broker.target("t0", "events.{{ hookhold.type }}"))?;
     let (rates, events) = measure(&format!("{kind:?}"), &bench, &relay).await?;
-    match broker.count("events.model_output").await {
+    match broker.count(DESTINATION).await {
         stored if stored == events => Ok(rates),
         stored => Err(Error::other(format!(
             "{stored} messages for {events} events"
