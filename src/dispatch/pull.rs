@@ -129,19 +129,22 @@ impl PullQueue {
         }
     }
 
-    /// An ordered target's next deliveries are not due before the ack, and a trace must show only attempts that were
-    /// made, so neither is read ahead.
+    /// Whether [`Self::read_ahead`] is worth calling after a pull.
     pub fn wants_read_ahead(&self, max: usize) -> bool {
-        self.settings.route.ordering.is_none()
-            && telemetry::tracer().is_none()
-            && self.buffer.lock().read_ahead_limit(max).is_some()
+        let buffer = self.buffer.lock();
+        buffer.is_busy && buffer.read_ahead_limit(max).is_some()
     }
 
     /// Prepares the next batches before workers ask for them. If that fails, the next pull reports the cause.
+    ///
+    /// An ordered target's next deliveries are not due before the ack, and a trace must show only attempts that were
+    /// made, so neither is read ahead.
     pub async fn read_ahead(&self, store: &Store, clock: &Clock, max: usize) {
-        let _ = self
-            .fill(store, clock, |buffer| buffer.read_ahead_limit(max))
-            .await;
+        if self.settings.route.ordering.is_none() && telemetry::tracer().is_none() {
+            let _ = self
+                .fill(store, clock, |buffer| buffer.read_ahead_limit(max))
+                .await;
+        }
     }
 
     /// Frees the deliveries that no worker has come for.

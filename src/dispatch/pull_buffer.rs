@@ -42,7 +42,7 @@ pub struct PullBuffer {
     leasing: Vec<EventId>,
     last_full_batch_at: Option<Uptime>,
     /// Whether the last two batches were full, and close together.
-    is_busy: bool,
+    pub is_busy: bool,
 }
 
 impl PullBuffer {
@@ -78,9 +78,8 @@ impl PullBuffer {
 
     /// What to read ahead for workers that take batches of `max`. It is nothing until only one batch is left.
     pub fn read_ahead_limit(&self, max: usize) -> Option<Limit> {
-        let is_wanted = self.is_busy && self.prepared.len() <= max;
         self.shortfall(self.prepared.len() + BATCHES_AHEAD * max)
-            .filter(|_| is_wanted)
+            .filter(|_| self.prepared.len() <= max)
     }
 
     /// Returns `None` if the buffer is empty.
@@ -158,15 +157,28 @@ mod tests {
     }
 
     #[test]
-    fn it_reads_ahead_only_for_busy_workers_and_when_one_batch_is_left() {
-        let ahead = |buffer: &PullBuffer| buffer.read_ahead_limit(10).map(|it| it.count);
-        let mut buffer = buffer_of(40, 1);
-        for expected in [None, None, Some(30)] {
+    fn it_reads_ahead_once_only_one_batch_is_left() {
+        let mut buffer = buffer_of(30, 1);
+        for expected in [None, Some(30)] {
             lease(&mut buffer, 10, Duration::ZERO);
-            assert_eq!(ahead(&buffer), expected);
+            assert_eq!(buffer.read_ahead_limit(10).map(|it| it.count), expected);
         }
-        lease(&mut buffer, 10, BUSY_INTERVAL);
-        assert_eq!(ahead(&buffer), None);
+    }
+
+    #[test]
+    fn workers_are_busy_while_they_take_full_batches_in_quick_succession() {
+        let mut buffer = buffer_of(45, 1);
+        let soon = Duration::ZERO;
+        for (at, is_busy) in [
+            (soon, false),
+            (soon, true),
+            (BUSY_INTERVAL, false),
+            (BUSY_INTERVAL, true),
+            (BUSY_INTERVAL, false),
+        ] {
+            lease(&mut buffer, 10, at);
+            assert_eq!(buffer.is_busy, is_busy);
+        }
     }
 
     #[test]

@@ -169,6 +169,7 @@ impl Ops {
 
 fn batch_json(pulled: &[Pulled]) -> String {
     let mut json = String::from(r#"{"data":["#);
+    json.reserve(pulled.iter().map(|it| it.request.json_bytes()).sum());
     for (index, Pulled { receipt, request }) in pulled.iter().enumerate() {
         if index > 0 {
             json.push(',');

@@ -59,6 +59,12 @@ impl PulledRequest {
         Ok(Self(json))
     }
 
+    /// An upper bound on what [`Self::write`] appends.
+    pub fn json_bytes(&self) -> usize {
+        const LEASE_MEMBERS: usize = 128;
+        self.0.len() + LEASE_MEMBERS
+    }
+
     /// Appends the whole object to `json`.
     pub fn write(&self, receipt: Receipt, json: &mut String) {
         json.push_str(&self.0);

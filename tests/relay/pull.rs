@@ -15,6 +15,7 @@ on_both_stores!(
     a_waiting_worker_gets_a_signed_event_and_its_lease_survives_a_crash,
     expired_leases_and_nacks_are_attempts_that_end_in_a_dead_letter,
     filters_templates_order_and_pause_apply,
+    a_cancel_and_a_pause_apply_to_what_was_read_ahead_for_a_busy_worker,
 );
 
 fn setup(store: &Store, more: &str) -> Setup {
@@ -170,6 +171,39 @@ async fn expired_leases_and_nacks_are_attempts_that_end_in_a_dead_letter(store: 
         (&json!("true"), 1)
     );
     relay.stop().await;
+}
+
+async fn a_cancel_and_a_pause_apply_to_what_was_read_ahead_for_a_busy_worker(store: Store) {
+    let relay = setup(&store, "").start().await;
+    let mut events = Vec::new();
+    for _ in 0..24 {
+        events.push(relay.accept(&Webhook::unique()).await);
+    }
+    let mut pulled = Vec::new();
+    let mut take = async |batches: usize| {
+        for _ in 0..batches {
+            let batch = pull(
+                &relay,
+                json!({ "max": 2, "wait_seconds": 0, "lease_seconds": 600 }),
+            )
+            .await;
+            pulled.extend(
+                batch
+                    .iter()
+                    .map(|it| it["event_id"].as_str().unwrap().to_owned()),
+            );
+        }
+        pulled.len()
+    };
+    assert_eq!(take(3).await, 6);
+    relay.api_post("targets/jobs/pause", json!({})).await;
+    assert_eq!(take(1).await, 6);
+    relay.api_post("targets/jobs/resume", json!({})).await;
+    assert_eq!(take(3).await, 12);
+    let canceled = Vec::from_iter(events.drain(13..15));
+    relay.api_post("cancel", json!({ "ids": canceled })).await;
+    take(8).await;
+    assert_eq!(pulled, events);
 }
 
 async fn filters_templates_order_and_pause_apply(store: Store) {

@@ -204,7 +204,7 @@ impl World {
                 self.on_leased(event, pulled.receipt, asked_at);
                 leases.push((event, pulled.receipt));
             }
-            if self.draw(Rng::bool) && self.replicas[replica].wants_read_ahead(max) {
+            if self.draw(Rng::bool) {
                 self.replicas[replica]
                     .read_ahead(&self.store, &self.clock, max)
                     .await;

@@ -83,11 +83,7 @@ impl Publisher {
             let mut payloads = Vec::new();
             let mut gather_until = Instant::now();
             while receiver.recv_many(&mut payloads, usize::MAX).await > 0 {
-                while payloads.iter().all(|it: &String| it.starts_with("due "))
-                    && let Ok(Some(payload)) = timeout_at(gather_until, receiver.recv()).await
-                {
-                    payloads.push(payload);
-                }
+                gather(&mut receiver, &mut payloads, gather_until).await;
                 if let Err(cause) = notify(&pool, &channel, payloads.drain(..).collect()).await {
                     tracing::debug!(%cause, "cannot notify the other replicas, which will poll instead");
                 }
@@ -104,6 +100,25 @@ impl Publisher {
         {
             let _ = self.0.send(payload);
         }
+    }
+}
+
+/// Collects more payloads until the deadline, unless one of them must not wait.
+async fn gather(
+    receiver: &mut mpsc::UnboundedReceiver<String>,
+    payloads: &mut Vec<String>,
+    deadline: Instant,
+) {
+    let can_wait = |payload: &String| {
+        matches!(
+            decode(payload),
+            Some((_, Notification::Due { urgent: false }))
+        )
+    };
+    while payloads.iter().all(can_wait)
+        && let Ok(Some(payload)) = timeout_at(deadline, receiver.recv()).await
+    {
+        payloads.push(payload);
     }
 }
 
@@ -191,5 +206,29 @@ async fn listen(
     tokio::select! {
         stopped = subscribe => stopped,
         stopped = forward => stopped,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_the_announcement_of_new_deliveries_waits_for_others() {
+        let deadline = Instant::now() + Duration::from_hours(1);
+        for (next, waits) in [
+            (Notification::Due { urgent: false }, true),
+            (Notification::Due { urgent: true }, false),
+            (Notification::Pause, false),
+            (Notification::Invalidate(vec![EventId(1)]), false),
+        ] {
+            let (sender, mut receiver) = mpsc::unbounded_channel();
+            sender.send(encode("app", &next).remove(0)).unwrap();
+            let mut payloads = encode("app", &Notification::Due { urgent: false });
+            let gathered = gather(&mut receiver, &mut payloads, deadline).now_or_never();
+            assert_eq!((gathered.is_none(), payloads.len()), (waits, 2), "{next:?}");
+        }
     }
 }
