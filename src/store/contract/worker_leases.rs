@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::support::{APP, BY_AGENT, DEAD, Fixture, HOUR, event, named, names, replay, step};
-use crate::model::{Attempt, Delivery, LeaseAction, Receipt, Transition};
-use crate::store::{Action, LeaseRequest, LeaseUpdate};
+use crate::model::{Attempt, Delivery, EventId, LeaseAction, Receipt, Transition};
+use crate::store::{Action, EraseRequest, LeaseRequest, LeaseUpdate};
 
 super::on_both_backends!(
     a_delivery_is_leased_once_until_its_lease_has_expired,
@@ -12,6 +12,7 @@ super::on_both_backends!(
     a_leased_head_is_not_overtaken,
     a_batch_that_was_read_earlier_is_not_leased_after_a_cancel_or_a_pause,
     the_shortcuts_write_the_rows_that_the_rules_would,
+    the_error_of_a_nack_is_not_stored_once_its_event_is_erased,
 );
 
 async fn lease(store: &Fixture, deliveries: Vec<Delivery>) -> Vec<Receipt> {
@@ -135,6 +136,33 @@ async fn a_batch_that_was_read_earlier_is_not_leased_after_a_cancel_or_a_pause(s
         Vec::from_iter(receipts.iter().map(|it| it.event)),
         [stored[1].id]
     );
+}
+
+async fn the_error_of_a_nack_is_not_stored_once_its_event_is_erased(store: Fixture) {
+    store.add([event("kept"), event("erased")]).await;
+    let receipts = lease(&store, store.due().await).await;
+    let request = EraseRequest {
+        filter: named(&["erased"]),
+        within: EventId::FIRST..=EventId::LAST,
+        limit: usize::MAX,
+        dry_run: false,
+    };
+    store.erase(request).await.unwrap();
+    let nack = LeaseAction::Nack {
+        error: "a quote".into(),
+        delay: None,
+    };
+    assert_eq!(apply(&store, &receipts, nack, DEAD).await, 2);
+    for (id, expected) in [
+        ("kept", "a quote"),
+        ("erased", "it failed, and its details were erased"),
+    ] {
+        let record = store.event(id.into()).await.unwrap().unwrap();
+        assert_eq!(
+            record.deliveries[0].attempts[0].attempt.error.as_deref(),
+            Some(expected)
+        );
+    }
 }
 
 async fn the_shortcuts_write_the_rows_that_the_rules_would(store: Fixture) {

@@ -5,7 +5,7 @@
 
 use super::actions::{self, Step, StepKind};
 use super::rejections;
-use super::transaction::{QueueHold, Txn};
+use super::transaction::{Change, QueueHold, Txn};
 use crate::model::{EventId, State};
 use crate::store::error::Result;
 use crate::store::query::events::{self, EventRecord, History};
@@ -83,6 +83,16 @@ fn erase_answers_to_batches(txn: &mut Txn, events: &[EventId]) -> Result<()> {
     let from = first.0.saturating_sub(BATCH_SPAN);
     let through = last.0.saturating_add(BATCH_SPAN);
     txn.db.execute(&statement, &params![from, through])
+}
+
+/// The erased events among those of these deliveries. Erasing an event cancels its deliveries, but an attempt that
+/// had begun can still bring an answer, which the caller must then erase.
+pub async fn erased_meanwhile(txn: &mut Txn<'_>, changes: &[Change]) -> Result<Vec<EventId>> {
+    let canceled = changes
+        .iter()
+        .filter(|it| it.before.state == State::Canceled);
+    let canceled = Vec::from_iter(canceled.map(|it| it.before.id.event));
+    events::erased_among(txn.sql(), &canceled).await
 }
 
 /// An error is erased too, because a worker's or a filter's can quote the event.

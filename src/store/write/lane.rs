@@ -9,7 +9,6 @@ use super::{erase, tool_results};
 use crate::model::{CallProgress, Completion, GiveUp, Order, Stage, State};
 use crate::store::error::Result;
 use crate::store::lease::Lease;
-use crate::store::query::events;
 use crate::store::query::lanes::LaneState;
 use crate::store::rules::delivery::{DeliveryId, DeliveryRow, EventSummary, QueueId};
 use crate::store::sql::params;
@@ -74,13 +73,9 @@ pub async fn apply_completions(
             }
         }
     }
-    // Erasing an event cancels its deliveries, but a request that was in flight can still bring an answer.
-    let canceled = rows
-        .iter()
-        .filter(|(_, (change, _))| change.before.state == State::Canceled);
-    let canceled = Vec::from_iter(canceled.map(|(&event, _)| event));
-    let erased = events::erased_among(txn.sql(), &canceled).await?;
-    txn.update_deliveries(rows.into_values().map(|(change, _)| change).collect())?;
+    let changes = Vec::from_iter(rows.into_values().map(|(change, _)| change));
+    let erased = erase::erased_meanwhile(txn, &changes).await?;
+    txn.update_deliveries(changes)?;
     if txn.db.keeps_history() {
         txn.db.insert_attempts(&attempts)?;
     }

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::backfill::set_metadata;
-use super::first_leases;
 use super::transaction::{Change, QueueHold, Txn};
+use super::{erase, first_leases};
 use crate::model::{
     Attempt, Backoff, Completion, Delivery, EventId, LeaseAction, OrderKey, Receipt, Transition,
 };
@@ -86,16 +86,18 @@ async fn save(
     rows: BTreeMap<EventId, Change>,
     attempts: &[AttemptRow],
 ) -> Result<()> {
-    txn.update_deliveries(rows.into_values().collect())?;
+    let changes = Vec::from_iter(rows.into_values());
+    let erased = erase::erased_meanwhile(txn, &changes).await?;
+    txn.update_deliveries(changes)?;
     if txn.db.keeps_history() {
         txn.db.insert_attempts(attempts)?;
     }
+    erase::erase_answers(txn, &erased)?;
     txn.advance_queues(QueueHold::Keep).await?;
-    match attempts
+    let kept = attempts
         .iter()
-        .rev()
-        .find_map(|row| row.attempt.error.as_ref())
-    {
+        .filter(|row| !erased.contains(&row.delivery.event));
+    match kept.rev().find_map(|row| row.attempt.error.as_ref()) {
         Some(error) => set_metadata(
             txn,
             &last_error_key(target),
