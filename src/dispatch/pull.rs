@@ -36,12 +36,17 @@ pub struct Pulled {
     pub request: PulledRequest,
 }
 
+#[derive(Default)]
+struct Turn {
+    /// Until this time, a worker that is waiting need not look again.
+    empty_until: Uptime,
+}
+
 /// One replica's access to a pull target, under one version of its settings.
 pub struct PullQueue {
     settings: Arc<LaneSettings>,
-    /// Until this time, a worker that is waiting need not look again. This replica's workers hold the lock in turn,
-    /// so that they do not all choose the same deliveries.
-    empty_until: Mutex<Uptime>,
+    /// This replica's workers take turns, so that they do not all choose the same deliveries.
+    turn: Mutex<Turn>,
     /// Held by the one read that is filling the buffer.
     reading: Mutex<()>,
     buffer: parking_lot::Mutex<PullBuffer>,
@@ -61,7 +66,7 @@ impl PullQueue {
     pub fn new(settings: Arc<LaneSettings>) -> Self {
         Self {
             settings,
-            empty_until: Mutex::default(),
+            turn: Mutex::default(),
             reading: Mutex::default(),
             buffer: Default::default(),
             telemetry: OnceLock::new(),
@@ -80,9 +85,8 @@ impl PullQueue {
         max: usize,
         lease: Duration,
     ) -> store::Result<Vec<Pulled>> {
-        let mut empty_until = self.empty_until.lock().await;
-        self.pull_locked(&mut empty_until, store, clock, max, lease)
-            .await
+        let mut turn = self.turn.lock().await;
+        self.pull_locked(&mut turn, store, clock, max, lease).await
     }
 
     /// Pulls for a worker that is waiting, unless another worker has just found nothing.
@@ -93,29 +97,28 @@ impl PullQueue {
         max: usize,
         lease: Duration,
     ) -> store::Result<Vec<Pulled>> {
-        let mut empty_until = self.empty_until.lock().await;
-        if clock.uptime() < *empty_until {
+        let mut turn = self.turn.lock().await;
+        if clock.uptime() < turn.empty_until {
             return Ok(Vec::new());
         }
-        self.pull_locked(&mut empty_until, store, clock, max, lease)
-            .await
+        self.pull_locked(&mut turn, store, clock, max, lease).await
     }
 
     async fn pull_locked(
         &self,
-        empty_until: &mut Uptime,
+        turn: &mut Turn,
         store: &Store,
         clock: &Clock,
         max: usize,
         lease: Duration,
     ) -> store::Result<Vec<Pulled>> {
         self.buffer.lock().forget_last_batch();
-        self.drop_stale(clock);
+        self.buffer.lock().drop_stale(clock.uptime());
         loop {
             self.fill(store, clock, |buffer| buffer.shortfall(max))
                 .await?;
             let Some(batch) = self.buffer.lock().take(max) else {
-                *empty_until = clock.uptime() + POLL_INTERVAL / 2;
+                turn.empty_until = clock.uptime() + POLL_INTERVAL / 2;
                 return Ok(Vec::new());
             };
             // All of them may have been canceled, or leased through another replica first.
@@ -129,26 +132,31 @@ impl PullQueue {
         }
     }
 
+    /// An ordered target's next deliveries are not due before the ack, and a trace must show only attempts that were
+    /// made, so neither is read ahead.
+    fn can_read_ahead(&self) -> bool {
+        self.settings.route.ordering.is_none() && telemetry::tracer().is_none()
+    }
+
     /// Whether [`Self::read_ahead`] is worth calling after a pull.
     pub fn wants_read_ahead(&self, max: usize) -> bool {
         let buffer = self.buffer.lock();
-        buffer.is_busy && buffer.read_ahead_limit(max).is_some()
+        self.can_read_ahead() && buffer.is_busy && buffer.read_ahead_limit(max).is_some()
     }
 
     /// Prepares the next batches before workers ask for them. If that fails, the next pull reports the cause.
-    ///
-    /// An ordered target's next deliveries are not due before the ack, and a trace must show only attempts that were
-    /// made, so neither is read ahead.
     pub async fn read_ahead(&self, store: &Store, clock: &Clock, max: usize) {
-        if self.settings.route.ordering.is_none() && telemetry::tracer().is_none() {
+        if self.can_read_ahead() {
             let _ = self
                 .fill(store, clock, |buffer| buffer.read_ahead_limit(max))
                 .await;
         }
     }
 
-    /// Frees the deliveries that no worker has come for.
-    pub fn drop_stale(&self, clock: &Clock) {
+    /// Frees the deliveries that no worker has come for. It waits for its turn, because a pull that is running
+    /// counts on what the buffer held when its read began.
+    pub async fn drop_stale(&self, clock: &Clock) {
+        let _turn = self.turn.lock().await;
         self.buffer.lock().drop_stale(clock.uptime());
     }
 
@@ -165,8 +173,9 @@ impl PullQueue {
         }
         let _reading = self.reading.lock().await;
         while let Some(limit) = limit() {
+            let read_at = clock.uptime();
             if let Some(batch) = self.read(store, clock, limit).await? {
-                self.buffer.lock().add(batch);
+                self.buffer.lock().add(batch, read_at);
                 break;
             }
         }
@@ -181,7 +190,6 @@ impl PullQueue {
         limit: Limit,
     ) -> store::Result<Option<Batch>> {
         self.expire_leases(store, clock).await?;
-        let read_at = clock.uptime();
         let route = &self.settings.route;
         let request = FetchRequest {
             mode: FetchMode::Due {
@@ -205,16 +213,20 @@ impl PullQueue {
             prepared: Vec::new(),
             unsendable: fetched.unreadable,
         };
+        let mut bytes = 0;
         for (count, mut delivery) in (1_usize..).zip(fetched.deliveries) {
             let span =
                 telemetry::tracer().map(|it| it.start_attempt(&route.target, &mut delivery, now));
             match self.settings.target.prepare_pull(&delivery, now).await {
-                Ok(request) => batch.prepared.push(Prepared {
-                    delivery,
-                    request,
-                    span,
-                    read_at,
-                }),
+                Ok(request) => {
+                    let prepared = Prepared {
+                        delivery,
+                        request,
+                        span,
+                    };
+                    bytes += prepared.bytes();
+                    batch.prepared.push(prepared);
+                }
                 Err((cause, error)) => {
                     let attempt = Attempt::failed(now, &error);
                     batch.unsendable.push(Completion::new(
@@ -224,6 +236,9 @@ impl PullQueue {
                         now,
                     ));
                 }
+            }
+            if bytes >= limit.bytes {
+                break;
             }
             if count.is_multiple_of(PREPARE_AT_ONCE) {
                 tokio::task::yield_now().await;

@@ -24,7 +24,13 @@ pub struct Prepared {
     pub delivery: Delivery,
     pub request: PulledRequest,
     pub span: Option<AttemptSpan>,
-    pub read_at: Uptime,
+}
+
+impl Prepared {
+    /// What it counts against the limits. A template can make the request far larger or smaller than the event.
+    pub fn bytes(&self) -> usize {
+        self.delivery.bytes().max(self.request.json_bytes())
+    }
 }
 
 #[derive(Default)]
@@ -36,8 +42,9 @@ pub struct Batch {
 
 #[derive(Default)]
 pub struct PullBuffer {
-    prepared: VecDeque<Prepared>,
-    unsendable: Vec<Completion>,
+    /// Each is kept with the time at which it was read.
+    prepared: VecDeque<(Prepared, Uptime)>,
+    unsendable: Vec<(Completion, Uptime)>,
     /// The batch that was taken last. The store shows it as due until its leases are committed.
     leasing: Vec<EventId>,
     last_full_batch_at: Option<Uptime>,
@@ -46,32 +53,38 @@ pub struct PullBuffer {
 }
 
 impl PullBuffer {
-    pub fn add(&mut self, batch: Batch) {
-        self.prepared.extend(batch.prepared);
-        self.unsendable.extend(batch.unsendable);
+    pub fn add(&mut self, batch: Batch, read_at: Uptime) {
+        self.prepared
+            .extend(batch.prepared.into_iter().map(|it| (it, read_at)));
+        self.unsendable
+            .extend(batch.unsendable.into_iter().map(|it| (it, read_at)));
     }
 
     pub fn drop_stale(&mut self, now: Uptime) {
-        self.prepared
-            .retain(|it| now < it.read_at + READ_AHEAD_LASTS);
+        let is_current = |read_at: Uptime| now < read_at + READ_AHEAD_LASTS;
+        self.prepared.retain(|&(_, at)| is_current(at));
+        self.unsendable.retain(|&(_, at)| is_current(at));
     }
 
     /// The deliveries that a read must skip.
     pub fn held(&self) -> HashSet<EventId> {
-        let prepared = self.prepared.iter().map(|it| it.delivery.stored.id);
-        let unsendable = self.unsendable.iter().map(|it| it.event);
+        let prepared = self.prepared.iter().map(|(it, _)| it.delivery.stored.id);
+        let unsendable = self.unsendable.iter().map(|(it, _)| it.event);
         prepared
             .chain(unsendable)
             .chain(self.leasing.iter().copied())
             .collect()
     }
 
+    fn sizes(&self) -> impl Iterator<Item = usize> {
+        self.prepared.iter().map(|(it, _)| it.bytes())
+    }
+
     /// What must be read for the buffer to hold `count` deliveries, or as many bytes as a batch can have.
     pub fn shortfall(&self, count: usize) -> Option<Limit> {
-        let bytes: usize = self.prepared.iter().map(|it| it.delivery.bytes()).sum();
         let limit = Limit {
             count: count.saturating_sub(self.prepared.len()),
-            bytes: BATCH_BYTES.saturating_sub(bytes),
+            bytes: BATCH_BYTES.saturating_sub(self.sizes().sum()),
         };
         (limit.count > 0 && limit.bytes > 0).then_some(limit)
     }
@@ -85,15 +98,15 @@ impl PullBuffer {
     /// Returns `None` if the buffer is empty.
     pub fn take(&mut self, max: usize) -> Option<Batch> {
         let mut bytes = 0;
-        let fits = |it: &&Prepared| {
+        let fits = |size: &usize| {
             let had_room = bytes < BATCH_BYTES;
-            bytes += it.delivery.bytes();
+            bytes += size;
             had_room
         };
-        let count = self.prepared.iter().take(max).take_while(fits).count();
+        let count = self.sizes().take(max).take_while(fits).count();
         let batch = Batch {
-            prepared: self.prepared.drain(..count).collect(),
-            unsendable: std::mem::take(&mut self.unsendable),
+            prepared: self.prepared.drain(..count).map(|(it, _)| it).collect(),
+            unsendable: self.unsendable.drain(..).map(|(it, _)| it).collect(),
         };
         self.leasing = batch
             .prepared
@@ -123,7 +136,7 @@ impl PullBuffer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Event, StoredEvent};
+    use crate::model::{Attempt, Event, StoredEvent, Transition};
 
     fn buffer_of(count: i64, body_bytes: usize) -> PullBuffer {
         let prepare = |id| {
@@ -140,14 +153,17 @@ mod tests {
                 delivery: Delivery::new(stored.into()),
                 request: PulledRequest::default(),
                 span: None,
-                read_at: Uptime::default(),
             }
         };
         let mut buffer = PullBuffer::default();
-        buffer.add(Batch {
-            prepared: (1..=count).map(prepare).collect(),
-            unsendable: Vec::new(),
-        });
+        let prepared = (1..=count).map(prepare).collect();
+        buffer.add(
+            Batch {
+                prepared,
+                unsendable: Vec::new(),
+            },
+            Uptime::default(),
+        );
         buffer
     }
 
@@ -209,9 +225,17 @@ mod tests {
 
     #[test]
     fn a_delivery_that_has_waited_too_long_is_dropped() {
-        let mut buffer = buffer_of(1, 1);
+        let mut buffer = buffer_of(2, 1);
+        let (failed, read_at) = buffer.prepared.pop_back().unwrap();
+        let result = Completion::new(
+            &failed.delivery,
+            Attempt::default(),
+            Transition::Unchanged,
+            Default::default(),
+        );
+        buffer.unsendable.push((result, read_at));
         buffer.drop_stale(Uptime::default() + READ_AHEAD_LASTS / 2);
-        assert_eq!(buffer.held().len(), 1);
+        assert_eq!(buffer.held().len(), 2);
         buffer.drop_stale(Uptime::default() + READ_AHEAD_LASTS);
         assert!(buffer.take(1).is_none());
     }

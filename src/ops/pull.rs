@@ -104,7 +104,7 @@ impl Ops {
         tokio::spawn(async move {
             queue.read_ahead(&store, &clock, max).await;
             clock.sleep(READ_AHEAD_LASTS).await;
-            queue.drop_stale(&clock);
+            queue.drop_stale(&clock).await;
         });
     }
 
