@@ -11,7 +11,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::sync::mpsc;
-use tokio::time::{Instant, timeout_at};
 use tokio_postgres::AsyncMessage;
 
 use super::connect::{Connected, Connector, has_own_session};
@@ -24,9 +23,6 @@ use crate::store::sql::{id_list, params};
 
 const POLL_WHILE_LISTENING: Duration = Duration::from_secs(2);
 const POLL_OTHERWISE: Duration = Duration::from_millis(100);
-/// Each notification makes the server wake every replica, so a busy replica announces new deliveries only this often.
-/// Any other notification is sent at once.
-const GATHER_DUE_FOR: Duration = Duration::from_millis(20);
 const RECONNECT_AFTER: Duration = Duration::from_millis(500);
 /// A payload must be shorter than 8,000 bytes.
 const IDS_IN_A_PAYLOAD: usize = 300;
@@ -81,13 +77,10 @@ impl Publisher {
         let (sender, mut receiver) = mpsc::unbounded_channel();
         let send = async move {
             let mut payloads = Vec::new();
-            let mut gather_until = Instant::now();
             while receiver.recv_many(&mut payloads, usize::MAX).await > 0 {
-                gather(&mut receiver, &mut payloads, gather_until).await;
                 if let Err(cause) = notify(&pool, &channel, payloads.drain(..).collect()).await {
                     tracing::debug!(%cause, "cannot notify the other replicas, which will poll instead");
                 }
-                gather_until = Instant::now() + GATHER_DUE_FOR;
             }
         };
         (Self(sender), send)
@@ -100,25 +93,6 @@ impl Publisher {
         {
             let _ = self.0.send(payload);
         }
-    }
-}
-
-/// Collects more payloads until the deadline, unless one of them must not wait.
-async fn gather(
-    receiver: &mut mpsc::UnboundedReceiver<String>,
-    payloads: &mut Vec<String>,
-    deadline: Instant,
-) {
-    let can_wait = |payload: &String| {
-        matches!(
-            decode(payload),
-            Some((_, Notification::Due { urgent: false }))
-        )
-    };
-    while payloads.iter().all(can_wait)
-        && let Ok(Some(payload)) = timeout_at(deadline, receiver.recv()).await
-    {
-        payloads.push(payload);
     }
 }
 
@@ -206,29 +180,5 @@ async fn listen(
     tokio::select! {
         stopped = subscribe => stopped,
         stopped = forward => stopped,
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use futures_util::FutureExt;
-
-    use super::*;
-
-    #[tokio::test]
-    async fn only_the_announcement_of_new_deliveries_waits_for_others() {
-        let deadline = Instant::now() + Duration::from_hours(1);
-        for (next, waits) in [
-            (Notification::Due { urgent: false }, true),
-            (Notification::Due { urgent: true }, false),
-            (Notification::Pause, false),
-            (Notification::Invalidate(vec![EventId(1)]), false),
-        ] {
-            let (sender, mut receiver) = mpsc::unbounded_channel();
-            sender.send(encode("app", &next).remove(0)).unwrap();
-            let mut payloads = encode("app", &Notification::Due { urgent: false });
-            let gathered = gather(&mut receiver, &mut payloads, deadline).now_or_never();
-            assert_eq!((gathered.is_none(), payloads.len()), (waits, 2), "{next:?}");
-        }
     }
 }
