@@ -127,6 +127,10 @@ impl DeliveryDriver for Session {
         )
     }
 
+    fn overwrite_column(&mut self, _: &str, _: &str, _: &str) -> Result<()> {
+        Ok(())
+    }
+
     fn lock_deliveries<'a>(
         &'a mut self,
         ids: &'a BTreeSet<DeliveryId>,

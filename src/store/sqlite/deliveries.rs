@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use super::connection::{bind, ready};
 use super::driver::SqliteDriver;
 use crate::model::{Completion, EventId};
-use crate::store::driver::{DeliveryDriver, LockedDelivery};
+use crate::store::driver::{DeliveryDriver, LockedDelivery, TransactionDriver};
 use crate::store::error::Result;
 use crate::store::rows::{self, DELIVERY_COLUMNS};
 use crate::store::rules::delivery::{AttemptRow, DeliveryId, DeliveryRow};
@@ -81,6 +81,15 @@ impl DeliveryDriver for SqliteDriver {
              WHERE event = ?",
             events.iter().map(|&event| params![event]),
         )
+    }
+
+    fn overwrite_column(&mut self, table: &str, column: &str, condition: &str) -> Result<()> {
+        let statement = format!(
+            "UPDATE {table} SET {column} =
+                 iif(typeof({column}) = 'blob', zeroblob(length({column})), format('%*s', octet_length({column}), ''))
+             WHERE {column} IS NOT NULL AND {condition}"
+        );
+        self.execute(&statement, &[])
     }
 
     fn lock_deliveries<'a>(

@@ -15,6 +15,21 @@ use crate::store::sql::{id_list, params};
 /// The other events of a batch are sought among this many before the erased ones, and as many after.
 const BATCH_SPAN: i64 = 20_000;
 
+/// Each table and column that can quote an event, and the value that replaces it. Errors are among them, because a
+/// worker's or a filter's error can quote the event too.
+const ANSWER_COLUMNS: [(&str, &str, &str); 6] = [
+    ("deliveries", "first_answer", "NULL"),
+    ("attempts", "answer", "NULL"),
+    (
+        "attempts",
+        "error",
+        "'it failed, and its details were erased'",
+    ),
+    ("tool_results", "summary", "NULL"),
+    ("tool_results", "note", "NULL"),
+    ("tool_results", "body", "NULL"),
+];
+
 pub struct Counts {
     pub events: usize,
     pub deliveries: usize,
@@ -41,6 +56,8 @@ pub async fn erase(txn: &mut Txn<'_>, ids: &[EventId]) -> Result<Counts> {
             .filter_map(DeliveryRow::queue),
     )?;
     txn.db.lock_events(ids)?;
+    let unerased = unlocked.iter().filter(|event| event.erased_at.is_none());
+    overwrite_answers(txn, &Vec::from_iter(unerased.map(|event| event.id)))?;
     let mut events = events::records(txn.sql(), ids, History::None).await?;
     events.retain(|event| event.erased_at.is_none());
     let mut steps = Vec::new();
@@ -63,26 +80,41 @@ pub async fn erase(txn: &mut Txn<'_>, ids: &[EventId]) -> Result<Counts> {
     );
     rejections::delete_where(txn, &copies).await?;
     txn.db.erase_bodies(&ids)?;
-    erase_answers_to_batches(txn, &ids)?;
+    if let Some(condition) = shares_an_answer_with(&ids) {
+        let statement = format!("UPDATE attempts SET answer = NULL WHERE {condition}");
+        txn.db.execute(&statement, &[])?;
+    }
     erase_answers(txn, &ids)?;
     let statement = format!("UPDATE events SET erased_at = $1 WHERE id IN ({list})");
     txn.db.execute(&statement, &params![txn.now])?;
     Ok(count(&events))
 }
 
-/// The answer to a batch that failed is stored with each of its events, and can quote any of them.
-fn erase_answers_to_batches(txn: &mut Txn, events: &[EventId]) -> Result<()> {
-    let Some((first, last)) = events.iter().min().zip(events.iter().max()) else {
+/// When a row changes its size, SQLite may move its neighbours and leave old copies of them in the page. So all the
+/// answers are overwritten before any row is changed.
+fn overwrite_answers(txn: &mut Txn, events: &[EventId]) -> Result<()> {
+    let Some(in_same_batch) = shares_an_answer_with(events) else {
         return Ok(());
     };
+    txn.db
+        .overwrite_column("attempts", "answer", &in_same_batch)?;
+    let condition = format!("event IN ({})", id_list(events.iter().copied()));
+    for (table, column, _) in ANSWER_COLUMNS {
+        txn.db.overwrite_column(table, column, &condition)?;
+    }
+    Ok(())
+}
+
+/// A condition on `attempts`, or `None` if there are no events. The answer to a batch that failed is stored with each
+/// of its events, and can quote any of them.
+fn shares_an_answer_with(events: &[EventId]) -> Option<String> {
+    let from = events.iter().min()?.0.saturating_sub(BATCH_SPAN);
+    let through = events.iter().max()?.0.saturating_add(BATCH_SPAN);
     let list = id_list(events.iter().copied());
-    let statement = format!(
-        "UPDATE attempts SET answer = NULL WHERE event >= $1 AND event <= $2 AND (target, at, answer) IN (
+    Some(format!(
+        "event >= {from} AND event <= {through} AND (target, at, answer) IN (
              SELECT target, at, answer FROM attempts WHERE answer IS NOT NULL AND event IN ({list}))"
-    );
-    let from = first.0.saturating_sub(BATCH_SPAN);
-    let through = last.0.saturating_add(BATCH_SPAN);
-    txn.db.execute(&statement, &params![from, through])
+    ))
 }
 
 /// The erased events among those of these deliveries. Erasing an event cancels its deliveries, but an attempt that
@@ -95,20 +127,16 @@ pub async fn erased_meanwhile(txn: &mut Txn<'_>, changes: &[Change]) -> Result<V
     events::erased_among(txn.sql(), &canceled).await
 }
 
-/// An error is erased too, because a worker's or a filter's can quote the event.
 pub fn erase_answers(txn: &mut Txn, events: &[EventId]) -> Result<()> {
     if events.is_empty() {
         return Ok(());
     }
     let list = id_list(events.iter().copied());
-    for update in [
-        "deliveries SET first_answer = NULL WHERE first_answer IS NOT NULL",
-        "attempts SET answer = NULL WHERE answer IS NOT NULL",
-        "attempts SET error = 'it failed, and its details were erased' WHERE error IS NOT NULL",
-        "tool_results SET summary = NULL, note = NULL, body = NULL WHERE true",
-    ] {
-        txn.db
-            .execute(&format!("UPDATE {update} AND event IN ({list})"), &[])?;
+    for (table, column, erased) in ANSWER_COLUMNS {
+        let statement = format!(
+            "UPDATE {table} SET {column} = {erased} WHERE {column} IS NOT NULL AND event IN ({list})"
+        );
+        txn.db.execute(&statement, &[])?;
     }
     Ok(())
 }
