@@ -21,8 +21,9 @@ const EVENTS_PER_REQUEST: usize = 2000;
 const NO_EVENTS: &str = "0.0";
 const NOT_ERASED: &str = "Erasing does not reach backups, what targets and listeners have received, the filters of \
                           earlier actions in the audit log, or old copies that PostgreSQL, the filesystem or the disk \
-                          keep. A SQLite store over 32 MiB can keep a fragment too, until you stop the relay and run \
-                          `sqlite3 hookhold.db VACUUM`. An event's ids, type and agent stay.";
+                          keep. A SQLite store that is over 32 MiB or nearly full can keep part of an erased event, \
+                          until you stop the relay and run `sqlite3 hookhold.db VACUUM`. An event's ids, type and \
+                          agent stay.";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {

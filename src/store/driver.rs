@@ -139,8 +139,8 @@ pub trait DeliveryDriver {
     /// Removes the bodies and the headers of events that are locked, and keeps their rows.
     fn erase_bodies(&mut self, events: &[EventId]) -> Result<()>;
 
-    /// Overwrites a column in the rows that meet a condition, without changing their size. It does nothing on a
-    /// backend that never updates a row in place.
+    /// Fills a text column with spaces in the rows that meet a condition, so that they keep their size. It does nothing
+    /// on a backend that never updates a row in place.
     fn overwrite_column(&mut self, table: &str, column: &str, condition: &str) -> Result<()>;
 
     /// Locks and loads those of the deliveries that exist.

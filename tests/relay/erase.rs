@@ -112,7 +112,7 @@ async fn no_other_event_keeps_a_batchs_answer_that_quotes_the_erased_one(store: 
     assert!(!relay.api_get(&other).await.to_string().contains(PRIVATE));
 }
 
-/// Counts the text in the part of each page between its cell pointers and its cells, where SQLite sometimes leaves
+/// Counts the text in the part of each page before its cells, where SQLite sometimes leaves
 /// an old copy of a row that it moved. See "B-tree Pages" in SQLite's file format.
 fn copies_left_by_moved_rows(database: &Path, text: &str) -> usize {
     let mut connection = rusqlite::Connection::open(database).unwrap();
@@ -130,9 +130,9 @@ fn copies_left_by_moved_rows(database: &Path, text: &str) -> usize {
 }
 
 /// A store with more than 32 MiB is too large to be rebuilt, so it tests the other steps alone. They cannot reach a
-/// copy that SQLite left before the erase, which happens in a few runs of a hundred, but they must leave no other.
+/// copy that SQLite left before the erase, which happens in a few runs of a hundred, but an erase of one batch must add none.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn erased_bytes_are_in_none_of_sqlites_files() {
+async fn erasing_clears_the_bytes_from_sqlites_files() {
     for large_events in [0, 2] {
         let app = Receiver::start();
         app.reply(|it| {

@@ -85,8 +85,7 @@ impl DeliveryDriver for SqliteDriver {
 
     fn overwrite_column(&mut self, table: &str, column: &str, condition: &str) -> Result<()> {
         let statement = format!(
-            "UPDATE {table} SET {column} =
-                 iif(typeof({column}) = 'blob', zeroblob(length({column})), format('%*s', octet_length({column}), ''))
+            "UPDATE {table} SET {column} = format('%*s', octet_length({column}), '')
              WHERE {column} IS NOT NULL AND {condition}"
         );
         self.execute(&statement, &[])

@@ -15,21 +15,6 @@ use crate::store::sql::{id_list, params};
 /// The other events of a batch are sought among this many before the erased ones, and as many after.
 const BATCH_SPAN: i64 = 20_000;
 
-/// Each table and column that can quote an event, and the value that replaces it. Errors are among them, because a
-/// worker's or a filter's error can quote the event too.
-const ANSWER_COLUMNS: [(&str, &str, &str); 6] = [
-    ("deliveries", "first_answer", "NULL"),
-    ("attempts", "answer", "NULL"),
-    (
-        "attempts",
-        "error",
-        "'it failed, and its details were erased'",
-    ),
-    ("tool_results", "summary", "NULL"),
-    ("tool_results", "note", "NULL"),
-    ("tool_results", "body", "NULL"),
-];
-
 pub struct Counts {
     pub events: usize,
     pub deliveries: usize,
@@ -90,8 +75,9 @@ pub async fn erase(txn: &mut Txn<'_>, ids: &[EventId]) -> Result<Counts> {
     Ok(count(&events))
 }
 
-/// When a row changes its size, SQLite may move its neighbours and leave old copies of them in the page. So all the
-/// answers are overwritten before any row is changed.
+/// When a row changes its size, SQLite may move its neighbours and leave old copies of them in the page. So the
+/// answers of these events are overwritten before any row changes its size. A tool result's body is left out, because
+/// overwriting it could add many megabytes to the log.
 fn overwrite_answers(txn: &mut Txn, events: &[EventId]) -> Result<()> {
     let Some(in_same_batch) = shares_an_answer_with(events) else {
         return Ok(());
@@ -99,7 +85,13 @@ fn overwrite_answers(txn: &mut Txn, events: &[EventId]) -> Result<()> {
     txn.db
         .overwrite_column("attempts", "answer", &in_same_batch)?;
     let condition = format!("event IN ({})", id_list(events.iter().copied()));
-    for (table, column, _) in ANSWER_COLUMNS {
+    for (table, column) in [
+        ("deliveries", "first_answer"),
+        ("attempts", "answer"),
+        ("attempts", "error"),
+        ("tool_results", "summary"),
+        ("tool_results", "note"),
+    ] {
         txn.db.overwrite_column(table, column, &condition)?;
     }
     Ok(())
@@ -127,16 +119,20 @@ pub async fn erased_meanwhile(txn: &mut Txn<'_>, changes: &[Change]) -> Result<V
     events::erased_among(txn.sql(), &canceled).await
 }
 
+/// An error is erased too, because a worker's or a filter's can quote the event.
 pub fn erase_answers(txn: &mut Txn, events: &[EventId]) -> Result<()> {
     if events.is_empty() {
         return Ok(());
     }
     let list = id_list(events.iter().copied());
-    for (table, column, erased) in ANSWER_COLUMNS {
-        let statement = format!(
-            "UPDATE {table} SET {column} = {erased} WHERE {column} IS NOT NULL AND event IN ({list})"
-        );
-        txn.db.execute(&statement, &[])?;
+    for update in [
+        "deliveries SET first_answer = NULL WHERE first_answer IS NOT NULL",
+        "attempts SET answer = NULL WHERE answer IS NOT NULL",
+        "attempts SET error = 'it failed, and its details were erased' WHERE error IS NOT NULL",
+        "tool_results SET summary = NULL, note = NULL, body = NULL WHERE true",
+    ] {
+        txn.db
+            .execute(&format!("UPDATE {update} AND event IN ({list})"), &[])?;
     }
     Ok(())
 }
