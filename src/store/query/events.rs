@@ -200,8 +200,14 @@ pub async fn stored(sql: &mut Sql, ids: &[EventId]) -> Result<HashMap<EventId, S
 
 /// The stored headers and the body of each event. The caller bounds their size, with [`count_within`].
 pub async fn contents(sql: &mut Sql, ids: &[EventId]) -> Result<HashMap<EventId, (String, Bytes)>> {
-    let list = id_list(ids.iter().copied());
-    let statement = format!("SELECT event, headers, body FROM bodies WHERE event IN ({list})");
+    // A search usually asks for thousands of consecutive ids, and such a list takes as long to plan as to read.
+    let condition = match ids.iter().min().zip(ids.iter().max()) {
+        Some((first, last)) if last.0.abs_diff(first.0) + 1 == ids.len() as u64 => {
+            format!("BETWEEN {} AND {}", first.0, last.0)
+        }
+        _ => format!("IN ({})", id_list(ids.iter().copied())),
+    };
+    let statement = format!("SELECT event, headers, body FROM bodies WHERE event {condition}");
     let read = |row: &mut Row| Ok((row.take()?, (row.take()?, row.take()?)));
     Ok(sql.all(&statement, &[], read).await?.into_iter().collect())
 }

@@ -37,6 +37,13 @@ pub struct Filter {
     pub skip_erased: bool,
 }
 
+impl Filter {
+    /// Whether an index leads straight to the few events that can match.
+    fn is_selective(&self) -> bool {
+        self.ids.is_some() || self.agent.is_some()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StateFilter {
     Delivery(State),
@@ -105,9 +112,15 @@ pub async fn search(
     let Some((low, high)) = bounds.filter(|(low, high)| low <= high) else {
         return Ok(Found::default());
     };
+    // A search by content takes nearly every event as a candidate. If its window were wider than its limit,
+    // PostgreSQL with stale statistics would sort the whole window for each step.
+    let width = match filter.content.is_empty() || filter.is_selective() {
+        true => WINDOW,
+        false => limit.clamp(1, WINDOW as usize) as i64,
+    };
     let window = match direction {
-        Direction::NewestFirst => low.max(EventId(high.0 - WINDOW + 1))..=high,
-        Direction::OldestFirst => low..=high.min(EventId(low.0 + WINDOW - 1)),
+        Direction::NewestFirst => low.max(EventId(high.0 - width + 1))..=high,
+        Direction::OldestFirst => low..=high.min(EventId(low.0 + width - 1)),
     };
     let search = Search {
         filter,
@@ -143,8 +156,7 @@ struct Search<'a> {
 impl Search<'_> {
     /// Returns the id and the size of each event.
     async fn run(&self, sql: &mut Sql) -> Result<Vec<(EventId, usize)>> {
-        let selective = self.named.is_some() || self.filter.agent.is_some();
-        if selective || self.filter.state == Some(StateFilter::Unrouted) {
+        if self.filter.is_selective() || self.filter.state == Some(StateFilter::Unrouted) {
             return self.in_events().run(sql).await;
         }
         let targets = match (self.state(), &self.filter.target) {
