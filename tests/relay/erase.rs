@@ -130,7 +130,8 @@ fn copies_left_by_moved_rows(database: &Path, text: &str) -> usize {
 }
 
 /// A store with more than 32 MiB is too large to be rebuilt, so it tests the other steps alone. They cannot reach a
-/// copy that SQLite left before the erase, which happens in a few runs of a hundred, but an erase of one batch must add none.
+/// copy that SQLite left before the erase, and a few runs in a hundred have such a copy. These 200 events are erased in
+/// one transaction, which must not add another copy.
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn erasing_clears_the_bytes_from_sqlites_files() {
     for large_events in [0, 2] {

@@ -79,15 +79,13 @@ pub async fn erase(txn: &mut Txn<'_>, ids: &[EventId]) -> Result<Counts> {
 /// answers of these events are overwritten before any row changes its size. A tool result's body is left out, because
 /// overwriting it could add many megabytes to the log.
 fn overwrite_answers(txn: &mut Txn, events: &[EventId]) -> Result<()> {
-    let Some(in_same_batch) = shares_an_answer_with(events) else {
+    let Some(answers) = shares_an_answer_with(events) else {
         return Ok(());
     };
-    txn.db
-        .overwrite_column("attempts", "answer", &in_same_batch)?;
+    txn.db.overwrite_column("attempts", "answer", &answers)?;
     let condition = format!("event IN ({})", id_list(events.iter().copied()));
     for (table, column) in [
         ("deliveries", "first_answer"),
-        ("attempts", "answer"),
         ("attempts", "error"),
         ("tool_results", "summary"),
         ("tool_results", "note"),
@@ -97,8 +95,8 @@ fn overwrite_answers(txn: &mut Txn, events: &[EventId]) -> Result<()> {
     Ok(())
 }
 
-/// A condition on `attempts`, or `None` if there are no events. The answer to a batch that failed is stored with each
-/// of its events, and can quote any of them.
+/// Returns a condition on `attempts` that selects the answers to these events and every copy of those answers, or `None`
+/// if there are no events. The answer to a batch that failed is stored with each of its events, and can quote any of them.
 fn shares_an_answer_with(events: &[EventId]) -> Option<String> {
     let from = events.iter().min()?.0.saturating_sub(BATCH_SPAN);
     let through = events.iter().max()?.0.saturating_add(BATCH_SPAN);
