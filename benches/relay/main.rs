@@ -54,12 +54,13 @@ const SQLITE_CASES: [&str; 16] = [
     "upgrade",
 ];
 /// These need programs that may not be installed, so they run only when they are named.
-const OTHER_CASES: [&str; 7] = [
+const OTHER_CASES: [&str; 8] = [
     "peers",
     "slow-sync",
     "brokers",
     "replicas",
     "distant",
+    "postgres-pull",
     "postgres-admin",
     "postgres-upgrade",
 ];
@@ -147,7 +148,7 @@ async fn run(case: &str) -> Result<()> {
             variant.compare().await
         }
         "junk" => throughput::junk().await,
-        "pull" => pull::compare().await,
+        "pull" => pull::on_sqlite().await,
         "backlog" => large_store::backlog().await,
         "growth" => large_store::growth(Load::default()).await,
         "random-growth" => large_store::growth(random_ids.load).await,
@@ -156,6 +157,7 @@ async fn run(case: &str) -> Result<()> {
         "peers" => peers::compare().await,
         "brokers" => brokers::compare().await,
         "replicas" => cluster::replicas().await,
+        "postgres-pull" => pull::on_postgres().await,
         "postgres-admin" => queries::on_postgres().await,
         "postgres-upgrade" => upgrade::on_postgres(),
         _ => cluster::distant().await,

@@ -11,6 +11,7 @@ use serde_json::json;
 use crate::bench::Bench;
 use crate::connection::Connection;
 use crate::load::Load;
+use crate::postgres::Postgres;
 use crate::process::Relay;
 
 const EVENTS: usize = 60_000;
@@ -40,14 +41,28 @@ async fn fill(bench: &Bench, relay: &Relay) -> Result<usize> {
     Ok(filled.events())
 }
 
+pub async fn on_sqlite() -> Result<()> {
+    compare(String::new).await
+}
+
+pub async fn on_postgres() -> Result<()> {
+    let server = Postgres::start();
+    compare(|| {
+        server.sql("DROP SCHEMA IF EXISTS hookhold CASCADE; CHECKPOINT");
+        format!("store.url = '{}'\n", server.url())
+    })
+    .await
+}
+
 /// A machine's speed drifts, so the three take turns, and each worker is compared with the HTTP target of its round.
-pub async fn compare() -> Result<()> {
+/// `empty_store` returns the config of a store that has no events.
+async fn compare(empty_store: impl Fn() -> String) -> Result<()> {
     let mut waiting = Vec::new();
     let mut overlapping = Vec::new();
     for _ in 0..ROUNDS {
-        let waits = to_worker(false).await?;
-        let pushed = to_http().await?;
-        let overlaps = to_worker(true).await?;
+        let waits = to_worker(&empty_store(), false).await?;
+        let pushed = to_http(&empty_store()).await?;
+        let overlaps = to_worker(&empty_store(), true).await?;
         println!("  HTTP {pushed:.0}/s, workers {waits:.0}/s and {overlaps:.0}/s");
         waiting.push(waits / pushed);
         overlapping.push(overlaps / pushed);
@@ -65,18 +80,18 @@ pub async fn compare() -> Result<()> {
     Ok(())
 }
 
-async fn to_http() -> Result<f64> {
+async fn to_http(store: &str) -> Result<f64> {
     let bench = Bench::new(1)?.with_targets_up()?;
-    let relay = bench.start("")?;
+    let relay = bench.start(store)?;
     let events = fill(&bench, &relay).await?;
     let started = Instant::now();
     bench.tracker.all_arrived(1).await?;
     Ok(events as f64 / started.elapsed().as_secs_f64())
 }
 
-async fn to_worker(overlaps: bool) -> Result<f64> {
+async fn to_worker(store: &str, overlaps: bool) -> Result<f64> {
     let bench = Bench::new(0)?;
-    let relay = bench.start("targets.t0.kind = 'pull'")?;
+    let relay = bench.start(&format!("{store}targets.t0.kind = 'pull'"))?;
     let events = fill(&bench, &relay).await?;
     let started = Instant::now();
     work(&relay, events, overlaps).await?;

@@ -141,7 +141,10 @@ impl PullQueue {
     /// Whether [`Self::read_ahead`] is worth calling after a pull.
     pub fn wants_read_ahead(&self, max: usize) -> bool {
         let buffer = self.buffer.lock();
-        self.can_read_ahead() && buffer.is_busy && buffer.read_ahead_limit(max).is_some()
+        self.can_read_ahead()
+            && buffer.is_busy
+            && buffer.read_ahead_limit(max).is_some()
+            && self.reading.try_lock().is_ok()
     }
 
     /// Prepares the next batches before workers ask for them. If that fails, the next pull reports the cause.

@@ -17,6 +17,8 @@ const BATCH_BYTES: usize = 8 << 20;
 pub const READ_AHEAD_LASTS: Duration = Duration::from_millis(250);
 /// Several small batches are read at once, because each read has a fixed cost.
 const BATCHES_AHEAD: usize = 3;
+/// A read takes a little longer than a fast worker needs for one batch, so it starts while this many are left.
+const BATCHES_LEFT: usize = 2;
 /// Reading ahead pays only if workers come back for the batches before they are too old.
 const BUSY_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -89,10 +91,10 @@ impl PullBuffer {
         (limit.count > 0 && limit.bytes > 0).then_some(limit)
     }
 
-    /// What to read ahead for workers that take batches of `max`. It is nothing until only one batch is left.
+    /// What to read ahead for workers that take batches of `max`. It is nothing until the buffer runs low.
     pub fn read_ahead_limit(&self, max: usize) -> Option<Limit> {
         self.shortfall(self.prepared.len() + BATCHES_AHEAD * max)
-            .filter(|_| self.prepared.len() <= max)
+            .filter(|_| self.prepared.len() <= BATCHES_LEFT * max)
     }
 
     /// Returns `None` if the buffer is empty.
@@ -173,8 +175,8 @@ mod tests {
     }
 
     #[test]
-    fn it_reads_ahead_once_only_one_batch_is_left() {
-        let mut buffer = buffer_of(30, 1);
+    fn it_reads_ahead_once_only_two_batches_are_left() {
+        let mut buffer = buffer_of(40, 1);
         for expected in [None, Some(30)] {
             lease(&mut buffer, 10, Duration::ZERO);
             assert_eq!(buffer.read_ahead_limit(10).map(|it| it.count), expected);

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::runtime::Handle;
+
 use super::access::Caller;
 use super::error::{Error, Result};
 use super::handle::Ops;
@@ -98,11 +100,17 @@ impl Ops {
         Ok(batch_json(&pulled))
     }
 
+    /// Signing and encoding several batches would delay the worker's next requests, so it runs on a blocking thread.
     fn read_ahead(&self, queue: Arc<PullQueue>, max: usize) {
-        let store = self.store.clone();
         let clock = self.clock.clone();
+        let reading = self.stopping.clone().run_until_cancelled_owned({
+            let queue = queue.clone();
+            let store = self.store.clone();
+            let clock = clock.clone();
+            async move { queue.read_ahead(&store, &clock, max).await }
+        });
         tokio::spawn(async move {
-            queue.read_ahead(&store, &clock, max).await;
+            let _ = tokio::task::spawn_blocking(|| Handle::current().block_on(reading)).await;
             clock.sleep(READ_AHEAD_LASTS).await;
             queue.drop_stale(&clock).await;
         });
