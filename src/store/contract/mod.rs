@@ -5,6 +5,7 @@ mod dashboard;
 mod insert;
 mod lanes;
 mod order;
+mod plans;
 #[path = "../../../tests/relay/support/port.rs"]
 mod port;
 #[path = "../../../tests/relay/support/postgres.rs"]

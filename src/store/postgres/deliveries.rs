@@ -69,7 +69,7 @@ static UPDATE: LazyLock<String> = LazyLock::new(|| {
 static LOCK: LazyLock<String> = LazyLock::new(|| {
     format!(
         "SELECT locked.*, (SELECT received_at FROM events WHERE id = locked.event)
-         FROM unnest($1::bigint[], $2::text[]) wanted(event_id, target_name),
+         FROM unnest((SELECT $1::bigint[]), $2::text[]) wanted(event_id, target_name),
          LATERAL (SELECT {DELIVERY_COLUMNS} FROM deliveries
                   WHERE event = event_id AND target = target_name FOR NO KEY UPDATE) locked"
     )

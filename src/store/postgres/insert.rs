@@ -26,7 +26,7 @@ const LOCK_AGENTS: &str = "
 
 const FIND_GAPS: &str = "
     SELECT wanted.agent_index, gap.*, head.target
-    FROM unnest($1::bigint[], $2::text[], $3::text[], $4::bigint[]) wanted(agent_index, name, source, sequence)
+    FROM unnest((SELECT $1::bigint[]), $2::text[], $3::text[], $4::bigint[]) wanted(agent_index, name, source, sequence)
     JOIN LATERAL (
         SELECT agent, low, high, opened_at FROM gaps
         WHERE agent = (SELECT id FROM agents
@@ -39,7 +39,8 @@ const FIND_GAPS: &str = "
 /// The limits make each key a lookup of its own. For a join, the planner scans the table while that is small.
 const FIND_ORIGINALS: &str = "
     SELECT wanted.nth - 1, original.*
-    FROM unnest($1::text[], $2::text[], $3::bigint[]) WITH ORDINALITY wanted(key, source, verified, nth), LATERAL (
+    FROM unnest((SELECT $1::text[]), $2::text[], $3::bigint[]) WITH ORDINALITY wanted(key, source, verified, nth),
+    LATERAL (
         SELECT id, received_at, moved_id FROM events
         WHERE webhook_id = wanted.key AND source = wanted.source AND verified = wanted.verified
         UNION ALL
@@ -48,7 +49,7 @@ const FIND_ORIGINALS: &str = "
         LIMIT 1
     ) original";
 
-/// `watermark` explains the lock. The subquery hides the count from the planner, which would plan each call anew.
+/// `watermark` explains the lock.
 const ALLOCATE_IDS: &str = "
     SELECT nextval('event_ids')
     FROM (SELECT pg_advisory_xact_lock_shared('event_ids'::regclass::oid::int, (last_value & 2147483647)::int)

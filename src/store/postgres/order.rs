@@ -14,7 +14,8 @@ use crate::store::rules::delivery::QueueId;
 use crate::store::rules::order::Queue;
 use crate::store::sql::{Reply, Row, Value, params};
 
-const WANTED: &str = "unnest($1::bigint[], $2::text[]) WITH ORDINALITY wanted(key, name, nth)";
+const WANTED: &str =
+    "unnest((SELECT $1::bigint[]), $2::text[]) WITH ORDINALITY wanted(key, name, nth)";
 
 /// Each queue's row, followed by the gap before its first delivery, or by NULLs if there is none.
 static HEADS: LazyLock<String> = LazyLock::new(|| {

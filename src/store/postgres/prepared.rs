@@ -2,6 +2,10 @@
 //!
 //! The server keeps the plan of a prepared statement until it next analyzes the table, which can take a minute.
 //! A plan that was made for a small table may scan it, so each statement is prepared anew every few seconds.
+//!
+//! The server also plans each call anew if its arrays are short, because that plan seems cheaper than the one that it
+//! has kept. A statement whose best plan does not depend on the number of rows prevents this by writing a parameter as
+//! `(SELECT $1)`, which hides its size from the planner.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
