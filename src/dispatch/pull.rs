@@ -222,13 +222,12 @@ impl PullQueue {
                 telemetry::tracer().map(|it| it.start_attempt(&route.target, &mut delivery, now));
             match self.settings.target.prepare_pull(&delivery, now).await {
                 Ok(request) => {
-                    let prepared = Prepared {
-                        delivery,
+                    bytes += request.json_bytes();
+                    batch.prepared.push(Prepared {
+                        delivery: (&delivery).into(),
                         request,
                         span,
-                    };
-                    bytes += prepared.bytes();
-                    batch.prepared.push(prepared);
+                    });
                 }
                 Err((cause, error)) => {
                     let attempt = Attempt::failed(now, &error);
@@ -259,18 +258,14 @@ impl PullQueue {
     ) -> store::Result<Vec<Pulled>> {
         let request = LeaseRequest {
             target: self.target(),
-            deliveries: batch
-                .prepared
-                .iter()
-                .map(|it| it.delivery.clone())
-                .collect(),
+            deliveries: batch.prepared.iter().map(|it| it.delivery).collect(),
             unsendable: batch.unsendable.clone(),
             duration,
         };
         let mut receipts = store.lease_to_worker(request).await?.into_iter().peekable();
         self.record(&batch.unsendable, clock);
         let pulled = batch.prepared.into_iter().filter_map(|prepared| {
-            let event = prepared.delivery.stored.id;
+            let event = prepared.delivery.event;
             let receipt = receipts.next_if(|receipt| receipt.event == event)?;
             if let Some(span) = prepared.span {
                 span.leased();

@@ -5,7 +5,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::time::Duration;
 
-use crate::model::{Completion, Delivery, EventId};
+use crate::model::{Completion, EventId, LeaseCandidate};
 use crate::store::Limit;
 use crate::target::PulledRequest;
 use crate::telemetry::AttemptSpan;
@@ -22,17 +22,11 @@ const BATCHES_LEFT: usize = 2;
 /// Reading ahead pays only if workers come back for the batches before they are too old.
 const BUSY_INTERVAL: Duration = Duration::from_millis(50);
 
+/// It keeps only the request and not the event, so the buffer holds each body once.
 pub struct Prepared {
-    pub delivery: Delivery,
+    pub delivery: LeaseCandidate,
     pub request: PulledRequest,
     pub span: Option<AttemptSpan>,
-}
-
-impl Prepared {
-    /// What it counts against the limits. A template can make the request far larger or smaller than the event.
-    pub fn bytes(&self) -> usize {
-        self.delivery.bytes().max(self.request.json_bytes())
-    }
 }
 
 #[derive(Default)]
@@ -70,7 +64,7 @@ impl PullBuffer {
 
     /// The deliveries that a read must skip.
     pub fn held(&self) -> HashSet<EventId> {
-        let prepared = self.prepared.iter().map(|(it, _)| it.delivery.stored.id);
+        let prepared = self.prepared.iter().map(|(it, _)| it.delivery.event);
         let unsendable = self.unsendable.iter().map(|(it, _)| it.event);
         prepared
             .chain(unsendable)
@@ -79,7 +73,7 @@ impl PullBuffer {
     }
 
     fn sizes(&self) -> impl Iterator<Item = usize> {
-        self.prepared.iter().map(|(it, _)| it.bytes())
+        self.prepared.iter().map(|(it, _)| it.request.json_bytes())
     }
 
     /// What must be read for the buffer to hold `count` deliveries, or as many bytes as a batch can have.
@@ -110,11 +104,7 @@ impl PullBuffer {
             prepared: self.prepared.drain(..count).map(|(it, _)| it).collect(),
             unsendable: self.unsendable.drain(..).map(|(it, _)| it).collect(),
         };
-        self.leasing = batch
-            .prepared
-            .iter()
-            .map(|it| it.delivery.stored.id)
-            .collect();
+        self.leasing = batch.prepared.iter().map(|it| it.delivery.event).collect();
         (count > 0 || !batch.unsendable.is_empty()).then_some(batch)
     }
 
@@ -138,24 +128,21 @@ impl PullBuffer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Attempt, Event, StoredEvent, Transition};
+    use crate::model::{Attempt, Delivery, StoredEvent, Transition};
 
-    fn buffer_of(count: i64, body_bytes: usize) -> PullBuffer {
-        let prepare = |id| {
-            let event = Event {
-                body: vec![0; body_bytes].into(),
-                ..Event::default()
-            };
-            let stored = StoredEvent {
-                id: EventId(id),
-                event: event.into(),
-                ..StoredEvent::default()
-            };
-            Prepared {
-                delivery: Delivery::new(stored.into()),
-                request: PulledRequest::default(),
-                span: None,
-            }
+    fn delivery(id: i64) -> Delivery {
+        let stored = StoredEvent {
+            id: EventId(id),
+            ..StoredEvent::default()
+        };
+        Delivery::new(stored.into())
+    }
+
+    fn buffer_of(count: i64, request_bytes: usize) -> PullBuffer {
+        let prepare = |id| Prepared {
+            delivery: (&delivery(id)).into(),
+            request: PulledRequest::with_json_bytes(request_bytes),
+            span: None,
         };
         let mut buffer = PullBuffer::default();
         let prepared = (1..=count).map(prepare).collect();
@@ -227,15 +214,14 @@ mod tests {
 
     #[test]
     fn a_delivery_that_has_waited_too_long_is_dropped() {
-        let mut buffer = buffer_of(2, 1);
-        let (failed, read_at) = buffer.prepared.pop_back().unwrap();
+        let mut buffer = buffer_of(1, 1);
         let result = Completion::new(
-            &failed.delivery,
+            &delivery(2),
             Attempt::default(),
             Transition::Unchanged,
             Default::default(),
         );
-        buffer.unsendable.push((result, read_at));
+        buffer.unsendable.push((result, Uptime::default()));
         buffer.drop_stale(Uptime::default() + READ_AHEAD_LASTS / 2);
         assert_eq!(buffer.held().len(), 2);
         buffer.drop_stale(Uptime::default() + READ_AHEAD_LASTS);

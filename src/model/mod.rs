@@ -24,6 +24,6 @@ pub use kept_request::{
     HeaderUse, KeptHeader, KeptRequest, TRACEPARENT, TRACESTATE, encoded_body, is_credential_name,
 };
 pub use order::{Order, OrderKey, OrderRule};
-pub use pull::{LeaseAction, PULL_KIND, Receipt, WorkerLease};
+pub use pull::{LeaseAction, LeaseCandidate, PULL_KIND, Receipt, WorkerLease};
 pub use rejection::{KeptRejection, RefusalRun, Rejection, RejectionId};
 pub use tool_call::{CallProgress, Posted, ResultRecord, TOOLS_KIND, ToolResult};

@@ -3,7 +3,9 @@
 use std::fmt;
 use std::time::Duration;
 
+use super::delivery::Delivery;
 use super::ids::EventId;
+use super::order::OrderKey;
 use crate::text::parse_hex;
 use crate::time::Timestamp;
 
@@ -15,6 +17,26 @@ pub const PULL_KIND: &str = "pull";
 pub struct WorkerLease {
     pub taken_at: Timestamp,
     pub until: Timestamp,
+}
+
+/// A delivery as it was when it was found to be due. It is leased only if it has not changed since.
+#[derive(Clone, Copy, Debug)]
+pub struct LeaseCandidate {
+    pub event: EventId,
+    pub attempts: i64,
+    pub generation: i64,
+    pub order_key: Option<OrderKey>,
+}
+
+impl From<&Delivery> for LeaseCandidate {
+    fn from(delivery: &Delivery) -> Self {
+        Self {
+            event: delivery.stored.id,
+            attempts: delivery.attempts,
+            generation: delivery.generation,
+            order_key: delivery.order_key,
+        }
+    }
 }
 
 /// Names one lease. A delivery's next lease has the next attempt number, so a receipt is never valid again.

@@ -161,6 +161,7 @@ pub trait DeliveryDriver {
 /// Shortcuts for pulled deliveries that are [untried](super::rows::UNTRIED). They skip every other delivery.
 pub trait FirstLeaseDriver {
     /// Gives this lease to those of the deliveries that are due and have none, and returns their events.
+    /// It leases none if the target is paused.
     fn take_first_leases<'a>(
         &'a mut self,
         target: &'a str,

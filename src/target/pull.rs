@@ -11,11 +11,13 @@ use crate::json;
 use crate::model::{Delivery, Receipt};
 use crate::time::Timestamp;
 
+/// An upper bound on the bytes of the members that name a lease.
+const LEASE_MEMBERS: usize = 128;
+
 /// What an `http` target would be sent, so that a worker can pass it on to an app that verifies it.
 ///
 /// It is the JSON object that a worker gets, up to the members that name the lease. A request that is read ahead
 /// therefore only has to be copied once it is leased.
-#[derive(Default)]
 pub struct PulledRequest(String);
 
 #[derive(Serialize)]
@@ -59,9 +61,13 @@ impl PulledRequest {
         Ok(Self(json))
     }
 
+    #[cfg(test)]
+    pub fn with_json_bytes(bytes: usize) -> Self {
+        Self(" ".repeat(bytes.saturating_sub(LEASE_MEMBERS)))
+    }
+
     /// An upper bound on what [`Self::write`] appends.
     pub fn json_bytes(&self) -> usize {
-        const LEASE_MEMBERS: usize = 128;
         self.0.len() + LEASE_MEMBERS
     }
 

@@ -18,7 +18,7 @@ super::on_both_backends!(
 async fn lease(store: &Fixture, deliveries: Vec<Delivery>) -> Vec<Receipt> {
     let request = LeaseRequest {
         target: APP.into(),
-        deliveries,
+        deliveries: deliveries.iter().map(Into::into).collect(),
         unsendable: Vec::new(),
         duration: HOUR,
     };
@@ -169,7 +169,7 @@ async fn the_shortcuts_write_the_rows_that_the_rules_would(store: Fixture) {
     store.add([event("a")]).await;
     let due = store.due().await;
     let mut expected = store.row("a").await;
-    let receipt = expected.take_lease(&due[0], HOUR, store.clock.timestamp());
+    let receipt = expected.take_lease(&(&due[0]).into(), HOUR, store.clock.timestamp());
     let receipts = lease(&store, due.clone()).await;
     assert_eq!(
         (receipts.first().copied(), &store.row("a").await),

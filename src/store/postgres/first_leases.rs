@@ -19,6 +19,7 @@ static LEASE: LazyLock<String> = LazyLock::new(|| {
     format!(
         "UPDATE deliveries SET leased_at = $3, leased_until = $4, scheduled_at = $3, due_at = $4
          WHERE event = ANY($1::bigint[]) AND target = $2 AND coalesce(due_at, 1) <= 0 AND leased_at IS NULL AND {UNTRIED}
+           AND NOT EXISTS (SELECT FROM lanes WHERE target = $2 AND paused = 1)
          RETURNING event"
     )
 });

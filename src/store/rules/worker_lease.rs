@@ -5,14 +5,14 @@
 use std::time::Duration;
 
 use super::delivery::DeliveryRow;
-use crate::model::{Delivery, LeaseAction, Receipt, WorkerLease};
+use crate::model::{LeaseAction, LeaseCandidate, Receipt, WorkerLease};
 use crate::time::Timestamp;
 
 impl DeliveryRow {
     /// Leases the delivery, if it is still due and has not changed since it was read as `read`.
     pub fn take_lease(
         &mut self,
-        read: &Delivery,
+        read: &LeaseCandidate,
         duration: Duration,
         now: Timestamp,
     ) -> Option<Receipt> {

@@ -2,11 +2,12 @@
 
 use std::sync::LazyLock;
 
-use super::connection::{bind, ready};
+use super::connection::{bind, ready, run_now};
 use super::driver::SqliteDriver;
 use crate::model::{Attempt, EventId, WorkerLease};
 use crate::store::driver::FirstLeaseDriver;
 use crate::store::error::Result;
+use crate::store::query::lanes;
 use crate::store::rows::{self, Acknowledged, UNTRIED};
 use crate::store::sql::{Reply, params};
 use crate::time::Timestamp;
@@ -33,6 +34,12 @@ impl SqliteDriver {
         events: &[EventId],
         lease: WorkerLease,
     ) -> Result<Vec<EventId>> {
+        if run_now(lanes::one(&mut self.connection, target))?
+            .control
+            .paused
+        {
+            return Ok(Vec::new());
+        }
         let mut statement = self.connection.inner.prepare_cached(&LEASE)?;
         let mut leased = Vec::with_capacity(events.len());
         for &event in events {

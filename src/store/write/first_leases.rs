@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::transaction::Txn;
 use crate::model::{
-    Attempt, Completion, Delivery, EventId, Receipt, State, Transition, WorkerLease,
+    Attempt, Completion, EventId, LeaseCandidate, Receipt, State, Transition, WorkerLease,
 };
 use crate::store::error::Result;
 use crate::store::rows::Acknowledged;
@@ -19,7 +19,7 @@ use crate::time::Timestamp;
 pub async fn lease(
     txn: &mut Txn<'_>,
     target: &str,
-    deliveries: &[Delivery],
+    deliveries: &[LeaseCandidate],
     duration: Duration,
 ) -> Result<Vec<Receipt>> {
     let taken_at = txn.now;
@@ -27,7 +27,7 @@ pub async fn lease(
         taken_at,
         until: taken_at + duration,
     };
-    let mut events = Vec::from_iter(deliveries.iter().map(|it| it.stored.id));
+    let mut events = Vec::from_iter(deliveries.iter().map(|it| it.event));
     let leased = BTreeSet::from_iter(txn.db.take_first_leases(target, &events, lease).await?);
     events.retain(|event| leased.contains(event));
     let receipt = |event| Receipt {

@@ -12,7 +12,8 @@ use super::backfill::set_metadata;
 use super::transaction::{Change, QueueHold, Txn};
 use super::{erase, first_leases};
 use crate::model::{
-    Attempt, Backoff, Completion, Delivery, EventId, LeaseAction, OrderKey, Receipt, Transition,
+    Attempt, Backoff, Completion, EventId, LeaseAction, LeaseCandidate, OrderKey, Receipt,
+    Transition,
 };
 use crate::store::error::Result;
 use crate::store::query::{lanes, worker_leases};
@@ -21,9 +22,8 @@ use crate::time::Timestamp;
 
 pub struct LeaseRequest {
     pub target: Arc<str>,
-    /// Deliveries that a fetch has found to be due.
-    pub deliveries: Vec<Delivery>,
-    /// The results of those that were due too, but that can never be sent.
+    pub deliveries: Vec<LeaseCandidate>,
+    /// The results of deliveries that were due too, but that can never be sent.
     pub unsendable: Vec<Completion>,
     pub duration: Duration,
 }
@@ -109,11 +109,8 @@ async fn save(
 
 /// Returns a receipt for each delivery that was still free. There is none if the target has been paused since.
 pub async fn lease(txn: &mut Txn<'_>, request: &LeaseRequest) -> Result<Vec<Receipt>> {
-    if lanes::one(txn.sql(), &request.target).await?.control.paused {
-        return Ok(Vec::new());
-    }
     let is_untried =
-        |it: &Delivery| it.attempts == 0 && it.generation == 0 && it.order_key.is_none();
+        |it: &LeaseCandidate| it.attempts == 0 && it.generation == 0 && it.order_key.is_none();
     // The shortcut locks rows by itself, so mixing it with the rules would break the order of locks.
     if request.unsendable.is_empty() && request.deliveries.iter().all(is_untried) {
         let receipts =
@@ -123,15 +120,15 @@ pub async fn lease(txn: &mut Txn<'_>, request: &LeaseRequest) -> Result<Vec<Rece
             return Ok(receipts);
         }
     }
-    let wanted = request
-        .deliveries
-        .iter()
-        .map(|it| (it.stored.id, it.order_key));
+    if lanes::one(txn.sql(), &request.target).await?.control.paused {
+        return Ok(Vec::new());
+    }
+    let wanted = request.deliveries.iter().map(|it| (it.event, it.order_key));
     let unsendable = request.unsendable.iter().map(|it| (it.event, it.order_key));
     let mut rows = lock(txn, &request.target, wanted.chain(unsendable)).await?;
     let mut receipts = Vec::new();
     for delivery in &request.deliveries {
-        if let Some(change) = rows.get_mut(&delivery.stored.id) {
+        if let Some(change) = rows.get_mut(&delivery.event) {
             receipts.extend(change.after.take_lease(delivery, request.duration, txn.now));
         }
     }
