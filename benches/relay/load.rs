@@ -177,6 +177,12 @@ impl Tracker {
         }
     }
 
+    /// [`Self::all_arrived`] polls, so it returns up to 50 ms after this time.
+    pub fn last_arrival(&self) -> Option<Instant> {
+        let events = &self.0.borrow().events;
+        events.iter().filter_map(|event| event.arrived).max()
+    }
+
     /// Waits until each event has reached each of `targets`. It fails if deliveries stall, or if there are
     /// too many.
     pub async fn all_arrived(&self, targets: usize) -> io::Result<()> {

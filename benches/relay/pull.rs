@@ -15,7 +15,7 @@ use crate::postgres::Postgres;
 use crate::process::Relay;
 
 const EVENTS: usize = 60_000;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 9;
 
 #[derive(Deserialize)]
 struct Batch {
@@ -86,7 +86,8 @@ async fn to_http(store: &str) -> Result<f64> {
     let events = fill(&bench, &relay).await?;
     let started = Instant::now();
     bench.tracker.all_arrived(1).await?;
-    Ok(events as f64 / started.elapsed().as_secs_f64())
+    let ended = bench.tracker.last_arrival().unwrap_or(started);
+    Ok(events as f64 / (ended - started).as_secs_f64())
 }
 
 async fn to_worker(store: &str, overlaps: bool) -> Result<f64> {
