@@ -18,10 +18,14 @@ const WANTED: &str =
     "unnest((SELECT $1::bigint[]), $2::text[]) WITH ORDINALITY wanted(key, name, nth)";
 
 /// Each queue's row, followed by the gap before its first delivery, or by NULLs if there is none.
+/// The limit makes each queue a lookup of its own. For a join, the planner scans the table while that is small.
 static HEADS: LazyLock<String> = LazyLock::new(|| {
     format!(
         "SELECT nth - 1, head, passed, held_until, gap.agent IS NOT NULL, gap.*
-         FROM {WANTED} JOIN order_heads ON order_key = key AND target = name
+         FROM {WANTED}
+         CROSS JOIN LATERAL (
+             SELECT head, passed, held_until FROM order_heads WHERE order_key = key AND target = name LIMIT 1
+         ) heads
          LEFT JOIN LATERAL (
              SELECT agent, low, high, opened_at FROM gaps
              WHERE agent = key AND low < (SELECT sequence FROM deliveries WHERE order_key = key AND target = name
