@@ -138,7 +138,7 @@ impl PullQueue {
         self.settings.route.ordering.is_none() && telemetry::tracer().is_none()
     }
 
-    /// Whether [`Self::read_ahead`] is worth calling after a pull.
+    /// Whether [`Self::read_ahead`] is worth calling after a pull. While one read runs, a second would only wait.
     pub fn wants_read_ahead(&self, max: usize) -> bool {
         let buffer = self.buffer.lock();
         self.can_read_ahead()
@@ -224,7 +224,7 @@ impl PullQueue {
                 Ok(request) => {
                     bytes += request.json_bytes();
                     batch.prepared.push(Prepared {
-                        delivery: (&delivery).into(),
+                        candidate: (&delivery).into(),
                         request,
                         span,
                     });
@@ -258,14 +258,14 @@ impl PullQueue {
     ) -> store::Result<Vec<Pulled>> {
         let request = LeaseRequest {
             target: self.target(),
-            deliveries: batch.prepared.iter().map(|it| it.delivery).collect(),
+            deliveries: batch.prepared.iter().map(|it| it.candidate).collect(),
             unsendable: batch.unsendable.clone(),
             duration,
         };
         let mut receipts = store.lease_to_worker(request).await?.into_iter().peekable();
         self.record(&batch.unsendable, clock);
         let pulled = batch.prepared.into_iter().filter_map(|prepared| {
-            let event = prepared.delivery.event;
+            let event = prepared.candidate.event;
             let receipt = receipts.next_if(|receipt| receipt.event == event)?;
             if let Some(span) = prepared.span {
                 span.leased();

@@ -22,9 +22,9 @@ const BATCHES_LEFT: usize = 2;
 /// Reading ahead pays only if workers come back for the batches before they are too old.
 const BUSY_INTERVAL: Duration = Duration::from_millis(50);
 
-/// It keeps only the request and not the event, so the buffer holds each body once.
+/// A delivery that is ready to be leased. Its event is not kept, so the buffer holds each body only once.
 pub struct Prepared {
-    pub delivery: LeaseCandidate,
+    pub candidate: LeaseCandidate,
     pub request: PulledRequest,
     pub span: Option<AttemptSpan>,
 }
@@ -64,7 +64,7 @@ impl PullBuffer {
 
     /// The deliveries that a read must skip.
     pub fn held(&self) -> HashSet<EventId> {
-        let prepared = self.prepared.iter().map(|(it, _)| it.delivery.event);
+        let prepared = self.prepared.iter().map(|(it, _)| it.candidate.event);
         let unsendable = self.unsendable.iter().map(|(it, _)| it.event);
         prepared
             .chain(unsendable)
@@ -104,7 +104,7 @@ impl PullBuffer {
             prepared: self.prepared.drain(..count).map(|(it, _)| it).collect(),
             unsendable: self.unsendable.drain(..).map(|(it, _)| it).collect(),
         };
-        self.leasing = batch.prepared.iter().map(|it| it.delivery.event).collect();
+        self.leasing = batch.prepared.iter().map(|it| it.candidate.event).collect();
         (count > 0 || !batch.unsendable.is_empty()).then_some(batch)
     }
 
@@ -140,7 +140,7 @@ mod tests {
 
     fn buffer_of(count: i64, request_bytes: usize) -> PullBuffer {
         let prepare = |id| Prepared {
-            delivery: (&delivery(id)).into(),
+            candidate: (&delivery(id)).into(),
             request: PulledRequest::with_json_bytes(request_bytes),
             span: None,
         };

@@ -100,16 +100,28 @@ impl Ops {
         Ok(batch_json(&pulled))
     }
 
-    /// Signing and encoding several batches would delay the worker's next requests, so it runs on a blocking thread.
+    /// Reading, signing and encoding several batches would delay the worker's next requests, so all of that runs on a
+    /// blocking thread.
     fn read_ahead(&self, queue: Arc<PullQueue>, max: usize) {
         let clock = self.clock.clone();
-        let reading = self.stopping.clone().run_until_cancelled_owned({
+        let stop = self.stopping.child_token();
+        // A blocking thread outlives a runtime that shuts down, and must not use that runtime's timers afterwards.
+        // The runtime drops its tasks first, so the task below holds a guard that ends the read.
+        let stop_on_drop = stop.clone().drop_guard();
+        let reading = {
             let queue = queue.clone();
             let store = self.store.clone();
             let clock = clock.clone();
-            async move { queue.read_ahead(&store, &clock, max).await }
-        });
+            async move {
+                tokio::select! {
+                    biased;
+                    () = stop.cancelled() => {}
+                    () = queue.read_ahead(&store, &clock, max) => {}
+                }
+            }
+        };
         tokio::spawn(async move {
+            let _stop_on_drop = stop_on_drop;
             let _ = tokio::task::spawn_blocking(|| Handle::current().block_on(reading)).await;
             clock.sleep(READ_AHEAD_LASTS).await;
             queue.drop_stale(&clock).await;

@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use hookhold::Clock;
 use serde_json::{Value, json};
 
+use crate::storage::padded;
 use crate::support::postgres::Postgres;
 use crate::support::*;
 
@@ -16,6 +17,7 @@ on_both_stores!(
     expired_leases_and_nacks_are_attempts_that_end_in_a_dead_letter,
     filters_templates_order_and_pause_apply,
     a_cancel_and_a_pause_apply_to_what_was_read_ahead_for_a_busy_worker,
+    a_large_batch_ends_at_its_size_limit_and_leaves_the_rest_for_the_next,
 );
 
 fn setup(store: &Store, more: &str) -> Setup {
@@ -204,6 +206,32 @@ async fn a_cancel_and_a_pause_apply_to_what_was_read_ahead_for_a_busy_worker(sto
     relay.api_post("cancel", json!({ "ids": canceled })).await;
     take(8).await;
     assert_eq!(pulled, events);
+}
+
+async fn a_large_batch_ends_at_its_size_limit_and_leaves_the_rest_for_the_next(store: Store) {
+    const BODY_BYTES: usize = 300_000;
+    // The template doubles each body, and fails for the one event that has no text.
+    let template = r#"targets.jobs.body = "{{ data.text * 2 if data.text else data.no.such }}""#;
+    let relay = setup(&store, template).start().await;
+    relay
+        .accept(&Webhook::new(timeline_event("agent_input", "a", 1)))
+        .await;
+    let mut events = Vec::new();
+    for _ in 0..40 {
+        events.push(relay.accept(&padded(BODY_BYTES / 2)).await);
+    }
+    let request = json!({ "max": 1000, "wait_seconds": 0, "lease_seconds": 600 });
+    let first = pull(&relay, request.clone()).await;
+    let second = pull(&relay, request).await;
+    // Base64 makes each body a third larger, and the last delivery of a batch may pass the limit.
+    let fit = (8_usize << 20).div_ceil(BODY_BYTES / 3 * 4);
+    assert_eq!([first.len(), second.len()], [fit, 40 - fit]);
+    let ids = first
+        .iter()
+        .chain(&second)
+        .map(|it| it["event_id"].as_str().unwrap());
+    assert_eq!(Vec::from_iter(ids), events);
+    relay.wait_for("/targets/jobs/dead", 1).await;
 }
 
 async fn filters_templates_order_and_pause_apply(store: Store) {
