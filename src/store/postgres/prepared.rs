@@ -3,10 +3,10 @@
 //! The server keeps the plan of a prepared statement until it next analyzes the table, which can take a minute.
 //! A plan that was made for a small table may scan it, so each statement is prepared anew every few seconds.
 //!
-//! The server also plans each call anew if its arrays are short, because that plan seems cheaper than the one that it
-//! has kept. A statement whose best plan does not depend on the number of rows prevents this by writing its first array
-//! as `(SELECT $1)`. The planner cannot see that array's length, so it assumes ten rows for both plans. One such array is
-//! enough, because the estimate for `unnest` is that of its longest array.
+//! The server also makes a custom plan for each call that has few rows, because it seems cheaper than the generic plan.
+//! A statement whose best plan does not depend on the number of rows prevents this by writing its row count, or its first
+//! array, as `(SELECT $1)`. The planner cannot see that value, so it assumes the same number of rows for both plans. One
+//! such array is enough, because the estimate for `unnest` is that of its longest array.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
