@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::lane::{EndedAttempt, RetryPolicy};
 use super::pull_buffer::{Batch, Prepared, PullBuffer};
@@ -49,6 +49,8 @@ pub struct PullQueue {
     turn: Mutex<Turn>,
     /// Held by the one read that is filling the buffer.
     reading: Mutex<()>,
+    /// Held from when a read-ahead is requested until it ends.
+    reading_ahead: Arc<Mutex<()>>,
     buffer: parking_lot::Mutex<PullBuffer>,
     telemetry: OnceLock<parking_lot::Mutex<LaneTelemetry>>,
 }
@@ -68,6 +70,7 @@ impl PullQueue {
             settings,
             turn: Mutex::default(),
             reading: Mutex::default(),
+            reading_ahead: Arc::default(),
             buffer: Default::default(),
             telemetry: OnceLock::new(),
         }
@@ -138,13 +141,14 @@ impl PullQueue {
         self.settings.route.ordering.is_none() && telemetry::tracer().is_none()
     }
 
-    /// Whether [`Self::read_ahead`] is worth calling after a pull. While one read runs, a second would only wait.
-    pub fn wants_read_ahead(&self, max: usize) -> bool {
+    /// Returns a guard to hold during [`Self::read_ahead`], if that is worth calling after a pull. There is only one
+    /// guard, because a second read would only wait for the first.
+    pub fn reserve_read_ahead(&self, max: usize) -> Option<OwnedMutexGuard<()>> {
         let buffer = self.buffer.lock();
-        self.can_read_ahead()
-            && buffer.is_busy
-            && buffer.read_ahead_limit(max).is_some()
-            && self.reading.try_lock().is_ok()
+        if self.can_read_ahead() && buffer.is_busy && buffer.read_ahead_limit(max).is_some() {
+            return self.reading_ahead.clone().try_lock_owned().ok();
+        }
+        None
     }
 
     /// Prepares the next batches before workers ask for them. If that fails, the next pull reports the cause.

@@ -16,7 +16,7 @@ const BATCH_BYTES: usize = 8 << 20;
 /// A delivery is kept only for this long, so that its signature and its place in the queue stay current.
 pub const READ_AHEAD_LASTS: Duration = Duration::from_millis(250);
 /// Several small batches are read at once, because each read has a fixed cost.
-const BATCHES_AHEAD: usize = 3;
+const BATCHES_PER_READ: usize = 3;
 /// A read takes a little longer than a fast worker needs for one batch, so it starts while this many are left.
 const BATCHES_LEFT: usize = 2;
 /// Reading ahead pays only if workers come back for the batches before they are too old.
@@ -87,7 +87,7 @@ impl PullBuffer {
 
     /// What to read ahead for workers that take batches of `max`. It is nothing until the buffer runs low.
     pub fn read_ahead_limit(&self, max: usize) -> Option<Limit> {
-        self.shortfall(self.prepared.len() + BATCHES_AHEAD * max)
+        self.shortfall(self.prepared.len() + BATCHES_PER_READ * max)
             .filter(|_| self.prepared.len() <= BATCHES_LEFT * max)
     }
 

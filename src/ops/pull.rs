@@ -92,9 +92,7 @@ impl Ops {
                 .pull_again(store, clock, max, lease)
                 .await?;
         }
-        if let Ok(queue) = self.pull_queue(target)
-            && queue.wants_read_ahead(max)
-        {
+        if let Ok(queue) = self.pull_queue(target) {
             self.read_ahead(queue, max);
         }
         Ok(batch_json(&pulled))
@@ -103,16 +101,20 @@ impl Ops {
     /// Reading, signing and encoding several batches would delay the worker's next requests, so all of that runs on a
     /// blocking thread.
     fn read_ahead(&self, queue: Arc<PullQueue>, max: usize) {
+        let Some(reserved) = queue.reserve_read_ahead(max) else {
+            return;
+        };
         let clock = self.clock.clone();
         let stop = self.stopping.child_token();
-        // A blocking thread outlives a runtime that shuts down, and must not use that runtime's timers afterwards.
-        // The runtime drops its tasks first, so the task below holds a guard that ends the read.
+        // A runtime that is dropped before the relay stops does not end its blocking threads. It does drop its tasks,
+        // so the task below holds a guard that ends the read at its next await.
         let stop_on_drop = stop.clone().drop_guard();
         let reading = {
             let queue = queue.clone();
             let store = self.store.clone();
             let clock = clock.clone();
             async move {
+                let _reserved = reserved;
                 tokio::select! {
                     biased;
                     () = stop.cancelled() => {}

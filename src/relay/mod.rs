@@ -51,7 +51,7 @@ pub struct Relay {
 
 impl Relay {
     /// Opens the store, binds both listeners and starts delivering. It needs a multi-threaded Tokio runtime.
-    /// With pull targets, that runtime must allow two blocking threads for each of them, as the default does.
+    /// Each busy pull target occupies one of its blocking threads, so do not limit those to only a few.
     pub async fn start(config: Config, clock: Clock) -> Result<Self, Error> {
         telemetry::recorder();
         let store = Store::open(&config.fixed.store, clock.clone())
