@@ -17,17 +17,15 @@ pub fn find(given: Option<&str>) -> Result<String> {
     if let Some(given) = given {
         return read_flag(given);
     }
+    let random = signature::generate(SecretFormat::Base64);
+    let random = random.context("the system has no source of randomness: give --secret")?;
+    let new = format!("whsec_{random}");
     let saved = saved_file().context("HOME is not set");
-    let saved = saved.and_then(|file| Ok((read_or_create(&file)?, file)));
+    let saved = saved.and_then(|file| Ok((read_or_create(&file, &new)?, file)));
     let (secret, kept) = match saved {
         Ok((secret, file)) => (secret, format!("saved in {}", file.display())),
-        Err(cause) => {
-            let secret = signature::generate(SecretFormat::Base64);
-            let secret = secret.context("the system has no source of randomness: give --secret")?;
-            (secret, format!("new for this run, because {cause}"))
-        }
+        Err(cause) => (new, format!("new for this run, because {cause}")),
     };
-    let secret = format!("whsec_{}", secret.trim().trim_start_matches("whsec_"));
     writeln!(
         std::io::stderr(),
         "Give your app this local signing secret ({kept}):\n  {secret}"
@@ -55,14 +53,17 @@ fn saved_file() -> Option<PathBuf> {
     Some(base?.join("hookhold/local.secret"))
 }
 
-fn read_or_create(file: &Path) -> Result<String> {
+fn read_or_create(file: &Path, new: &str) -> Result<String> {
     let created = crate::store::create_private_dir(file.parent().unwrap_or(file))
-        .and_then(|()| config::generate_secret_file(file, SecretFormat::Base64));
+        .and_then(|()| config::create_secret_file(file, new));
     // If another command has just created the file, its secret is the one to use.
     if let Err(cause) = created
         && !file.exists()
     {
         anyhow::bail!("{} cannot be written: {cause}", file.display());
     }
-    config::read_text(file).map_err(usage_error)
+    let text = config::read_text(file).map_err(usage_error)?;
+    let secret = text.trim();
+    anyhow::ensure!(!secret.is_empty(), "{} is empty", file.display());
+    Ok(secret.into())
 }

@@ -95,16 +95,18 @@ fn generated_secret(overrides: &Overrides, starting: bool) -> Result<String, Err
     Ok(format!("file:{}", file.display()))
 }
 
-/// Writes a new secret atomically to a file that only its owner can read. An existing file is kept.
+/// Calls [`create_secret_file`] with a new secret.
 pub fn generate_secret_file(file: &Path, format: SecretFormat) -> io::Result<()> {
+    let secret = signature::generate(format)
+        .ok_or_else(|| io::Error::other("the system has no source of randomness"))?;
+    create_secret_file(file, &secret)
+}
+
+/// Writes a secret atomically to a file that only its owner can read. An existing file is kept.
+pub fn create_secret_file(file: &Path, secret: &str) -> io::Result<()> {
     if !file.exists() {
         let mut temporary = tempfile::NamedTempFile::new_in(file.with_file_name("."))?;
-        writeln!(
-            temporary,
-            "{}",
-            signature::generate(format)
-                .ok_or_else(|| io::Error::other("the system has no source of randomness"))?
-        )?;
+        writeln!(temporary, "{secret}")?;
         temporary.as_file().sync_all()?;
         temporary.persist_noclobber(file)?;
         std::fs::File::open(file.with_file_name("."))?.sync_all()?;

@@ -29,7 +29,9 @@ mod values;
 mod warnings;
 
 pub(crate) use changes::Outline;
-pub use flags::{DEFAULT_DIR, Overrides, SECRET_FILE, SECRET_VARIABLE, generate_secret_file};
+pub use flags::{
+    DEFAULT_DIR, Overrides, SECRET_FILE, SECRET_VARIABLE, create_secret_file, generate_secret_file,
+};
 pub use load::{Config, SenderSettings, sender_settings};
 pub(crate) use load::{Fixed, Origin};
 pub use reader::{read_text, resolve};

@@ -249,9 +249,18 @@ async fn the_generated_secret_is_kept_for_the_next_run() {
     let relay = Setup::without_targets().with(TOKENS).start().await;
     let home = tempfile::tempdir().unwrap();
     let start = async || Listener::start(listen(&relay, &app, &[]).env("HOME", home.path())).await;
-    assert_eq!(start().await.secret(), start().await.secret());
+    let printed = start().await.secret();
+    assert_eq!(start().await.secret(), printed);
     let file = home.path().join(".config/hookhold/local.secret");
     assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    // Some senders use the whole text as the key, so an app that reads the file needs the prefix too.
+    assert_eq!(std::fs::read_to_string(&file).unwrap().trim(), printed);
+
+    for (saved, message) in [("my-own\r\n", ":\n  my-own\n"), ("\n", "is empty")] {
+        std::fs::write(&file, saved).unwrap();
+        let messages = start().await.messages();
+        assert!(messages.contains(message), "{messages}");
+    }
 }
 
 #[tokio::test]
