@@ -228,6 +228,7 @@ impl ActionResult {
             }
             events.retain(|event| !succeeded.contains(event));
             self.deliveries -= succeeded.len();
+            self.coverage.subtract(target, succeeded.len());
             delivered.append(&mut succeeded);
         }
         delivered.retain(|event| {

@@ -49,6 +49,14 @@ impl Coverage {
             }
         }
     }
+
+    /// Their types are not known, so the target's deliveries are then counted only in `total`.
+    pub(super) fn subtract(&mut self, target: &str, deliveries: usize) {
+        if let Some(target) = self.targets.get_mut(target) {
+            target.total -= deliveries;
+            target.types.clear();
+        }
+    }
 }
 
 impl TargetCoverage {

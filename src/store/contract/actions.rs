@@ -78,6 +78,7 @@ async fn a_cancel_does_not_count_a_request_that_then_succeeds(store: Fixture) {
         (result.events, result.deliveries, store.counts().await),
         (2, 2, [0, 1, 0, 2])
     );
+    assert_eq!(result.coverage.totals(), [(APP.into(), 2)].into());
 }
 
 async fn a_replay_resets_the_backoff_and_can_give_a_new_id(store: Fixture) {
