@@ -1,4 +1,4 @@
-//! Forwards a copy of each new event, one at a time and in order. It changes nothing on the relay.
+//! Forwards a copy of each new event, one at a time and in order. It changes no delivery.
 //!
 //! The stream is not read while the app is down. The events then wait in the relay's store, and not in memory.
 
