@@ -189,16 +189,15 @@ impl Api {
 
     fn explain(&self, failure: &Failure) -> String {
         let relay = &self.client.endpoint;
-        match failure {
-            Failure::NotSent(cause) if cause.contains("certificate") => format!(
-                "cannot trust the relay at {relay} ({cause}). Use a host name from its certificate, and give \
-                 --ca-file or HOOKHOLD_CA_FILE if its root is private"
-            ),
+        match failure
+            .clone()
+            .with_roots_in("--ca-file or HOOKHOLD_CA_FILE")
+        {
+            Failure::NotSent(cause) if cause.contains("certificate") => {
+                format!("cannot trust the relay at {relay}: {cause}")
+            }
             Failure::NotSent(cause) if cause.contains("corrupt message") => format!(
-                "{relay} does not serve HTTPS ({cause}). Use http://, or set `tls` under [admin] and restart the relay"
-            ),
-            Failure::Unanswered(cause) if !relay.is_https() => format!(
-                "the relay at {relay} did not answer: {cause}. If it has `tls` under [admin], use https://"
+                "{relay} does not serve HTTPS. Use http://, or set `tls` under [admin] and restart the relay"
             ),
             Failure::NotSent(cause) => format!(
                 "no relay is running at {relay} ({cause}). Start one with `hookhold serve`, or name its admin listener \

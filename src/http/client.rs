@@ -29,7 +29,7 @@ const MAX_CONNECTION_AGE: Duration = Duration::from_secs(30);
 const LARGEST_BUFFERED_BODY: usize = 64 << 10;
 const AGENT: &str = concat!("hookhold/", env!("CARGO_PKG_VERSION"));
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
     #[error("{0}")]
     NotSent(String),
@@ -43,6 +43,17 @@ pub enum Failure {
     /// The server may still be working on the request.
     #[error("{0}")]
     TimedOut(String),
+}
+
+impl Failure {
+    /// The remedy for an untrusted certificate names the config key `ca_file`. A command has no config, so it names
+    /// the place where it looks for roots instead.
+    pub fn with_roots_in(self, place: &str) -> Self {
+        match self {
+            Self::NotSent(cause) => Self::NotSent(cause.replace("`ca_file`", place)),
+            other => other,
+        }
+    }
 }
 
 /// Which connection a request may use.

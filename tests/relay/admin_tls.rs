@@ -34,6 +34,7 @@ async fn commands_trust_the_ca_file_and_a_reload_takes_a_renewed_certificate() {
     let plain_listener = format!("https://{}", relay.ingest);
     for (args, remedy) in [
         (&trusting[..3], "--ca-file"),
+        (&["send", "--to", &url, "--secret", "c2VjcmV0"], "--ca-file"),
         (&["status"], "use https://"),
         (&["status", "--admin", &plain_listener], "Use http://"),
         (
@@ -43,10 +44,16 @@ async fn commands_trust_the_ca_file_and_a_reload_takes_a_renewed_certificate() {
     ] {
         let output = relay.cli(args).await;
         assert!(
-            output.code != 0 && output.stderr.contains(remedy),
+            output.code != 0 && output.stderr.matches(remedy).count() == 1,
             "{output:?}"
         );
+        assert!(!output.stderr.contains("`ca_file`"), "{output:?}");
     }
+    let listen = [&["listen", "--forward", &url], &trusting[1..]].concat();
+    let listener = Listener::start(&mut relay.command(&listen)).await;
+    relay.accept(&Webhook::unique()).await;
+    listener.wait_for_message("the system's trust store").await;
+    drop(listener);
 
     write_certificate(&setup);
     assert_eq!(relay.cli(&trusting).await.code, 1);

@@ -133,7 +133,7 @@ async fn ingest_serves_https_with_either_http_and_takes_a_renewed_certificate_on
         .ok();
     let untrusting = setup.run(&["send", "--to", &url]).await;
     assert!(
-        untrusting.code == 1 && untrusting.stderr.contains("pass --ca-file"),
+        untrusting.code == 1 && untrusting.stderr.contains("its root in --ca-file"),
         "{untrusting:?}"
     );
 

@@ -27,7 +27,7 @@ use crate::time::Clock;
 pub use request::post;
 
 const DEFAULT_TYPE: &str = "test.event";
-const RELAY_REFUSED: &str = "`hookhold rejections` gives the likely cause";
+const RELAY_REFUSED: &str = "If that is a relay, `hookhold rejections` gives the likely cause. If it is an app, give its secret with --secret";
 const APP_REFUSED: &str = "Give the app the local secret, or give its own with --secret";
 
 pub async fn run(args: Send) -> Result<()> {

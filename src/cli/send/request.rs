@@ -17,8 +17,6 @@ use crate::time::Clock;
 const RELAY_TIMEOUT: Duration = Duration::from_secs(5);
 /// This is long, because the app may be stopped at a breakpoint.
 const APP_TIMEOUT: Duration = Duration::from_mins(5);
-const CERTIFICATE_REMEDY: &str =
-    "Use a host name from the certificate in --to, and pass --ca-file if its root is private";
 
 pub async fn post(
     client: &Client,
@@ -67,11 +65,8 @@ pub async fn post_to_app(
     let request = fixture.request(&client.endpoint, secret, Clock::default().timestamp());
     let response = exchange(client, request.map_err(usage_error)?, APP_TIMEOUT).await;
     response.map_err(|cause| {
-        let remedy = match &cause {
-            Failure::NotSent(why) if why.contains("certificate") => CERTIFICATE_REMEDY,
-            _ => "Check that the app is running, and that --to has its address",
-        };
-        anyhow!("{}: {cause}. {remedy}", client.endpoint)
+        let remedy = "Check that the app is running, and that --to has its address";
+        explain(client, cause, remedy)
     })
 }
 
@@ -93,14 +88,22 @@ async fn post_to_relay(client: &Client, request: Request<Bytes>) -> Result<(Stat
         .await
         .map_err(|cause| {
             let remedy = match &cause {
-                Failure::NotSent(why) if why.contains("certificate") => CERTIFICATE_REMEDY,
                 Failure::NotSent(_) => {
                     "Start the relay with `hookhold serve`, or name it with --to"
                 }
                 _ => "Check that --to names the relay's ingest listener, with the right scheme",
             };
-            anyhow!("{}: {cause}. {remedy}", client.endpoint)
+            explain(client, cause, remedy)
         })
+}
+
+/// A certificate error has its own remedy.
+fn explain(client: &Client, failure: Failure, remedy: &str) -> anyhow::Error {
+    let to = &client.endpoint;
+    match failure.with_roots_in("--ca-file") {
+        Failure::NotSent(cause) if cause.contains("certificate") => anyhow!("{to}: {cause}"),
+        cause => anyhow!("{to}: {cause}. {remedy}"),
+    }
 }
 
 async fn exchange(
