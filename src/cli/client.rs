@@ -150,7 +150,7 @@ impl Api {
             .body(body)
             .map_err(|_| usage_error("HOOKHOLD_ADMIN_TOKEN must be one line of text"))?;
         let response = self.client.send(|| request.clone(), timeout).await;
-        let response = response.map_err(|failure| Unavailable(self.explain(&failure)))?;
+        let response = response.map_err(|failure| Unavailable(self.explain(failure)))?;
         let status = response.head.status;
         if status.is_success() {
             return Ok(response);
@@ -187,12 +187,9 @@ impl Api {
         }
     }
 
-    fn explain(&self, failure: &Failure) -> String {
+    fn explain(&self, failure: Failure) -> String {
         let relay = &self.client.endpoint;
-        match failure
-            .clone()
-            .with_roots_in("--ca-file or HOOKHOLD_CA_FILE")
-        {
+        match failure.replace_ca_file_with("--ca-file or HOOKHOLD_CA_FILE") {
             Failure::NotSent(cause) if cause.contains("certificate") => {
                 format!("cannot trust the relay at {relay}: {cause}")
             }

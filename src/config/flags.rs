@@ -95,7 +95,7 @@ fn generated_secret(overrides: &Overrides, starting: bool) -> Result<String, Err
     Ok(format!("file:{}", file.display()))
 }
 
-/// Calls [`create_secret_file`] with a new secret.
+/// Writes a random secret to the file, unless the file exists.
 pub fn generate_secret_file(file: &Path, format: SecretFormat) -> io::Result<()> {
     let secret = signature::generate(format)
         .ok_or_else(|| io::Error::other("the system has no source of randomness"))?;

@@ -141,8 +141,8 @@ impl PullQueue {
         self.settings.route.ordering.is_none() && telemetry::tracer().is_none()
     }
 
-    /// Returns a guard to hold during [`Self::read_ahead`], if that is worth calling after a pull. There is only one
-    /// guard, because a second read would only wait for the first.
+    /// Returns a guard if a read-ahead is needed and none is running. The caller holds it during [`Self::read_ahead`],
+    /// because a second read-ahead would only wait for the first.
     pub fn reserve_read_ahead(&self, max: usize) -> Option<OwnedMutexGuard<()>> {
         let buffer = self.buffer.lock();
         if self.can_read_ahead() && buffer.is_busy && buffer.read_ahead_limit(max).is_some() {

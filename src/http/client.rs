@@ -29,7 +29,7 @@ const MAX_CONNECTION_AGE: Duration = Duration::from_secs(30);
 const LARGEST_BUFFERED_BODY: usize = 64 << 10;
 const AGENT: &str = concat!("hookhold/", env!("CARGO_PKG_VERSION"));
 
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Debug, thiserror::Error)]
 pub enum Failure {
     #[error("{0}")]
     NotSent(String),
@@ -46,9 +46,9 @@ pub enum Failure {
 }
 
 impl Failure {
-    /// The remedy for an untrusted certificate names the config key `ca_file`. A command has no config, so it names
-    /// the place where it looks for roots instead.
-    pub fn with_roots_in(self, place: &str) -> Self {
+    /// The remedy for an untrusted certificate names the config key `ca_file`, which does not apply to a command's
+    /// own requests. `place` says where that command reads its root certificates from, such as `--ca-file`.
+    pub fn replace_ca_file_with(self, place: &str) -> Self {
         match self {
             Self::NotSent(cause) => Self::NotSent(cause.replace("`ca_file`", place)),
             other => other,

@@ -51,7 +51,8 @@ pub struct Relay {
 
 impl Relay {
     /// Opens the store, binds both listeners and starts delivering. It needs a multi-threaded Tokio runtime.
-    /// Each busy pull target occupies one of its blocking threads, so do not limit those to only a few.
+    /// Each busy pull target occupies one blocking thread, so keep the runtime's `max_blocking_threads` well above the
+    /// number of pull targets.
     pub async fn start(config: Config, clock: Clock) -> Result<Self, Error> {
         telemetry::recorder();
         let store = Store::open(&config.fixed.store, clock.clone())

@@ -205,7 +205,7 @@ async fn a_cancel_and_a_pause_apply_to_what_was_read_ahead_for_a_busy_worker(sto
     let canceled = Vec::from_iter(events.drain(13..15));
     relay.api_post("cancel", json!({ "ids": canceled })).await;
     take(8).await;
-    // The target has no order, and a read that is running during the cancel can pass an older event.
+    // The target is unordered. If a read-ahead runs during the cancel, a newer event can be pulled before an older one.
     pulled.sort();
     events.sort();
     assert_eq!(pulled, events);

@@ -31,7 +31,7 @@ const LONGEST_RESPONSE_KEPT: usize = 200;
 /// Hiding a shorter value, such as the 2 of `?page=2`, would only garble the response.
 const SHORTEST_SECRET: usize = 4;
 /// Where an HTTPS app's root certificate must be, because `--ca-file` applies only to the relay.
-const ROOTS: &str = "the system's trust store";
+const TRUST_STORE: &str = "the system's trust store";
 
 pub struct App {
     client: Client,
@@ -144,8 +144,11 @@ impl App {
             match probe.connect_idle(TIMEOUT).await {
                 Ok(()) => self.is_up.store(true, Ordering::Relaxed),
                 Err(failure) => {
-                    self.back_off(&mut delay, &failure.with_roots_in(ROOTS).to_string())
-                        .await
+                    self.back_off(
+                        &mut delay,
+                        &failure.replace_ca_file_with(TRUST_STORE).to_string(),
+                    )
+                    .await
                 }
             }
         }
@@ -164,7 +167,7 @@ impl App {
     /// Makes one try.
     async fn send(&self, request: Request<Bytes>) -> Result<Response, Failure> {
         let response = self.client.send(|| request.clone(), TIMEOUT).await;
-        let mut response = response.map_err(|failure| failure.with_roots_in(ROOTS))?;
+        let mut response = response.map_err(|failure| failure.replace_ca_file_with(TRUST_STORE))?;
         let mut body = Vec::new();
         // The status is the app's answer, even if the rest of the response does not arrive.
         let read = response.read(&mut body, LARGEST_RESPONSE, RESPONSE_BODY_TIMEOUT);

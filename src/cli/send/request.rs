@@ -97,10 +97,10 @@ async fn post_to_relay(client: &Client, request: Request<Bytes>) -> Result<(Stat
         })
 }
 
-/// A certificate error has its own remedy.
+/// Appends `remedy`, unless the failure is a certificate error, whose message already has one.
 fn explain(client: &Client, failure: Failure, remedy: &str) -> anyhow::Error {
     let to = &client.endpoint;
-    match failure.with_roots_in("--ca-file") {
+    match failure.replace_ca_file_with("--ca-file") {
         Failure::NotSent(cause) if cause.contains("certificate") => anyhow!("{to}: {cause}"),
         cause => anyhow!("{to}: {cause}. {remedy}"),
     }

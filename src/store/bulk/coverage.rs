@@ -50,7 +50,7 @@ impl Coverage {
         }
     }
 
-    /// Their types are not known, so the target's deliveries are then counted only in `total`.
+    /// Lowers a target's total. The types of the subtracted deliveries are not known, so the counts by type are cleared.
     pub(super) fn subtract(&mut self, target: &str, deliveries: usize) {
         if let Some(target) = self.targets.get_mut(target) {
             target.total -= deliveries;
