@@ -42,6 +42,8 @@ use args::{Args, Command};
 
 /// More threads would only contend for the store's single writer.
 const MAX_WORKER_THREADS: usize = 4;
+/// The store's writer gets its requests after each turn. With long turns it would be idle while a burst is being read.
+const SOCKETS_PER_TURN: usize = 16;
 
 /// Runs the `hookhold` program.
 pub fn main() -> ExitCode {
@@ -53,7 +55,10 @@ pub fn main() -> ExitCode {
         1 => tokio::runtime::Builder::new_current_thread(),
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
-    let runtime = builder.worker_threads(threads).enable_all().build();
+    builder
+        .worker_threads(threads)
+        .max_io_events_per_tick(SOCKETS_PER_TURN);
+    let runtime = builder.enable_all().build();
     let result = runtime.map_err(Into::into).and_then(|runtime| {
         let result = runtime.block_on(run(args.command));
         // A DNS lookup or a file read that hangs must not delay the exit.

@@ -141,11 +141,14 @@ pub async fn probe_write(txn: &mut Txn<'_>, insert: InsertFn) -> Result<()> {
     }
 }
 
-/// Takes the requests for one commit.
-pub fn take_batch(waiting: &mut VecDeque<InsertRequest>) -> Vec<InsertRequest> {
+/// Takes as many requests as fit into one commit, beside those that it has already.
+pub fn take_batch(
+    waiting: &mut VecDeque<InsertRequest>,
+    beside: &[InsertRequest],
+) -> Vec<InsertRequest> {
     let mut batch = Vec::new();
-    let mut bytes = 0;
-    while batch.len() < BATCH_REQUESTS
+    let mut bytes: usize = beside.iter().map(|request| request.bytes).sum();
+    while beside.len() + batch.len() < BATCH_REQUESTS
         && bytes < BATCH_BYTES
         && let Some(request) = waiting.pop_front()
     {

@@ -83,7 +83,7 @@ impl Committer {
             }
             waiting.extend(std::iter::from_fn(|| requests.try_recv().ok()));
             while commits.len() < COMMITS_IN_FLIGHT && waiting.len() >= in_flight.max(1) {
-                let batch = insert_queue::take_batch(&mut waiting);
+                let batch = insert_queue::take_batch(&mut waiting, &[]);
                 let count = batch.len();
                 in_flight += count;
                 commits.push(

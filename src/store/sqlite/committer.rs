@@ -1,4 +1,4 @@
-//! The writer's thread. It takes everything that is waiting, commits it once, and then answers each caller.
+//! The writer's thread. It writes events until none is waiting, commits once, and then answers each caller.
 //! The next batch gathers while this one syncs, so group commit needs no timer.
 
 use std::time::{Duration, Instant};
@@ -41,7 +41,7 @@ impl<A: Send, T: Send> Job for Call<A, T> {
     }
 }
 
-/// Insert requests that are stored by one operation.
+/// The insert requests of one transaction. Each run stores those that have no result yet.
 struct Inserts {
     insert: InsertFn,
     requests: Vec<InsertRequest>,
@@ -60,11 +60,9 @@ impl Inserts {
 
 impl Job for Inserts {
     fn run(&mut self, txn: &mut Txn) -> Result<()> {
-        self.results = run_now(insert_queue::insert_requests(
-            txn,
-            self.insert,
-            &self.requests,
-        ))?;
+        let unwritten = &self.requests[self.results.len()..];
+        let written = run_now(insert_queue::insert_requests(txn, self.insert, unwritten))?;
+        self.results.extend(written);
         Ok(())
     }
 
@@ -145,8 +143,8 @@ impl Committer {
         Txn::new(&mut self.writer.driver, self.context.clock.timestamp())
     }
 
-    fn take_inserts(&mut self) -> Vec<InsertRequest> {
-        let requests = self.inbox.take_inserts();
+    fn take_inserts(&mut self, beside: &[InsertRequest]) -> Vec<InsertRequest> {
+        let requests = self.inbox.take_inserts(beside);
         // An event that is written into a damaged file may never be delivered, so none is acknowledged.
         let Some(damage) = self.context.health.damage() else {
             return requests;
@@ -164,7 +162,7 @@ impl Committer {
     fn commit_batch(&mut self, is_busy: bool) -> usize {
         let insert = self.context.insert;
         let mut jobs = std::mem::take(&mut self.inbox.jobs);
-        let mut inserts = Inserts::new(insert, self.take_inserts());
+        let mut inserts = Inserts::new(insert, self.take_inserts(&[]));
         if jobs.is_empty() && inserts.requests.is_empty() {
             return 0;
         }
@@ -173,9 +171,15 @@ impl Committer {
             let mut notifications = done.collect::<Result<Vec<_>>>()?;
             if is_busy && inserts.requests.is_empty() {
                 committer.inbox.receive(WAIT_WHILE_BUSY);
-                inserts.requests = committer.take_inserts();
+                inserts.requests = committer.take_inserts(&[]);
             }
-            notifications.push(committer.run_job(&mut inserts)?);
+            // The requests that arrive meanwhile join the transaction, so they are read and written on two cores at once.
+            while inserts.results.len() < inserts.requests.len() {
+                notifications.push(committer.run_job(&mut inserts)?);
+                committer.inbox.receive(Duration::ZERO);
+                let more = committer.take_inserts(&inserts.requests);
+                inserts.requests.extend(more);
+            }
             Ok(notifications)
         });
         let requests = inserts.requests.len();

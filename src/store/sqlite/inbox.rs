@@ -81,8 +81,8 @@ impl Inbox {
         }
     }
 
-    pub fn take_inserts(&mut self) -> Vec<InsertRequest> {
-        insert_queue::take_batch(&mut self.inserts)
+    pub fn take_inserts(&mut self, beside: &[InsertRequest]) -> Vec<InsertRequest> {
+        insert_queue::take_batch(&mut self.inserts, beside)
     }
 }
 

@@ -8,11 +8,11 @@
 //! Nothing in memory can be lost, because the ids that are not in `keys` yet are read from the end of `events` at startup.
 //! A hash only suggests an event, whose real id is then compared, so neither a collision nor a stale entry does harm.
 
-use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use hashbrown::HashTable;
 use parking_lot::Mutex;
 use siphasher::sip::SipHasher13;
 
@@ -45,8 +45,19 @@ type Entry = (i64, EventId);
 pub struct RecentKeys {
     /// It has a secret key, so that no sender can choose ids that collide.
     hasher: SipHasher13,
-    newest: Arc<Mutex<BTreeSet<Entry>>>,
-    being_swept: Arc<Mutex<BTreeSet<Entry>>>,
+    newest: Arc<Mutex<HashTable<Entry>>>,
+    /// It is sorted.
+    being_swept: Arc<Vec<Entry>>,
+}
+
+fn remember(table: &mut HashTable<Entry>, entry: Entry) {
+    let hash_of = |&(hash, _): &Entry| hash.cast_unsigned();
+    table.insert_unique(hash_of(&entry), entry, hash_of);
+}
+
+/// The end of a sorted list, from the first entry with at least this hash.
+fn starting_at(sorted: &[Entry], hash: i64) -> &[Entry] {
+    &sorted[sorted.partition_point(|&(other, _)| other < hash)..]
 }
 
 impl RecentKeys {
@@ -56,11 +67,13 @@ impl RecentKeys {
 
     /// The events in memory whose ids have this hash.
     pub fn candidates(&self, hash: i64) -> Vec<EventId> {
-        let range = (hash, EventId::FIRST)..=(hash, EventId::LAST);
-        let (newest, being_swept) = (self.newest.lock(), self.being_swept.lock());
+        let has_hash = |entry: &&Entry| entry.0 == hash;
+        let newest = self.newest.lock();
+        let being_swept = starting_at(&self.being_swept, hash).iter();
         newest
-            .range(range.clone())
-            .chain(being_swept.range(range))
+            .iter_hash(hash.cast_unsigned())
+            .filter(has_hash)
+            .chain(being_swept.take_while(has_hash))
             .map(|&(_, event)| event)
             .collect()
     }
@@ -153,7 +166,10 @@ impl KeyIndex {
             )?;
             self.last_added = entries.last().map_or(self.last_added, |&(_, event)| event);
             if entries.len() < GENERATION * 2 {
-                *self.recent.newest.lock() = entries.into_iter().collect();
+                let mut newest = self.recent.newest.lock();
+                for entry in entries {
+                    remember(&mut newest, entry);
+                }
                 return Ok(());
             }
             entries.sort_unstable();
@@ -170,9 +186,9 @@ impl KeyIndex {
         for (event, webhook_id) in events {
             // An id is used again only if the transaction that used it was rolled back.
             if event <= self.last_added {
-                newest.retain(|&(_, other)| other < event);
+                newest.retain(|&mut (_, other)| other < event);
             }
-            newest.insert((self.recent.hash(webhook_id), event));
+            remember(&mut newest, (self.recent.hash(webhook_id), event));
             self.last_added = event;
             self.added += 1;
         }
@@ -199,18 +215,10 @@ impl KeyIndex {
                 })
             }));
         };
-        let generation = self.recent.being_swept.lock();
-        let unswept = generation.range((sweep.next_hash, EventId::FIRST)..);
-        let last_hash = unswept
-            .clone()
-            .nth(count)
-            .map_or(i64::MAX, |&(hash, _)| hash);
-        let slice: Vec<_> = unswept
-            .copied()
-            .take_while(|&(hash, _)| hash <= last_hash)
-            .collect();
-        drop(generation);
-        write_slice(connection, sweep.next_hash..=last_hash, &slice)?;
+        let unswept = starting_at(&self.recent.being_swept, sweep.next_hash);
+        let last_hash = unswept.get(count).map_or(i64::MAX, |&(hash, _)| hash);
+        let slice = &unswept[..unswept.partition_point(|&(hash, _)| hash <= last_hash)];
+        write_slice(connection, sweep.next_hash..=last_hash, slice)?;
         Ok(Some(match last_hash.checked_add(1) {
             Some(next_hash) => Step::Continued(Sweep { next_hash, ..sweep }),
             None => mark_indexed(connection, sweep.through).map(|()| Step::Ended)?,
@@ -220,7 +228,10 @@ impl KeyIndex {
     pub fn on_commit(&mut self, step: Step) {
         self.sweep = match step {
             Step::Began(sweep) => {
-                self.recent.being_swept = std::mem::take(&mut self.recent.newest);
+                let full = std::mem::take(&mut self.recent.newest);
+                let mut generation: Vec<_> = full.lock().iter().copied().collect();
+                generation.sort_unstable();
+                self.recent.being_swept = generation.into();
                 Some(sweep)
             }
             Step::Continued(sweep) => Some(sweep),
