@@ -8,7 +8,8 @@ use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use tokio::sync::Mutex;
+use futures_util::future::join;
+use tokio::sync::{Mutex, mpsc};
 
 use super::lane::{EndedAttempt, RetryPolicy};
 use super::settings::{LaneSettings, Settings};
@@ -17,7 +18,7 @@ use crate::model::{
     Backoff, Completion, EventId, GiveUp, LeaseAction, Outcome, Receipt, Transition,
 };
 use crate::store::{
-    self, Claim, ClaimRequest, FailedLease, LaneLease, LaneTask, LeaseUpdate, Limit, Store,
+    self, Chosen, Claim, ClaimRequest, FailedLease, LaneLease, LaneTask, LeaseUpdate, Limit, Store,
 };
 use crate::target::PulledRequest;
 use crate::time::{Clock, Timestamp};
@@ -34,6 +35,9 @@ pub struct Pulled {
     pub receipt: Receipt,
     pub request: PulledRequest,
 }
+
+/// For each event, the request to give a worker, or why it can never be sent.
+type Prepared = BTreeMap<EventId, Result<PulledRequest, (GiveUp, String)>>;
 
 /// One replica's access to a pull target, under one version of its settings.
 pub struct PullQueue {
@@ -74,7 +78,9 @@ impl PullQueue {
         lease: Duration,
     ) -> store::Result<(Vec<Pulled>, Option<Timestamp>)> {
         loop {
+            let (chosen, mut choices) = mpsc::unbounded_channel();
             let request = ClaimRequest {
+                chosen,
                 target: self.target(),
                 order_rule: self.settings.route.order_rule(),
                 // Base64 makes a body a third larger.
@@ -84,7 +90,15 @@ impl PullQueue {
                 },
                 duration: lease,
             };
-            match store.outbox.claim(request).await? {
+            let prepare = async {
+                let mut prepared = Ok(Prepared::new());
+                while let Some(chosen) = choices.recv().await {
+                    prepared = self.prepare(store, clock, chosen).await;
+                }
+                prepared
+            };
+            let (claim, prepared) = join(store.outbox.claim(request), prepare).await;
+            match claim? {
                 Claim::NothingDue { next_due } => return Ok((Vec::new(), next_due)),
                 Claim::LeasesExpired => self.expire_leases(store, clock).await?,
                 Claim::Misordered { from, through } => {
@@ -101,7 +115,7 @@ impl PullQueue {
                     }
                 }
                 Claim::Leased(receipts) => {
-                    let pulled = self.prepare(store, clock, receipts).await?;
+                    let pulled = self.hand_out(store, clock, receipts, prepared?).await?;
                     if !pulled.is_empty() {
                         return Ok((pulled, None));
                     }
@@ -141,62 +155,63 @@ impl PullQueue {
         }
     }
 
-    /// Builds the request for each leased delivery. One that can never be sent becomes dead.
     async fn prepare(
         &self,
         store: &Store,
         clock: &Clock,
-        receipts: Vec<Receipt>,
-    ) -> store::Result<Vec<Pulled>> {
-        let events = receipts.iter().map(|receipt| receipt.event).collect();
-        let mut receipts: BTreeMap<EventId, _> = receipts
-            .into_iter()
-            .map(|receipt| (receipt.event, receipt))
-            .collect();
-        let (deliveries, unreadable) = store.outbox.load_claimed(self.target(), events).await?;
-        let mut unsendable = BTreeMap::<_, (GiveUp, BTreeSet<_>)>::new();
-        let mut give_up = |receipt, cause, error| {
-            unsendable
-                .entry(error)
-                .or_insert((cause, BTreeSet::new()))
-                .1
-                .extend(receipt)
-        };
+        chosen: Vec<Chosen>,
+    ) -> store::Result<Prepared> {
+        let (deliveries, unreadable) = store.outbox.load_chosen(chosen).await?;
+        let mut prepared = Prepared::new();
         for Completion { event, attempt, .. } in unreadable {
-            give_up(
-                receipts.remove(&event),
-                GiveUp::Permanent,
-                attempt.error.unwrap_or_default(),
+            prepared.insert(
+                event,
+                Err((GiveUp::Permanent, attempt.error.unwrap_or_default())),
             );
         }
         let now = clock.timestamp();
-        let (mut pulled, mut bytes) = (Vec::new(), 0);
+        let mut bytes = 0;
         for mut delivery in deliveries {
             // A template can make the requests much larger than their events.
             if bytes >= BATCH_BYTES {
                 break;
             }
-            let Some(receipt) = receipts
-                .remove(&delivery.stored.id)
-                .filter(|receipt| receipt.attempt == delivery.attempts + 1)
-            else {
-                continue;
-            };
             let span = telemetry::tracer().map(|tracer| {
                 tracer.start_attempt(&self.settings.route.target, &mut delivery, now)
             });
-            match self.settings.target.prepare_pull(&delivery, now).await {
-                Ok(request) => {
-                    bytes += request.json_bytes();
-                    pulled.push(Pulled { receipt, request });
-                    if let Some(span) = span {
-                        span.leased();
-                    }
+            let request = self.settings.target.prepare_pull(&delivery, now).await;
+            if let Ok(request) = &request {
+                bytes += request.json_bytes();
+                if let Some(span) = span {
+                    span.leased();
                 }
-                Err((cause, error)) => give_up(Some(receipt), cause, text::line(&error, 512)),
             }
-            if pulled.len().is_multiple_of(PREPARE_AT_ONCE) && bytes > 0 {
+            prepared.insert(delivery.stored.id, request);
+            if prepared.len().is_multiple_of(PREPARE_AT_ONCE) && bytes > 0 {
                 tokio::task::yield_now().await;
+            }
+        }
+        Ok(prepared)
+    }
+
+    /// Pairs each lease with its request. A delivery that can never be sent becomes dead, and one that did not fit is released.
+    async fn hand_out(
+        &self,
+        store: &Store,
+        clock: &Clock,
+        receipts: Vec<Receipt>,
+        mut prepared: Prepared,
+    ) -> store::Result<Vec<Pulled>> {
+        let (mut pulled, mut left_over) = (Vec::new(), BTreeSet::new());
+        let mut unsendable = BTreeMap::new();
+        for receipt in receipts {
+            match prepared.remove(&receipt.event) {
+                Some(Ok(request)) => pulled.push(Pulled { receipt, request }),
+                Some(Err((cause, error))) => {
+                    let alike = unsendable.entry(text::line(&error, 512));
+                    alike.or_insert((cause, BTreeSet::new())).1.insert(receipt);
+                }
+                None => _ = left_over.insert(receipt),
             }
         }
         for (error, (cause, receipts)) in unsendable {
@@ -206,13 +221,8 @@ impl PullQueue {
             })
             .await?;
         }
-        self.apply(
-            store,
-            clock,
-            receipts.into_values().collect(),
-            LeaseAction::Release,
-        )
-        .await?;
+        self.apply(store, clock, left_over, LeaseAction::Release)
+            .await?;
         Ok(pulled)
     }
 

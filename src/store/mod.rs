@@ -63,7 +63,7 @@ pub use notifier::{Notification, results_subject};
 pub use outbox::claim::{Claim, ClaimRequest};
 pub use outbox::complete::CompletionBatch;
 pub use outbox::expiry::Expiry;
-pub use outbox::fetch::{FetchMode, FetchRequest, Fetched, Limit, Probe};
+pub use outbox::fetch::{Chosen, FetchMode, FetchRequest, Fetched, Limit, Probe};
 pub use outbox::lane_tasks::LaneTask;
 pub use outbox::lanes::{LaneControl, LaneRow, LaneState};
 pub use outbox::worker_leases::{FailedLease, LeaseUpdate};

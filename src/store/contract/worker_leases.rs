@@ -28,6 +28,7 @@ async fn claim(store: &Fixture, count: usize) -> Claim {
             bytes: usize::MAX,
         },
         duration: HOUR,
+        chosen: tokio::sync::mpsc::unbounded_channel().0,
     };
     store.outbox.claim(request).await.unwrap()
 }

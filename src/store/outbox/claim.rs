@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use super::cursor::Backlog;
-use super::fetch::{self, Due, DueQuery, Limit};
+use super::fetch::{self, Chosen, Due, DueQuery, Limit};
 use super::handle::Outbox;
 use super::lanes;
 use crate::model::{EventId, OrderRule, Receipt};
@@ -25,6 +25,9 @@ pub struct ClaimRequest {
     pub order_rule: Option<OrderRule>,
     pub limit: Limit,
     pub duration: Duration,
+    /// Gets the deliveries before their leases are written, so that their events can be loaded during the commit. A
+    /// transaction may be tried again, so only the last list counts.
+    pub chosen: mpsc::UnboundedSender<Vec<Chosen>>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -95,25 +98,37 @@ async fn lease(txn: &mut Txn<'_>, request: &ClaimRequest, due: &Due) -> Result<C
         txn.advance_queues(QueueHold::Keep).await?;
         return Ok(Claim::Misordered { from, through });
     }
-    let mut changes: Vec<_> = locked
+    let mut rows: BTreeMap<_, _> = locked
         .into_iter()
-        .map(|locked| Change::new(locked.row))
+        .map(|locked| (locked.row.id.event, locked.row))
         .collect();
-    let lease = |change: &mut Change| {
-        Some((
-            change.before.id.event,
-            change.after.take_lease(request.duration, now)?,
-        ))
+    let rows = events.iter().filter_map(|event| rows.remove(event));
+    let mut changes: Vec<_> = rows
+        .filter(|row| row.state.is_due(now))
+        .map(Change::new)
+        .collect();
+    let chosen = match request.order_rule {
+        Some(_) => {
+            let events: Vec<_> = changes
+                .iter()
+                .map(|change| change.before.id.event)
+                .collect();
+            fetch::read_chosen(txn.sql(), target, &events).await?
+        }
+        None => changes
+            .iter()
+            .map(|change| Chosen {
+                row: change.before.clone(),
+                late: false,
+            })
+            .collect(),
     };
-    let receipts: BTreeMap<_, _> = changes.iter_mut().filter_map(lease).collect();
+    let _ = request.chosen.send(chosen);
+    let lease = |change: &mut Change| change.after.take_lease(request.duration, now);
+    let receipts = changes.iter_mut().filter_map(lease).collect();
     txn.update_deliveries(changes)?;
     txn.advance_queues(QueueHold::Keep).await?;
-    Ok(Claim::Leased(
-        events
-            .iter()
-            .filter_map(|event| receipts.get(event).copied())
-            .collect(),
-    ))
+    Ok(Claim::Leased(receipts))
 }
 
 impl Outbox {

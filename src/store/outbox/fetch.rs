@@ -280,7 +280,8 @@ pub async fn fetch_due(
             .into_iter()
             .collect(),
     };
-    (fetched.deliveries, fetched.unreadable) = load(sql, target, &chosen, now).await?;
+    let chosen = read_chosen(sql, target, &chosen).await?;
+    (fetched.deliveries, fetched.unreadable) = load(sql, &chosen, now).await?;
     Ok((fetched, due.backlog))
 }
 
@@ -348,70 +349,79 @@ async fn find_probe(
     Ok(None)
 }
 
-/// Loads those of the deliveries that are pending, in the order given. For each one whose event is damaged, it returns
-/// instead the result that makes it dead, so that it does not block the deliveries after it.
-pub async fn load(
+/// A delivery that is about to be sent, without its event.
+#[derive(Clone, Debug)]
+pub struct Chosen {
+    pub(super) row: DeliveryRow,
+    /// A later event of the same agent has already been delivered.
+    pub(super) late: bool,
+}
+
+/// Reads those of the deliveries that are pending, in the order given.
+pub async fn read_chosen(sql: &mut Sql, target: &str, events: &[EventId]) -> Result<Vec<Chosen>> {
+    if events.is_empty() {
+        return Ok(Vec::new());
+    }
+    let statement = format!(
+        "SELECT {}, (SELECT passed FROM order_heads h WHERE h.order_key = queue.order_key AND h.target = $1)
+         FROM queue WHERE event {} AND target = $1",
+        Table::Queue.columns(),
+        among(events)
+    );
+    let read = |row: &mut Row| {
+        let delivery = deliveries::read(row)?;
+        let late = row.take::<Option<i64>>()? > delivery.sequence;
+        Ok((
+            delivery.id.event,
+            Chosen {
+                row: delivery,
+                late,
+            },
+        ))
+    };
+    let rows = sql.all(&statement, &params![target], read).await?;
+    let mut rows: HashMap<_, _> = rows.into_iter().collect();
+    Ok(events
+        .iter()
+        .filter_map(|event| rows.remove(event))
+        .collect())
+}
+
+/// Gives each delivery its event. For one whose event is damaged, it returns instead the result that makes it dead, so that
+/// it does not block the deliveries after it.
+async fn load(
     sql: &mut Sql,
-    target: &str,
-    events: &[EventId],
+    chosen: &[Chosen],
     now: Timestamp,
 ) -> Result<(Vec<Delivery>, Vec<Completion>)> {
-    match load_all(sql, target, events).await {
+    match load_all(sql, chosen).await {
         Err(Error::Damaged(_)) => {}
         loaded => return Ok((loaded?, Vec::new())),
     }
     let (mut deliveries, mut unreadable) = (Vec::new(), Vec::new());
-    for &event in events {
-        let cause = match load_all(sql, target, &[event]).await {
-            Err(cause @ Error::Damaged(_)) => cause,
-            loaded => {
-                deliveries.extend(loaded?);
-                continue;
-            }
-        };
-        let statement = format!(
-            "SELECT {} FROM queue WHERE event = $1 AND target = $2",
-            Table::Queue.columns()
-        );
-        let row = sql
-            .one(&statement, &params![event, target], deliveries::read)
-            .await?;
-        unreadable.extend(row.map(|row| Completion {
-            event,
-            received_at: None,
-            generation: row.generation,
-            order_key: row.order_key,
-            attempt_number: row.attempts + 1,
-            attempt: Attempt::failed(now, &cause.to_string()),
-            transition: Transition::Dead(GiveUp::Permanent),
-            call: None,
-            completed_at: now,
-        }));
+    for one @ Chosen { row, .. } in chosen {
+        match load_all(sql, std::slice::from_ref(one)).await {
+            Err(cause @ Error::Damaged(_)) => unreadable.push(Completion {
+                event: row.id.event,
+                received_at: None,
+                generation: row.generation,
+                order_key: row.order_key,
+                attempt_number: row.attempts + 1,
+                attempt: Attempt::failed(now, &cause.to_string()),
+                transition: Transition::Dead(GiveUp::Permanent),
+                call: None,
+                completed_at: now,
+            }),
+            loaded => deliveries.extend(loaded?),
+        }
     }
     Ok((deliveries, unreadable))
 }
 
-async fn load_all(sql: &mut Sql, target: &str, events: &[EventId]) -> Result<Vec<Delivery>> {
-    if events.is_empty() {
-        return Ok(Vec::new());
-    }
-    let among = among(events);
-    let statement = format!(
-        "SELECT {}, (SELECT passed FROM order_heads h WHERE h.order_key = queue.order_key AND h.target = $1)
-         FROM queue WHERE event {among} AND target = $1",
-        Table::Queue.columns()
-    );
-    let read = |row: &mut Row| {
-        let delivery = deliveries::read(row)?;
-        Ok((delivery.id.event, (delivery, row.take::<Option<i64>>()?)))
-    };
-    let mut rows: HashMap<_, _> = sql
-        .all(&statement, &params![target], read)
-        .await?
-        .into_iter()
-        .collect();
-    let mut stored = events::stored(sql, events).await?;
-    let with_event = |(row, passed): (DeliveryRow, Option<i64>)| {
+async fn load_all(sql: &mut Sql, chosen: &[Chosen]) -> Result<Vec<Delivery>> {
+    let ids: Vec<_> = chosen.iter().map(|one| one.row.id.event).collect();
+    let mut stored = events::stored(sql, &ids).await?;
+    let with_event = |Chosen { row, late }: &Chosen| {
         let stored = stored
             .remove(&row.id.event)
             .ok_or_else(|| Error::unexpected("delivery with no event"))?;
@@ -420,19 +430,15 @@ async fn load_all(sql: &mut Sql, target: &str, events: &[EventId]) -> Result<Vec
             generation: row.generation,
             attempts: row.attempts,
             backoff: row.backoff,
-            new_id: row.new_id,
+            new_id: row.new_id.clone(),
             order_rule: row.order_rule,
             order_key: row.order_key,
-            late: passed > row.sequence,
+            late: *late,
             replayed_at: row.replayed_at,
             traceparent: None,
         })
     };
-    events
-        .iter()
-        .filter_map(|event| rows.remove(event))
-        .map(with_event)
-        .collect()
+    chosen.iter().map(with_event).collect()
 }
 
 impl Outbox {
@@ -454,17 +460,14 @@ impl Outbox {
         Ok(fetched)
     }
 
-    /// Loads the deliveries that a claim has leased. It also returns the results for those that cannot be read.
-    pub async fn load_claimed(
+    /// Loads the deliveries that a claim has chosen. It also returns the results for those that cannot be read.
+    pub async fn load_chosen(
         &self,
-        target: Arc<str>,
-        events: Vec<EventId>,
+        chosen: Vec<Chosen>,
     ) -> Result<(Vec<Delivery>, Vec<Completion>)> {
-        let args = (target, events, self.backend.clock.timestamp());
+        let args = (chosen, self.backend.clock.timestamp());
         self.backend
-            .read(args, |sql, (target, events, now)| {
-                load(sql, target, events, *now).boxed()
-            })
+            .read(args, |sql, (chosen, now)| load(sql, chosen, *now).boxed())
             .await
     }
 }
