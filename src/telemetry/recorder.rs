@@ -34,7 +34,7 @@ pub fn recorder() -> Option<&'static PrometheusHandle> {
 /// would keep every sample in memory until the next scrape.
 pub async fn maintain_recorder() {
     while let Some(recorder) = recorder() {
-        tokio::time::sleep(Duration::from_secs(2)).await;
+        tokio::time::sleep(Duration::from_millis(500)).await;
         recorder.run_upkeep();
     }
 }

@@ -241,6 +241,11 @@ impl KeyIndex {
             }
         };
         *self.published.lock() = self.recent.clone();
+        // The table that has just been freed has this size, so its memory is used again.
+        let mut newest = self.recent.newest.lock();
+        if newest.capacity() == 0 {
+            *newest = HashTable::with_capacity(GENERATION);
+        }
     }
 }
 
