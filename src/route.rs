@@ -6,14 +6,17 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::model::{Destination, Event, Order, OrderKey, OrderRule, UNKNOWN_TYPE};
-use crate::omnara::ready_call::ServedTools;
+use crate::model::{
+    Destination, Event, NewEvent, Order, OrderKey, OrderRule, TOOL_CALL_UPDATE, UNKNOWN_TYPE,
+};
+use crate::omnara::ready_call::{ReadyCall, ServedTools};
 use crate::template::{Fields, Filter, KeyExpression, MetadataUse};
 use crate::text;
 use crate::time::Timestamp;
 
 /// Reading a body can take several times its size in memory, so only one body larger than this is parsed at a time.
 const LARGE_BODY: usize = 256 << 10;
+const MAX_TOOL_CHARACTERS: usize = 100;
 
 /// Which events one target takes.
 #[derive(Clone, Debug)]
@@ -219,6 +222,7 @@ impl Route {
             target: self.target.clone(),
             order: self.order_rule().map(|rule| Order { rule, key }),
             filter_error: None,
+            answers_call: self.tools.is_some(),
         }
     }
 }
@@ -233,11 +237,52 @@ impl Router {
         self.routes.iter().find(|route| *route.target == *target)
     }
 
+    pub fn runs_tools(&self, target: &str) -> bool {
+        self.route_to(target)
+            .is_some_and(|route| route.tools.is_some())
+    }
+
     /// Whether routing an event with an uncompressed body of this size evaluates no expression that may take a while.
     pub fn is_quick(&self, source: &str, body_bytes: usize) -> bool {
         self.routes
             .iter()
             .all(|route| route.is_quick(body_bytes) || !route.takes_source(source))
+    }
+
+    pub fn route(&self, new: &mut NewEvent, received_at: Timestamp) {
+        new.destinations = self.destinations(&new.event, received_at);
+        new.unserved_tool = self.unserved_tool(&new.event, &new.destinations);
+    }
+
+    /// An ordinary target may run a call and post its result. Beside a tools target, only one that asks for the
+    /// updates of calls by name is taken to do so.
+    fn unserved_tool(&self, event: &Event, destinations: &[Destination]) -> Option<String> {
+        if !event.urgent || !event.verified {
+            return None;
+        }
+        let has_tools_target = self
+            .routes
+            .iter()
+            .any(|route| route.tools.is_some() && route.takes_source(&event.source));
+        let serves = |route: &Route| {
+            route.tools.is_some()
+                || !has_tools_target
+                || route
+                    .events
+                    .iter()
+                    .flatten()
+                    .any(|name| name == TOOL_CALL_UPDATE)
+        };
+        if destinations
+            .iter()
+            .filter_map(|destination| self.route_to(&destination.target))
+            .any(serves)
+        {
+            return None;
+        }
+        ReadyCall::of(event)?
+            .name
+            .map(|name| text::line(&name, MAX_TOOL_CHARACTERS))
     }
 
     pub fn destinations(&self, event: &Event, received_at: Timestamp) -> Vec<Destination> {
@@ -267,6 +312,15 @@ impl Router {
                 }
             }
             destinations.push(destination);
+        }
+        // A target whose filter failed tells the agent so only if no other target answers the call.
+        let mut is_answered = !running_the_call.is_empty();
+        for failed in destinations
+            .iter_mut()
+            .filter(|destination| destination.filter_error.is_some())
+        {
+            failed.answers_call &= !is_answered;
+            is_answered |= failed.answers_call;
         }
         destinations
     }

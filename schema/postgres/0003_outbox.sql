@@ -51,6 +51,11 @@ CREATE TABLE queue (
     new_id            TEXT,
     stage             BIGINT,
     gave_up           BIGINT,
+    runs              BIGINT,
+    is_closed         BIGINT,
+    run_id            BIGINT,
+    is_last_run       BIGINT,
+    heard_at          BIGINT,
     replayed_at       BIGINT,
     leased_at         BIGINT,
     due_at            BIGINT,
@@ -67,7 +72,7 @@ CREATE TABLE queue (
     order_key         BIGINT,
     sequence          BIGINT,
     PRIMARY KEY (event, target),
-    CONSTRAINT only_a_wait_or_a_lease_ends CHECK ((due_at IS NOT NULL) = (state = 'backing_off' OR state = 'leased')),
+    CONSTRAINT only_a_wait_or_a_lease_ends CHECK (state = 'awaiting_post' OR (due_at IS NOT NULL) = (state = 'backing_off' OR state = 'leased')),
     CONSTRAINT blocked_has_an_order_key CHECK (state <> 'blocked' OR order_key IS NOT NULL)
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000);
 
@@ -83,6 +88,8 @@ CREATE TABLE outcomes (
     new_id            TEXT,
     stage             BIGINT,
     gave_up           BIGINT,
+    runs              BIGINT,
+    is_closed         BIGINT,
     replayed_at       BIGINT,
     leased_at         BIGINT,
     due_at            BIGINT,
@@ -126,6 +133,41 @@ SELECT event, target, 1, first_at, coalesce(first_duration_ms, 0), first_status,
 FROM deliveries WHERE state <> 'delivered' AND first_at IS NOT NULL ON CONFLICT DO NOTHING;
 
 DROP TABLE deliveries;
+
+UPDATE queue SET runs = (
+    SELECT nullif(count(*), 0) FROM attempts a
+    WHERE a.event = queue.event AND a.target = queue.target AND coalesce(status, 0) NOT IN (401, 403, 404, 405, 429, 503)
+) WHERE urgent = 1 AND attempts > 0;
+UPDATE outcomes SET runs = 1 WHERE urgent = 1 AND attempts > 0 AND coalesce(stage, 0) <> 3 AND coalesce(routing, 0) <> 1
+    AND coalesce(gave_up, -1) <> 0;
+UPDATE outcomes SET is_closed = 1 WHERE urgent = 1 AND (stage = 3 OR coalesce(gave_up, -1) <> 0 AND EXISTS (
+    SELECT 1 FROM tool_results r WHERE r.event = outcomes.event AND r.target = outcomes.target AND posted_at IS NOT NULL));
+UPDATE queue SET heard_at = coalesce((SELECT max(at) FROM attempts a WHERE a.event = queue.event AND a.target = queue.target), 0)
+WHERE state = 'awaiting_result';
+
+ALTER TABLE tool_results ADD COLUMN call TEXT;
+CREATE UNIQUE INDEX tool_results_by_call ON tool_results (call) WHERE call IS NOT NULL;
+ALTER TABLE tool_results ADD COLUMN failure TEXT;
+UPDATE tool_results SET failure = (
+    SELECT CASE WHEN gave_up < 2 THEN 'The tool''s server refused the call.'
+                WHEN gave_up < 4 THEN 'The tool''s server kept failing, so the call was abandoned.'
+                WHEN gave_up = 4 THEN 'The tool gave no result in time. It may or may not have done its work.'
+                WHEN gave_up = 5 THEN 'The tool timed out. It may or may not have done its work.'
+                WHEN gave_up = 6 THEN 'The tool ran, but its result is too large or not valid.' END
+    FROM outcomes o WHERE o.event = tool_results.event AND o.target = tool_results.target
+) WHERE posted_at IS NOT NULL AND EXISTS (
+    SELECT 1 FROM outcomes o WHERE o.event = tool_results.event AND o.target = tool_results.target AND gave_up IS NOT NULL);
+CREATE INDEX tool_results_unposted ON tool_results (event) WHERE body IS NOT NULL;
+
+CREATE TABLE missed_calls (
+    event     BIGINT PRIMARY KEY,
+    tool      TEXT NOT NULL,
+    cause     BIGINT NOT NULL,
+    missed_at BIGINT NOT NULL,
+    ended_by  TEXT
+);
+CREATE INDEX missed_calls_by_key ON missed_calls (ended_by);
+CREATE INDEX missed_calls_by_time ON missed_calls (cause, missed_at);
 
 -- The statistics of a queue are always out of date. Each index has a condition that only its own statements imply, so that
 -- the planner cannot choose it for another, and read a whole backlog.

@@ -52,7 +52,7 @@ CREATE TABLE key_index (
 INSERT INTO key_index VALUES (1, randomblob(16), 0, 0);
 
 -- The pending deliveries. A NULL stands for a value's default, so the usual row is narrow. The state is one of blocked,
--- ready, urgent (which is ready, and goes first), backing_off, leased, awaiting_result and awaiting_post.
+-- ready, urgent (which is ready, and goes first), backing_off, leased, started, awaiting_result and awaiting_post.
 CREATE TABLE queue (
     event             INTEGER NOT NULL,
     target            TEXT    NOT NULL,
@@ -68,10 +68,17 @@ CREATE TABLE queue (
     -- The indexes of Stage and GiveUp in src/model/delivery.rs.
     stage             INTEGER,
     gave_up           INTEGER,
+    -- For a tool call: how many requests may have run it, and whether Omnara has completed it.
+    runs              INTEGER,
+    is_closed         INTEGER,
+    -- The fields of Run in src/model/tool_call.rs. A call that awaits its result has only the last.
+    run_id            INTEGER,
+    is_last_run       INTEGER,
+    heard_at          INTEGER,
     -- After a replay, or after the clock was set back, max_age is counted from this time.
     replayed_at       INTEGER,
     leased_at         INTEGER,
-    -- When the lease or the wait ends.
+    -- When the lease or the wait ends, or when a result that Omnara failed on is posted again.
     due_at            INTEGER,
     -- When the future times in this row were set. If it is in the future, the clock has been set back since.
     scheduled_at      INTEGER,
@@ -89,7 +96,7 @@ CREATE TABLE queue (
     order_key         INTEGER,
     sequence          INTEGER,
     PRIMARY KEY (target, event),
-    CONSTRAINT only_a_wait_or_a_lease_ends CHECK ((due_at IS NOT NULL) = (state = 'backing_off' OR state = 'leased')),
+    CONSTRAINT only_a_wait_or_a_lease_ends CHECK (state = 'awaiting_post' OR (due_at IS NOT NULL) = (state = 'backing_off' OR state = 'leased')),
     CONSTRAINT blocked_has_an_order_key CHECK (state <> 'blocked' OR order_key IS NOT NULL)
 ) STRICT, WITHOUT ROWID;
 
@@ -106,6 +113,8 @@ CREATE TABLE outcomes (
     new_id            TEXT,
     stage             INTEGER,
     gave_up           INTEGER,
+    runs              INTEGER,
+    is_closed         INTEGER,
     replayed_at       INTEGER,
     leased_at         INTEGER,
     due_at            INTEGER,
@@ -150,6 +159,45 @@ SELECT event, target, 1, first_at, coalesce(first_duration_ms, 0), first_status,
 FROM deliveries WHERE state <> 'delivered' AND first_at IS NOT NULL ON CONFLICT DO NOTHING;
 
 DROP TABLE deliveries;
+
+-- Only ready tool calls are urgent. An attempt may have run the tool, unless its status says that it did not.
+UPDATE queue SET runs = (
+    SELECT nullif(count(*), 0) FROM attempts a
+    WHERE a.event = queue.event AND a.target = queue.target AND coalesce(status, 0) NOT IN (401, 403, 404, 405, 429, 503)
+) WHERE urgent = 1 AND attempts > 0;
+UPDATE outcomes SET runs = 1 WHERE urgent = 1 AND attempts > 0 AND coalesce(stage, 0) <> 3 AND coalesce(routing, 0) <> 1
+    AND coalesce(gave_up, -1) <> 0;
+UPDATE outcomes SET is_closed = 1 WHERE urgent = 1 AND (stage = 3 OR coalesce(gave_up, -1) <> 0 AND EXISTS (
+    SELECT 1 FROM tool_results r WHERE r.event = outcomes.event AND r.target = outcomes.target AND posted_at IS NOT NULL));
+UPDATE queue SET heard_at = coalesce((SELECT max(at) FROM attempts a WHERE a.event = queue.event AND a.target = queue.target), 0)
+WHERE state = 'awaiting_result';
+
+-- The id of the call, while this delivery may have run it. The index keeps a second delivery of that call from running.
+ALTER TABLE tool_results ADD COLUMN call TEXT;
+CREATE UNIQUE INDEX tool_results_by_call ON tool_results (call) WHERE call IS NOT NULL;
+-- The words of the failure that was posted. Format 2 did not store them.
+ALTER TABLE tool_results ADD COLUMN failure TEXT;
+UPDATE tool_results SET failure = (
+    SELECT CASE WHEN gave_up < 2 THEN 'The tool''s server refused the call.'
+                WHEN gave_up < 4 THEN 'The tool''s server kept failing, so the call was abandoned.'
+                WHEN gave_up = 4 THEN 'The tool gave no result in time. It may or may not have done its work.'
+                WHEN gave_up = 5 THEN 'The tool timed out. It may or may not have done its work.'
+                WHEN gave_up = 6 THEN 'The tool ran, but its result is too large or not valid.' END
+    FROM outcomes o WHERE o.event = tool_results.event AND o.target = tool_results.target
+) WHERE posted_at IS NOT NULL AND EXISTS (
+    SELECT 1 FROM outcomes o WHERE o.event = tool_results.event AND o.target = tool_results.target AND gave_up IS NOT NULL);
+
+-- Ready calls for which no tool ran. `cause` is the index of Miss in src/model/tool_call.rs. A row goes when an event
+-- with the key `ended_by` arrives.
+CREATE TABLE missed_calls (
+    event     INTEGER PRIMARY KEY,
+    tool      TEXT NOT NULL,
+    cause     INTEGER NOT NULL,
+    missed_at INTEGER NOT NULL,
+    ended_by  TEXT
+) STRICT;
+CREATE INDEX missed_calls_by_key ON missed_calls (ended_by);
+CREATE INDEX missed_calls_by_time ON missed_calls (cause, missed_at);
 
 CREATE INDEX queue_by_state ON queue (target, state, due_at, event, size);
 CREATE INDEX queue_delayed ON queue (target, delayed_at) WHERE delayed_at IS NOT NULL;

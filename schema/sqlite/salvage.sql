@@ -16,10 +16,10 @@ SELECT event, target, state, coalesce(size, 0) AS size, urgent,
        (SELECT max(number) FROM attempts a WHERE a.event = undelivered.event AND a.target = undelivered.target) AS attempts
 FROM undelivered LEFT JOIN events ON id = event;
 -- A tool call that has reached its app must not be run again, so it waits for a result. The number is Stage::Accepted.
-INSERT OR IGNORE INTO queue (event, target, state, size, urgent, attempts, stage)
-SELECT event, target, CASE WHEN state LIKE 'awaiting%' THEN 'awaiting_result' WHEN urgent = 1 THEN 'urgent' ELSE 'ready' END,
-       size, urgent, attempts, CASE WHEN state LIKE 'awaiting%' THEN 1 END
-FROM recreated WHERE state NOT IN ('dead', 'canceled');
+INSERT OR IGNORE INTO queue (event, target, state, size, urgent, attempts, stage, runs, heard_at)
+SELECT event, target, CASE WHEN has_run THEN 'awaiting_result' WHEN urgent = 1 THEN 'urgent' ELSE 'ready' END,
+       size, urgent, attempts, has_run, has_run, has_run * unixepoch() * 1000
+FROM (SELECT *, nullif(state = 'started' OR state LIKE 'awaiting%', 0) AS has_run FROM recreated) WHERE state NOT IN ('dead', 'canceled');
 INSERT OR IGNORE INTO outcomes (event, target, state, size, urgent, attempts, finished_at)
 SELECT *, unixepoch() * 1000 FROM recreated WHERE state IN ('dead', 'canceled');
 
@@ -54,6 +54,7 @@ DELETE FROM outcomes WHERE event IN lost;
 DELETE FROM other_keys WHERE event NOT IN (SELECT id FROM events);
 DELETE FROM attempts WHERE (event, target) NOT IN (SELECT event, target FROM deliveries);
 DELETE FROM tool_results WHERE (event, target) NOT IN (SELECT event, target FROM deliveries);
+DELETE FROM missed_calls WHERE event NOT IN (SELECT id FROM events);
 DELETE FROM gaps WHERE agent NOT IN (SELECT id FROM agents);
 
 UPDATE events SET unrouted = 1 WHERE unrouted = 0 AND id NOT IN (SELECT event FROM deliveries);

@@ -127,6 +127,8 @@ fn set_status_gauges(status: &Status) {
         }
         if let Some(calls) = &target.tool_calls {
             gauge!("hookhold_tool_calls_running", &labels).set(calls.running as f64);
+            gauge!("hookhold_tool_calls_in_flight", &labels).set(calls.in_flight as f64);
+            gauge!("hookhold_tool_calls_overdue", &labels).set(calls.overdue as f64);
             gauge!("hookhold_tool_results_unposted", &labels).set(calls.unposted as f64);
             gauge!("hookhold_omnara_failing", &labels).set(u8::from(calls.omnara_error.is_some()));
         }
@@ -204,6 +206,14 @@ fn describe() {
     describe_gauge!(
         "hookhold_tool_calls_running",
         "Tool calls that the app has accepted with 202, and has no result for yet."
+    );
+    describe_gauge!(
+        "hookhold_tool_calls_in_flight",
+        "Tool calls that have been sent to the app, and that it has yet to answer."
+    );
+    describe_gauge!(
+        "hookhold_tool_calls_overdue",
+        "Accepted tool calls from which nothing has been heard for too long."
     );
     describe_gauge!(
         "hookhold_tool_results_unposted",

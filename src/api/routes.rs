@@ -13,11 +13,11 @@ use axum::{Extension, Json};
 use http::header::{CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_TYPE};
 use tokio_util::io::ReaderStream;
 
-use super::extract::{JsonBody, PathParam, Query};
+use super::extract::{JsonBody, OptionalJsonBody, PathParam, Query};
 use super::stream;
 use crate::ops::access::{Caller, Permission};
 use crate::ops::error::{Error, Result};
-use crate::ops::requests::{Backfill, Drain, EventQuery, PageQuery, Selection};
+use crate::ops::requests::{Backfill, Drain, EventQuery, PageQuery, Progress, Selection};
 use crate::ops::route::Route;
 use crate::ops::views::{
     Backfilled, Drained, Event, EventCopy, Gap, Matched, Page, Paused, Rejection, ResultStored,
@@ -56,6 +56,7 @@ pub fn routes() -> Vec<Route> {
             Work,
             tool_result.layer(DefaultBodyLimit::max(MAX_RESULT_BYTES)),
         ),
+        Route::post("/api/v1/tool-calls/{id}/progress", Work, tool_progress),
     ]
 }
 
@@ -270,6 +271,22 @@ async fn tool_result(
     ops.submit_result(&id, targets, &body).await.map(Json)
 }
 
+/// Says that the app is still working on a tool call, so that the call is not overdue and its `max_age` starts again.
+#[utoipa::path(post, path = "/api/v1/tool-calls/{id}/progress", params(("id" = String, Path, description = "The tool call's id")),
+    request_body = Option<Progress>,
+    responses((status = 200, description = "The report is stored", body = ResultStored)))]
+async fn tool_progress(
+    ops: OpsState,
+    caller: Extension<Caller>,
+    PathParam(id): PathParam,
+    OptionalJsonBody(progress): OptionalJsonBody<Option<Progress>>,
+) -> Result<Json<ResultStored>> {
+    let targets = caller.own_targets(ops.tools_targets())?;
+    ops.submit_progress(&id, targets, &progress.unwrap_or_default())
+        .await
+        .map(Json)
+}
+
 /// Returns a consistent copy of the store, as a SQLite database.
 #[utoipa::path(post, path = "/api/v1/backup",
     responses((status = 200, description = "The database file", content_type = "application/octet-stream")))]
@@ -299,7 +316,7 @@ mod tests {
     #[derive(OpenApi)]
     #[openapi(
         info(title = "hookhold admin API", description = "Inspect and control a hookhold relay."),
-        paths(status, events, event, body, copy, stream::stream, rejections, gaps, pause, resume, replay, cancel, drain, resume_ingest, backfill, tool_result, backup,
+        paths(status, events, event, body, copy, stream::stream, rejections, gaps, pause, resume, replay, cancel, drain, resume_ingest, backfill, tool_result, tool_progress, backup,
             on_call::audit, on_call::recover, on_call::alert_test, on_call::erase, on_call::reload,
             pull::pull, pull::ack, pull::nack, pull::extend),
         components(schemas(ErrorBody)),

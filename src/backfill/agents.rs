@@ -143,8 +143,13 @@ pub async fn poll(sweep: &mut Sweep<'_>, polled: &mut Polled) -> Result<(), Erro
             &NOT_ARCHIVED
         };
         let agents = list(sweep, filter, &mut cursor).await;
-        polled.lacks_state_filter |=
-            only_running && matches!(agents, Err(Error::Api(project::Error::Refused(_))));
+        polled.lacks_state_filter |= only_running
+            && matches!(
+                agents,
+                Err(Error::Api(
+                    project::Error::Refused(_) | project::Error::Invalid(_)
+                ))
+            );
         listed.extend(agents?.into_iter().map(|agent| (agent.id.clone(), agent)));
         if !(only_running && cursor.has_more()) {
             break;

@@ -69,7 +69,7 @@ pub async fn recover_approvals(sweep: &mut Sweep<'_>) -> Result<(), Error> {
         let page = match recovery
             .sweep
             .api
-            .list("interactions", &[], &mut cursor)
+            .list("interactions", &settings.within_profile(&[]), &mut cursor)
             .await
         {
             // Older servers have no such list. If the project is wrong, the other lists report that.
@@ -81,13 +81,8 @@ pub async fn recover_approvals(sweep: &mut Sweep<'_>) -> Result<(), Error> {
             if recovery.is_in_window(interaction.created_at, settings.poll)
                 && let Some(lineage) = recovery.lineage(&interaction.call.agent).await?
             {
-                // The list cannot be restricted to a profile. Another profile's approval is not forwarded, but
-                // its id is stored, so that later sweeps skip it.
-                let mut body = None;
-                if settings.profile.is_none() || settings.profile == lineage.profile {
-                    let state = recovery.call_state(&interaction).await?;
-                    body = interaction.webhook_body(&settings.project, &lineage, &state);
-                }
+                let state = recovery.call_state(&interaction).await?;
+                let body = interaction.webhook_body(&settings.project, &lineage, &state);
                 recovery.forward(interaction.id, body).await?;
             }
         }

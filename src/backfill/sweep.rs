@@ -99,7 +99,7 @@ impl Sweep<'_> {
         }
         for new_event in &mut new_events {
             Arc::make_mut(&mut new_event.event).backfilled = true;
-            new_event.destinations = router.destinations(&new_event.event, self.started_at);
+            router.route(new_event, self.started_at);
         }
         let inserted = self.store.outbox.insert(new_events).await?;
         let recovered = inserted.iter().filter(|event| !event.duplicate).count() as u64;

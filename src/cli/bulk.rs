@@ -229,6 +229,10 @@ impl BulkAction {
                     stderr(),
                     "{name} is paused, so nothing is sent to it until `hookhold resume {name}`."
                 )?,
+                LaneState::Holding if target.waits_for_omnara() => writeln!(
+                    stderr(),
+                    "{name} is waiting for Omnara, so its calls wait too."
+                )?,
                 LaneState::Holding => writeln!(
                     stderr(),
                     "{name} is down, so its events wait until it recovers."
@@ -241,7 +245,7 @@ impl BulkAction {
 
     async fn apply(&mut self) -> Result<Matched> {
         let [route, label, _] = self.kind.words();
-        let handled = |it: &Matched| it.matched + it.filtered_out;
+        let handled = |it: &Matched| it.matched + it.filtered_out + it.calls_left;
         let total = handled(&self.found);
         let mut done = Matched::default();
         if total == 0 && self.found.refused_requests.is_some() {
@@ -265,6 +269,8 @@ impl BulkAction {
             done.filtered_out += batch.filtered_out;
             done.canceled += batch.canceled;
             done.resent += batch.resent;
+            done.calls_failed += batch.calls_failed;
+            done.calls_left += batch.calls_left;
             done.refused_requests = batch.refused_requests;
             done.warning = batch.warning;
             for (target, count) in batch.targets {
@@ -318,6 +324,13 @@ impl BulkAction {
         }
         let ids = self.selection.ids.as_deref().unwrap_or_default();
         let nothing = self.found.matched == 0;
+        if self.found.calls_left > 0 {
+            ensure!(
+                dry_run || !nothing || ids.is_empty(),
+                "there is nothing to replay: a tool call that Omnara has completed is not run again"
+            );
+            return Ok(());
+        }
         if let Some(id) = ids.first().filter(|_| nothing && !dry_run) {
             bail!(
                 "there is nothing to {verb} for that id: {}",

@@ -129,14 +129,11 @@ fn print_targets(status: &Status) -> Result<()> {
                 counted(leased, "event")
             )?;
         }
-        if let Some(calls) = target
-            .tool_calls
-            .as_ref()
-            .filter(|it| it.running + it.unposted > 0)
-        {
+        if let Some(calls) = target.tool_calls.as_ref().filter(|it| it.under_way() > 0) {
             outln!(
-                "{}: the app is running {}, and Omnara has yet to take {}.",
+                "{}: the app has yet to answer {}, and is running {}. Omnara has yet to take {}.",
                 sanitize(name),
+                counted(calls.in_flight, "call"),
                 counted(calls.running, "accepted call"),
                 counted(calls.unposted, "result")
             )?;

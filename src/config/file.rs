@@ -316,8 +316,8 @@ with_connection_options! {
         /// For kind "omnara-tools": the names of the tools that it serves. `*` is a wildcard. Default: every custom tool.
         pub tools: Option<At<Vec<String>>>,
         pub omnara: Option<OmnaraApi>,
-        /// For kind "omnara-tools": whether a call that timed out may be run again. Default false.
-        pub idempotent: Option<At<bool>>,
+        /// For kind "omnara-tools": the tools that may run more than once, or true for all of them. Default false.
+        pub idempotent: Option<At<Idempotent>>,
         pub batch: Option<Batch>,
         /// For kind "redis": a template for the stream's key.
         pub stream: Option<At<String>>,
@@ -395,4 +395,14 @@ pub struct Retry {
     pub max_attempts: Option<At<u32>>,
     /// How long after its event was received, or replayed, a pending delivery becomes dead. Default: no limit, or "1h" for kind "omnara-tools".
     pub max_age: Option<At<Span>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(
+    untagged,
+    expecting = "write true, false, or a list of tools such as [\"look_up_*\"]"
+)]
+pub enum Idempotent {
+    All(bool),
+    Tools(Vec<String>),
 }

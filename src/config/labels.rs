@@ -38,6 +38,7 @@ pub fn labels(file: &file::File, lanes: &dispatch::Settings) -> Vec<TargetLabel>
                 origin.clone()
             },
             origin,
+            overdue_after: (timeout * 2).min(lane.retry.max_age.unwrap_or(Duration::MAX) / 2),
             slow_after: SLOW_AFTER
                 + target.batch_limit().max_wait.unwrap_or_default()
                 + if target.kind() == TOOLS_KIND {

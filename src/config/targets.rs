@@ -57,7 +57,7 @@ pub fn targets(
             destination.as_ref(),
             sources,
         );
-        let (transport, omnara) = TargetTable {
+        let transport = TargetTable {
             reader,
             name,
             table,
@@ -69,7 +69,7 @@ pub fn targets(
         .transport(destination)?;
         let retry = retry(reader, table)?;
         let concurrency = match transport {
-            Transport::Push(_) => table.concurrency.map_or(32, |it| *it),
+            Transport::Push(_) | Transport::Tools(_) => table.concurrency.map_or(32, |it| *it),
             Transport::Pull(_) => 0,
         };
         let lane = LaneSettings {
@@ -82,7 +82,6 @@ pub fn targets(
             concurrency,
             rate_limit: reader.rate(&table.rate_limit)?,
             retry,
-            omnara,
         };
         lanes.insert(route.target.clone(), Arc::new(lane));
         routes.push(route);
@@ -284,7 +283,6 @@ fn retry(reader: &Reader, target: &file::Target) -> Result<RetryPolicy, Error> {
         max_age: max_age
             .transpose()?
             .or(runs_tools.then_some(Duration::from_secs(3600))),
-        reports_failures: runs_tools,
-        never_overlaps: runs_tools && !target.idempotent.is_some_and(|it| *it),
+        runs_tools,
     })
 }

@@ -20,7 +20,7 @@ use crate::route::Route;
 use crate::signature::{Key, Secret, SecretFormat};
 use crate::source::{Source, is_reserved_header};
 use crate::target::{
-    AoSender, ArraySender, Forwarding, HttpTransport, ToolsSender, Transport, WebhookSender,
+    AoSender, ArraySender, Forwarding, HttpTools, HttpTransport, Transport, WebhookSender,
 };
 use crate::template::{NameTemplate, Template};
 
@@ -37,14 +37,10 @@ pub struct TargetTable<'a> {
 }
 
 impl TargetTable<'_> {
-    /// For a tools target, it also returns the client that posts results.
-    pub fn transport(
-        &self,
-        destination: Option<NameTemplate>,
-    ) -> Result<(Transport, Option<Arc<ToolCalls>>), Error> {
+    pub fn transport(&self, destination: Option<NameTemplate>) -> Result<Transport, Error> {
         match (&self.table.batch, self.table.kind) {
             (Some(batch), TargetKind::Http) => {
-                return Ok((Transport::Push(Box::new(self.array_sender(batch)?)), None));
+                return Ok(Transport::Push(Box::new(self.array_sender(batch)?)));
             }
             (Some(_), _) => {
                 return Err(self.reader.error_at(
@@ -55,21 +51,17 @@ impl TargetTable<'_> {
             (None, _) => {}
         }
         if let Some(destination) = destination {
-            return Ok((self.broker(destination)?, None));
+            return self.broker(destination);
         }
         Ok(match self.table.kind {
-            TargetKind::Ao => (Transport::Push(Box::new(self.ao_sender()?)), None),
-            TargetKind::OmnaraTools => {
-                let sender = self.tools_sender()?;
-                let omnara = sender.omnara.clone();
-                (Transport::Push(Box::new(sender)), Some(omnara))
-            }
+            TargetKind::Ao => Transport::Push(Box::new(self.ao_sender()?)),
+            TargetKind::OmnaraTools => Transport::Tools(Arc::new(self.tools()?)),
             TargetKind::Pull => {
                 self.refuse_request_settings()?;
                 self.warn_about_signatures();
-                (Transport::Pull(self.forwarding(None)?), None)
+                Transport::Pull(self.forwarding(None)?)
             }
-            _ => (Transport::Push(Box::new(self.webhook_sender()?)), None),
+            _ => Transport::Push(Box::new(self.webhook_sender()?)),
         })
     }
 
@@ -156,7 +148,7 @@ impl TargetTable<'_> {
         })
     }
 
-    fn tools_sender(&self) -> Result<ToolsSender, Error> {
+    fn tools(&self) -> Result<HttpTools, Error> {
         let Self {
             reader,
             name,
@@ -166,12 +158,16 @@ impl TargetTable<'_> {
         } = *self;
         self.refuse_body("a tools target is sent the call itself: remove `body`")?;
         let project = omnara::project_of_tools(reader, name, table, route, self.source_tables)?;
-        Ok(ToolsSender {
+        Ok(HttpTools {
             transport: http_transport(self.reader, self.name, self.table)?,
             forwarding: self.forwarding(None)?,
-            omnara: Arc::new(ToolCalls::new(project)),
-            tools: ServedTools(table.tools.as_deref().cloned()),
-            idempotent: table.idempotent.is_some_and(|it| *it),
+            omnara: ToolCalls::new(project),
+            served: ServedTools(table.tools.as_deref().cloned()),
+            idempotent: ServedTools(match table.idempotent.as_deref() {
+                Some(file::Idempotent::All(true)) => None,
+                Some(file::Idempotent::Tools(tools)) => Some(tools.clone()),
+                Some(file::Idempotent::All(false)) | None => Some(Vec::new()),
+            }),
         })
     }
 

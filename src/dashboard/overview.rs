@@ -82,7 +82,9 @@ impl OverviewPage {
         Some(match &*diagnostic.code {
             "requests_refused" => "/rejections".into(),
             "events_missing" => "/gaps".into(),
-            "order_blocked" => format!("/events/{}", diagnostic.event.as_ref()?),
+            "order_blocked" | "tool_calls_overdue" | "tool_unserved" | "tool_not_run" => {
+                format!("/events/{}", diagnostic.event.as_ref()?)
+            }
             "dead_events" => link("/dead", [("target", target)]),
             "target_paused" | "omnara_failing" | "target_failing" | "target_slow"
             | "target_down" | "target_removed" => {

@@ -4,12 +4,13 @@
 
 use std::sync::Arc;
 
-use futures_util::future::{BoxFuture, Fuse};
+use futures_util::future::{BoxFuture, Either, Fuse};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::calls::Runs;
 use super::lane::{Effect, Flush, Input, Lane, Now};
 use super::settings::LaneSettings;
 use super::telemetry::LaneTelemetry;
@@ -26,6 +27,7 @@ struct Driver {
     lease: LaneLease,
     store: Store,
     clock: Clock,
+    runs: Runs,
     settings: Arc<LaneSettings>,
     telemetry: LaneTelemetry,
     fetch_health: TaskHealth,
@@ -42,11 +44,11 @@ struct Driver {
 /// Returns after `stop`, once the lane has finished.
 pub async fn run(
     lease: LaneLease,
-    store: Store,
-    clock: Clock,
+    runs: Runs,
     mut settings: watch::Receiver<Arc<LaneSettings>>,
     stop: CancellationToken,
 ) {
+    let (store, clock) = (runs.store.clone(), runs.clock.clone());
     let mut notifications = store.subscribe(lease.target.clone());
     let task = |work: &str| {
         store
@@ -61,6 +63,7 @@ pub async fn run(
         lease,
         store,
         clock,
+        runs,
         fetch: Fuse::terminated(),
         flush: Fuse::terminated(),
         timer: std::future::ready(Input::Tick).boxed().fuse(),
@@ -131,24 +134,21 @@ impl Driver {
                 deliveries,
                 connection,
             } => {
+                let runs = self.settings.retry.runs_tools.then(|| self.runs.clone());
                 let settings = self.settings.clone();
                 let clock = self.clock.clone();
                 self.requests.push(Box::pin(async move {
-                    let LaneSettings { route, target, .. } = &*settings;
+                    let send = |deliveries| match &runs {
+                        Some(runs) => Either::Left(runs.send(&settings, deliveries).boxed()),
+                        None => Either::Right(settings.target.send(deliveries, connection, &clock)),
+                    };
                     let result = match telemetry::tracer() {
                         Some(tracer) => {
-                            traces::send(
-                                tracer,
-                                &route.target,
-                                target,
-                                deliveries,
-                                connection,
-                                &clock,
-                            )
-                            .boxed()
-                            .await
+                            traces::send(tracer, &settings.route.target, deliveries, &clock, send)
+                                .boxed()
+                                .await
                         }
-                        None => target.send(deliveries, connection, &clock).await,
+                        None => send(deliveries).await,
                     };
                     Input::Sent { request, result }
                 }));

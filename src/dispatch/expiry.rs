@@ -27,7 +27,7 @@ pub async fn run(lane: &LaneLease, policy: &RetryPolicy, store: &Store, clock: &
         let began_at = clock.timestamp();
         let expiry = Expiry {
             cutoff: began_at - max_age,
-            reports_failures: policy.reports_failures,
+            reports_failures: policy.runs_tools,
         };
         let result = store.outbox.expire(lane, expiry).await;
         health.record(&result);

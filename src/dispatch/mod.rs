@@ -2,8 +2,9 @@
 //!
 //! All decisions are made by [`lane`], a state machine with no I/O. `driver` connects it to tokio, the store
 //! and the target, and `supervisor` keeps one driver running for each target in the config. The deliveries of a
-//! pull target are taken by workers, through `pull`.
+//! pull target are taken by workers, through `pull`, and those of a tools target are run by `calls`.
 
+mod calls;
 mod driver;
 mod expiry;
 mod lane;
@@ -13,11 +14,10 @@ mod settings;
 mod simulator;
 mod supervisor;
 mod telemetry;
-mod tool_results;
 mod traces;
 
+pub use calls::last_posting_error;
 pub use lane::{LONGEST_RETRY_AFTER, RetryPolicy};
 pub use pull::{PullQueue, PullQueues, Pulled, pull_queues};
 pub use settings::{LaneSettings, Settings};
 pub use supervisor::run;
-pub use tool_results::last_error as last_posting_error;

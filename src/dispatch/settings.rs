@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::lane::{Policy, RetryPolicy};
-use crate::omnara::tool_calls::ToolCalls;
 use crate::route::Route;
 use crate::target::Target;
 
@@ -15,8 +14,6 @@ pub struct LaneSettings {
     /// Requests a second.
     pub rate_limit: Option<f64>,
     pub retry: RetryPolicy,
-    /// For a tools target, where its results are posted.
-    pub omnara: Option<Arc<ToolCalls>>,
 }
 
 /// The settings of every target, by its name.

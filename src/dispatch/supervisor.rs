@@ -7,10 +7,11 @@ use tokio::sync::watch;
 use tokio::task::{JoinError, JoinSet};
 use tokio_util::sync::CancellationToken;
 
+use super::calls::{self, Runs};
 use super::driver;
+use super::expiry;
 use super::pull::PullQueue;
 use super::settings::{LaneSettings, Settings};
-use super::{expiry, tool_results};
 use crate::store::{LaneLease, Store};
 use crate::time::Clock;
 
@@ -19,14 +20,26 @@ struct Running {
     stop: CancellationToken,
 }
 
-/// Keeps a lane running for each target in `settings`. After `stop`, it returns once every lane has recorded
-/// the requests that it had in flight. If a lane panics, so does this.
+/// Keeps a lane running for each target in `settings`. After `stop`, it returns once every request that was in flight
+/// has been recorded. If a lane panics, so does this.
 pub async fn run(
     store: Store,
     clock: Clock,
-    mut settings: watch::Receiver<Settings>,
+    settings: watch::Receiver<Settings>,
     stop: CancellationToken,
 ) {
+    let is_shared = store.is_shared();
+    let (runs, running_tools) = Runs::new(store, clock, is_shared, stop.clone());
+    let lanes = async move {
+        tokio::select! {
+            () = calls::serve_retired_targets(runs.clone(), settings.clone()) => {}
+            () = supervise(runs, settings, stop) => {}
+        }
+    };
+    tokio::join!(lanes, running_tools);
+}
+
+async fn supervise(runs: Runs, mut settings: watch::Receiver<Settings>, stop: CancellationToken) {
     let mut running = HashMap::<Arc<str>, Running>::new();
     let mut lanes = JoinSet::new();
     while !(stop.is_cancelled() && lanes.is_empty()) {
@@ -50,8 +63,7 @@ pub async fn run(
                 };
                 lanes.spawn(run_while_leased(
                     name,
-                    store.clone(),
-                    clock.clone(),
+                    runs.clone(),
                     lane.settings.subscribe(),
                     lane.stop.clone(),
                 ));
@@ -69,8 +81,7 @@ pub async fn run(
 /// Returns the target's name.
 async fn run_while_leased(
     target: Arc<str>,
-    store: Store,
-    clock: Clock,
+    runs: Runs,
     settings: watch::Receiver<Arc<LaneSettings>>,
     stop: CancellationToken,
 ) -> Arc<str> {
@@ -79,45 +90,47 @@ async fn run_while_leased(
             target: target.clone(),
             lease,
         };
-        let lane = driver::run(
-            lease.clone(),
-            store.clone(),
-            clock.clone(),
-            settings.clone(),
-            finish,
-        );
-        let beside = run_beside_lane(lease, &store, &clock, settings.clone());
-        // Both futures are large, and the callers would each hold a copy on the stack.
-        let lane = Box::pin(lane);
-        let beside = Box::pin(beside);
-        async {
-            tokio::select! {
-                () = lane => {}
-                () = beside => {}
-            }
-        }
+        run_lane(lease, runs.clone(), settings.clone(), finish)
     };
-    store
-        .while_leased(&format!("lane {target}"), &stop, drive)
+    runs.store
+        .while_leased(&calls::lane_lease(&target), &stop, drive)
         .await;
     target
+}
+
+/// Runs a lane and its target's other work. Returns after `finish`. The simulator uses this too.
+pub async fn run_lane(
+    lease: LaneLease,
+    runs: Runs,
+    settings: watch::Receiver<Arc<LaneSettings>>,
+    finish: CancellationToken,
+) {
+    // Both futures are large, and the callers would each hold a copy on the stack.
+    let lane = Box::pin(driver::run(
+        lease.clone(),
+        runs.clone(),
+        settings.clone(),
+        finish,
+    ));
+    let beside = Box::pin(run_beside_lane(lease, &runs, settings));
+    tokio::select! {
+        biased;
+        () = beside => {}
+        () = lane => {}
+    }
 }
 
 /// Runs a target's other work, and starts it again whenever the settings change. It is safe to interrupt at
 /// any point, and never returns.
 async fn run_beside_lane(
     lane: LaneLease,
-    store: &Store,
-    clock: &Clock,
+    runs: &Runs,
     mut settings: watch::Receiver<Arc<LaneSettings>>,
 ) {
+    let Runs { store, clock, .. } = runs;
     loop {
         let current = settings.borrow_and_update().clone();
-        let posting = async {
-            if let Some(omnara) = &current.omnara {
-                tool_results::run(&lane, omnara, store, clock).await;
-            }
-        };
+        let posting = calls::answer_agents(&lane.target, &current, runs);
         let expiring_leases = async {
             if current.target.is_pulled() {
                 PullQueue::new(current.clone())
@@ -135,8 +148,9 @@ async fn run_beside_lane(
             )
         };
         tokio::select! {
-            _ = work => {}
+            biased;
             Ok(()) = settings.changed() => {}
+            _ = work => {}
         }
     }
 }

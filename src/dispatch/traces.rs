@@ -4,17 +4,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::model::{Delivery, SendResult};
-use crate::target::{Connection, Target};
 use crate::telemetry::Tracer;
 use crate::time::Clock;
 
-pub async fn send(
+pub async fn send<F: Future<Output = SendResult>>(
     tracer: &'static Tracer,
     name: &Arc<str>,
-    target: &Target,
     mut deliveries: Vec<Delivery>,
-    connection: Connection,
     clock: &Clock,
+    send: impl FnOnce(Vec<Delivery>) -> F,
 ) -> SendResult {
     let now = clock.timestamp();
     let start = |delivery: &mut Delivery| {
@@ -24,7 +22,7 @@ pub async fn send(
         )
     };
     let mut spans = HashMap::<_, _>::from_iter(deliveries.iter_mut().map(start));
-    let sent = target.send(deliveries, connection, clock).await;
+    let sent = send(deliveries).await;
     for result in &sent.results {
         for span in result
             .deliveries

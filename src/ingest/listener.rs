@@ -327,7 +327,7 @@ impl Ingest {
         let mut parsed = source.parse(&request, &authentication)?;
         if let Parsed::Events { events, .. } = &mut parsed {
             for new_event in events {
-                new_event.destinations = settings.router.destinations(&new_event.event, now);
+                settings.router.route(new_event, now);
             }
         }
         Ok(parsed)

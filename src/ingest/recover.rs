@@ -137,7 +137,7 @@ fn verify_again(
         Parsed::Handshake(_) => Vec::new(),
     };
     for new_event in &mut events {
-        new_event.destinations = settings.router.destinations(&new_event.event, now);
+        settings.router.route(new_event, now);
     }
     Some(events)
 }

@@ -5,7 +5,6 @@ use std::time::Duration;
 use super::delivery::{Backoff, Delivery, GiveUp};
 use super::ids::EventId;
 use super::order::OrderKey;
-use super::tool_call::CallProgress;
 use crate::text;
 use crate::time::Timestamp;
 
@@ -26,6 +25,15 @@ impl Attempt {
         Self {
             at,
             error: Some(text::line(error, 512)),
+            ..Self::default()
+        }
+    }
+
+    /// An attempt that finished its delivery without a request, for this reason.
+    pub fn skipped(at: Timestamp, reason: &str) -> Self {
+        Self {
+            at,
+            answer: Some(reason.into()),
             ..Self::default()
         }
     }
@@ -66,8 +74,8 @@ pub struct AttemptResult {
     pub deliveries: Vec<Delivery>,
     pub attempt: Attempt,
     pub outcome: Outcome,
-    /// It is set only for a tool call whose outcome is `Delivered`.
-    pub call: Option<CallProgress>,
+    /// The store has the attempt already, as it does for the last one of a tool call.
+    pub is_recorded: bool,
 }
 
 impl AttemptResult {
@@ -80,7 +88,7 @@ impl AttemptResult {
             deliveries,
             attempt,
             outcome,
-            call: None,
+            is_recorded: false,
         }
     }
 
@@ -100,6 +108,8 @@ pub struct SendResult {
     pub results: Vec<AttemptResult>,
     /// Deliveries that did not fit into the request.
     pub unsent: Vec<Delivery>,
+    /// Deliveries that were not sent, because the store says that they are no longer due.
+    pub stale: Vec<EventId>,
 }
 
 impl SendResult {
@@ -115,6 +125,7 @@ impl SendResult {
         Self {
             results: vec![send(first).await],
             unsent: deliveries.collect(),
+            stale: Vec::new(),
         }
     }
 }
@@ -123,7 +134,7 @@ impl From<AttemptResult> for SendResult {
     fn from(result: AttemptResult) -> Self {
         Self {
             results: vec![result],
-            unsent: Vec::new(),
+            ..Self::default()
         }
     }
 }
@@ -152,7 +163,6 @@ pub struct Completion {
     pub attempt_number: i64,
     pub attempt: Attempt,
     pub transition: Transition,
-    pub call: Option<CallProgress>,
     /// When the transition was decided. The times in its backoff are relative to this one.
     pub completed_at: Timestamp,
 }
@@ -173,7 +183,6 @@ impl Completion {
             attempt_number: delivery.attempts + 1,
             attempt,
             transition,
-            call: None,
             completed_at,
         }
     }

@@ -35,11 +35,23 @@ pub enum GiveUp {
     MaxAge,
     TimedOut,
     ResultRefused,
+    /// The app failed, or its connection broke.
+    NoAnswer,
+    /// The replica that sent a tool's request stopped before it could store the answer.
+    Interrupted,
+    NoSpace,
+    /// The config has changed, and the call's target no longer serves its tool.
+    Unserved,
+    Canceled,
+    Erased,
+    /// The call is in a project that the target cannot read, so its agent cannot be told either.
+    OtherProject,
+    NotPosted,
 }
 
 impl GiveUp {
     /// A reason is stored as its index in this list.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 15] = [
         Self::Permanent,
         Self::Status,
         Self::FailedTooLong,
@@ -47,6 +59,14 @@ impl GiveUp {
         Self::MaxAge,
         Self::TimedOut,
         Self::ResultRefused,
+        Self::NoAnswer,
+        Self::Interrupted,
+        Self::NoSpace,
+        Self::Unserved,
+        Self::Canceled,
+        Self::Erased,
+        Self::OtherProject,
+        Self::NotPosted,
     ];
 
     pub fn reason(self) -> &'static str {
@@ -56,23 +76,43 @@ impl GiveUp {
             Self::FailedTooLong => "it kept failing for longer than give_up_after",
             Self::MaxAttempts => "it failed max_attempts times",
             Self::MaxAge => "it is older than max_age",
-            Self::TimedOut => "the tool timed out, and the target is not idempotent",
+            Self::TimedOut => "the tool timed out, and must not run again",
             Self::ResultRefused => "Omnara cannot take the tool's result",
+            Self::NoAnswer => {
+                "the tool may have run without giving a result, and must not run again"
+            }
+            Self::Interrupted => "the relay stopped while the tool may have been running",
+            Self::NoSpace => "the tool's result does not fit into the store",
+            Self::Unserved => "the target no longer serves the tool",
+            Self::Canceled => "the call was canceled",
+            Self::Erased => "the call was erased",
+            Self::OtherProject => "the call belongs to another project",
+            Self::NotPosted => "Omnara kept failing to take the tool's result",
         }
     }
 
     /// What an agent is told about its tool call. It contains nothing that the app sent.
-    pub fn message_for_agent(self) -> &'static str {
-        match self {
-            Self::Permanent | Self::Status => "The tool's server refused the call.",
+    pub fn message_for_agent(self, may_have_run: bool) -> String {
+        let cause = match self {
+            Self::Permanent | Self::Status | Self::OtherProject => "The call was refused.",
             Self::FailedTooLong | Self::MaxAttempts => {
                 "The tool's server kept failing, so the call was abandoned."
             }
-            Self::MaxAge => {
-                "The tool gave no result in time. It may or may not have done its work."
+            Self::MaxAge => "The tool gave no result in time.",
+            Self::TimedOut => "The tool timed out.",
+            Self::NoAnswer => "The tool's server failed before it gave a result.",
+            Self::Interrupted => "The call was interrupted before the tool gave a result.",
+            Self::ResultRefused | Self::NoSpace | Self::NotPosted => {
+                "The tool's result is too large or not valid."
             }
-            Self::TimedOut => "The tool timed out. It may or may not have done its work.",
-            Self::ResultRefused => "The tool ran, but its result is too large or not valid.",
+            Self::Unserved => "The tool is no longer available.",
+            Self::Canceled | Self::Erased => "An operator canceled the call.",
+        };
+        match may_have_run {
+            true => format!(
+                "{cause} The tool may have done its work, so check before you call it again."
+            ),
+            false => format!("{cause} The tool was not run."),
         }
     }
 }

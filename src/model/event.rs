@@ -110,6 +110,8 @@ pub struct Destination {
     pub order: Option<Order>,
     /// Set if the target's filter failed on this event. The delivery is then dead from the start.
     pub filter_error: Option<String>,
+    /// The event is a tool call, and this target must tell its agent if it fails.
+    pub answers_call: bool,
 }
 
 /// An event that has been verified and routed, and is ready to be stored.
@@ -118,6 +120,8 @@ pub struct NewEvent {
     pub event: Arc<Event>,
     pub keys: DedupeKeys,
     pub destinations: Vec<Destination>,
+    /// The name of the tool, if the event is a ready call that no target will answer.
+    pub unserved_tool: Option<String>,
     /// The store sets this on the way to its writer, if the body is worth compressing.
     pub compressed_body: Option<Bytes>,
 }

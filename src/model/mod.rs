@@ -30,4 +30,4 @@ pub use pull::{LeaseAction, PULL_KIND, Receipt, WorkerLease};
 pub use rejection::{KeptRejection, RefusalRun, Rejection, RejectionId};
 pub use sameness::{Elements, Sameness};
 pub use state::{DeliveryState, State};
-pub use tool_call::{CallProgress, Posted, ResultRecord, TOOLS_KIND, ToolResult};
+pub use tool_call::{Miss, Posted, ResultRecord, Run, RunEnd, RunId, TOOLS_KIND, ToolResult};

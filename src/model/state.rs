@@ -2,16 +2,17 @@
 
 use super::attempt::Attempt;
 use super::pull::WorkerLease;
+use super::tool_call::Run;
 use crate::time::Timestamp;
 
 /// ```text
 /// Blocked ─▶ Ready ◀─▶ BackingOff              finished: Delivered, Dead, Canceled
 ///              ├─▶ Leased
-///              └─▶ AwaitingResult ─▶ AwaitingPost
+///              └─▶ Started ─▶ AwaitingResult ─▶ AwaitingPost
 /// ```
 ///
 /// Any pending state can lead to a finished one, and a replay leads back. A request that is in flight has no state
-/// of its own, so after a crash its delivery is simply still due.
+/// of its own unless it runs a tool, so after a crash its delivery is simply still due.
 #[derive(Clone, Debug, PartialEq)]
 pub enum DeliveryState {
     /// An earlier delivery with the same order key must finish first.
@@ -23,8 +24,12 @@ pub enum DeliveryState {
     },
     /// A worker of a pull target has it.
     Leased(WorkerLease),
-    /// The app has accepted a tool call, and will post its result later.
-    AwaitingResult,
+    /// A request to run the tool may have been sent.
+    Started(Run),
+    /// The app has accepted a tool call, and will post its result later. `heard_at` is when it did so, or last reported progress.
+    AwaitingResult {
+        heard_at: Timestamp,
+    },
     /// A tool call's result or failure has yet to be posted to Omnara.
     AwaitingPost,
     /// A first attempt that succeeds is kept here, so most deliveries need no other history.
@@ -81,6 +86,21 @@ impl DeliveryState {
             Self::BackingOff { until } => Some(until),
             _ => None,
         }
+    }
+
+    pub fn run(&self) -> Option<Run> {
+        match *self {
+            Self::Started(run) => Some(run),
+            _ => None,
+        }
+    }
+
+    /// Whether a worker or a tool may be working on the delivery now.
+    pub fn is_being_worked_on(&self) -> bool {
+        matches!(
+            self,
+            Self::Leased(_) | Self::Started(_) | Self::AwaitingResult { .. }
+        )
     }
 
     pub fn lease(&self) -> Option<WorkerLease> {

@@ -165,7 +165,10 @@ impl<'a> Api<'a> {
     ) -> Result<Vec<u8>, Error> {
         let max_tries = if self.last_was_refused { 1 } else { MAX_TRIES };
         let body = self.get_with_retries(max_tries, path, query).await;
-        self.last_was_refused = matches!(body, Err(Error::Refused(_) | Error::NotFound(_)));
+        self.last_was_refused = matches!(
+            body,
+            Err(Error::Refused(_) | Error::Invalid(_) | Error::NotFound(_))
+        );
         body
     }
 

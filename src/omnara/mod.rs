@@ -4,6 +4,7 @@
 //! fields, and therefore the same dedupe keys, whether it arrived as a webhook or was read from the API.
 
 pub mod api;
+pub mod completion;
 pub mod lists;
 pub mod project;
 pub mod ready_call;

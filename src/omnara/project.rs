@@ -34,6 +34,9 @@ pub enum Error {
     /// The API is up, but it refused this request. Requests for other resources may succeed.
     #[error("{API_NAME} {0}")]
     Refused(String),
+    /// The request is malformed, so it will never succeed.
+    #[error("{API_NAME} {0}")]
+    Invalid(String),
     /// The resource does not exist, the token may not read it, or the server is too old to have the route.
     #[error("{API_NAME} {0}")]
     NotFound(String),
@@ -135,6 +138,7 @@ impl Project {
         let summary = summary.trim_end();
         let token = self.token_name;
         match status {
+            400 => Error::Invalid(summary.into()),
             401 => Error::Failed(format!("{summary}: check {token}")),
             403 => Error::Refused(format!("{summary}: check {token}, and its role")),
             404 => Error::NotFound(format!(

@@ -43,7 +43,7 @@ impl ServedTools {
 /// A `tool_call_update` whose state is `ready`.
 pub struct ReadyCall {
     pub id: CallId,
-    name: Option<String>,
+    pub name: Option<String>,
     /// The event's `data`, as it was received.
     data: String,
 }

@@ -1,6 +1,6 @@
-//! The two requests that running a custom tool call needs: fetching the call, and posting its result.
+//! The requests that running a custom tool call needs: fetching the call, and posting its result.
 //!
-//! Neither is retried here, because the caller schedules that. While a `Retry-After` lasts, a request fails
+//! None is retried here, because the caller schedules that. While a `Retry-After` lasts, a request fails
 //! without being sent.
 
 use bytes::Bytes;
@@ -11,7 +11,10 @@ use super::api::{Cursor, Page};
 use super::project::{Error, Project, Response, path_segment};
 use crate::json;
 use crate::model::Posted;
-use crate::time::{Clock, Uptime};
+use crate::time::{Clock, Timestamp, Uptime};
+
+/// A completed call's result is sought in this many pages of its agent's newest events.
+const RESULT_PAGES: usize = 5;
 
 /// Names a call in Omnara's routes.
 #[derive(Clone, Debug, PartialEq)]
@@ -37,12 +40,30 @@ pub struct CurrentCall {
     pub name: String,
     /// The whole input, as the JSON that Omnara sent.
     pub input: String,
+    /// For a completed call: `succeeded`, `failed`, `denied` or `canceled`.
+    pub outcome: Option<String>,
+    pub created_at: Option<Timestamp>,
+    pub completed_at: Option<Timestamp>,
 }
 
 impl CurrentCall {
     pub fn parse(item: &str) -> Option<Self> {
-        let [state, kind, name, input] = json::fields(item, ["state", "type", "name", "input"])?;
+        let names = [
+            "state",
+            "type",
+            "name",
+            "input",
+            "outcome",
+            "created_at",
+            "completed_at",
+        ];
+        let [state, kind, name, input, outcome, created_at, completed_at] =
+            json::fields(item, names)?;
+        let time = |field| Timestamp::parse_rfc3339(&json::string(field)?);
         Some(Self {
+            outcome: json::string(outcome).map(Into::into),
+            created_at: time(created_at),
+            completed_at: time(completed_at),
             state: json::string(state)?.into(),
             is_custom: json::string(kind).is_none_or(|kind| kind == "custom"),
             name: json::string(name).unwrap_or_default().into(),
@@ -71,20 +92,51 @@ impl ToolCalls {
         &self.project.id
     }
 
-    /// When the `Retry-After` for posting results ends.
-    pub fn writes_not_before(&self) -> Uptime {
-        *self.writes_not_before.lock()
-    }
-
-    /// Returns `None` if the project has no such call.
+    /// Returns `None` if the project has no such call. The error is `Invalid` only if the call itself is at fault.
     pub async fn fetch(&self, id: &CallId, clock: &Clock) -> Result<Option<CurrentCall>, Error> {
         match self.get(&id.path(), &[], clock).await {
             Ok(body) => CurrentCall::parse(&json::text(&body))
                 .map(Some)
                 .ok_or_else(|| Error::unexpected("a tool call")),
             Err(Error::NotFound(_)) => self.find_in_list(id, clock).await,
+            Err(error @ Error::Invalid(_)) => self.check_project(clock).await.and(Err(error)),
             Err(error) => Err(error),
         }
+    }
+
+    /// A wrong project or token gets the same answers as a wrong call does, but it gets them for every request.
+    async fn check_project(&self, clock: &Clock) -> Result<(), Error> {
+        match self.get("agents", &[("limit", "1")], clock).await {
+            Err(Error::Invalid(answer)) => {
+                Err(Error::Failed(format!("{answer}: check org and project")))
+            }
+            agents => agents.map(drop),
+        }
+    }
+
+    /// The content blocks of a completed call's result, as JSON, if that is among its agent's newest events.
+    pub async fn find_result(&self, id: &CallId, clock: &Clock) -> Result<Option<String>, Error> {
+        let path = format!("agents/{}/events", path_segment(&id.agent));
+        let mut before = 0;
+        for _ in 0..RESULT_PAGES {
+            let query = [("before_sequence", &*before.to_string()), ("limit", "100")];
+            let page = Page::parse(&self.get(&path, &query, clock).await?)?;
+            for event in page.data.iter().rev() {
+                let names = ["event_kind", "tool_call_id", "content_blocks", "sequence"];
+                let [kind, call, blocks, sequence] =
+                    json::fields(event.get(), names).unwrap_or_default();
+                if json::string(kind).as_deref() == Some("tool_result")
+                    && json::string(call).as_deref() == Some(&id.call)
+                {
+                    return Ok(Some(blocks.map_or("[]", |blocks| blocks.get()).into()));
+                }
+                before = json::integer(sequence).unwrap_or(before);
+            }
+            if !page.has_more {
+                break;
+            }
+        }
+        Ok(None)
     }
 
     /// Older servers have no route for one call.
@@ -93,11 +145,7 @@ impl ToolCalls {
         loop {
             let query = cursor.query(&[("type", "custom")]);
             let page = match self.get(&id.agent_calls_path(), &query, clock).await {
-                // A wrong project or token also gives 404. The agent is gone only if others can be read.
-                Err(Error::NotFound(_)) => {
-                    let agents = self.get("agents", &[("limit", "1")], clock).await;
-                    return agents.map(|_| None);
-                }
+                Err(Error::NotFound(_)) => return self.check_project(clock).await.map(|()| None),
                 body => Page::parse(&body?)?,
             };
             let is_wanted = |item: &&str| {
@@ -132,6 +180,9 @@ impl ToolCalls {
             404 | 409 => match self.fetch(id, clock).await? {
                 None => Ok(Posted::NotNeeded("Omnara no longer has the call".into())),
                 Some(call) if call.state == "completed" => Ok(completed()),
+                Some(call) if !call.is_custom => {
+                    Ok(Posted::NotNeeded("Omnara runs this tool itself".into()))
+                }
                 Some(_) => Err(self.project.error_for(&response)),
             },
             status @ (400 | 413 | 422) => Ok(Posted::Refused(format!(

@@ -40,6 +40,11 @@ pub fn ready_key(call: &str) -> String {
     format!("ready\n{call}")
 }
 
+/// The call's id in a key of one of its updates.
+pub fn call_in_key(key: &str) -> Option<&str> {
+    key.split('\n').nth(1)
+}
+
 /// The dedupe key of a call's `completed` update.
 pub fn completed_key(call: &str) -> String {
     format!("completed\n{call}")

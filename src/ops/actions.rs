@@ -169,6 +169,8 @@ impl Ops {
                 filtered_out: applied.filtered_out,
                 canceled: applied.excluded,
                 resent: applied.resent,
+                calls_failed: applied.calls_failed,
+                calls_left: applied.calls_left,
                 where_error: request.filter.content.failure(),
                 targets: applied.coverage.totals(),
                 coverage: applied.coverage,

@@ -27,6 +27,7 @@ impl Ops {
             filter: self
                 .known_filter(selection.checked_filter(self.clock.timestamp())?)
                 .await?,
+            router: self.ingest.settings().router.clone(),
             within: selection.range()?,
             limit: selection.checked_limit()?,
             dry_run: selection.dry_run,

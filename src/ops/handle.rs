@@ -42,6 +42,8 @@ pub struct TargetLabel {
     pub address: String,
     /// The target is slow once a delivery that could be sent has waited for this long.
     pub slow_after: Duration,
+    /// A tool call that the app has accepted is overdue once nothing has been heard of it for this long.
+    pub overdue_after: Duration,
 }
 
 /// The result of the latest check of the diagnostics.

@@ -400,3 +400,10 @@ pub struct Extend {
     #[schema(minimum = 0.1, maximum = 43200)]
     pub lease_seconds: Option<f64>,
 }
+
+#[derive(Debug, Default, Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Progress {
+    /// What the tool is doing. It is shown with the call's steps.
+    pub message: Option<String>,
+}

@@ -18,7 +18,7 @@ use crate::acme;
 use crate::backfill;
 use crate::dispatch;
 use crate::http::otlp;
-use crate::model::{OrderKey, PULL_KIND, TOOLS_KIND};
+use crate::model::{Miss, OrderKey, PULL_KIND, TOOLS_KIND};
 use crate::omnara::project::API_NAME;
 use crate::source::Source;
 use crate::store::{EventRecord, SourceCounts, TargetCounts};
@@ -74,10 +74,14 @@ impl Ops {
         let ingest = self.ingest.settings();
 
         let mut targets = BTreeMap::new();
+        let mut conditions = Vec::new();
         for label in &settings.targets {
             let counts = overview.targets.remove(&*label.name).unwrap_or_default();
             let tool_calls = match label.kind {
-                TOOLS_KIND => Some(self.tool_calls_status(&label.name, &counts).await?),
+                TOOLS_KIND => Some(
+                    self.tool_calls_status(label, &counts, &mut conditions)
+                        .await?,
+                ),
                 _ => None,
             };
             let facts = target_facts(&label.name, &counts, label.slow_after);
@@ -99,11 +103,19 @@ impl Ops {
                 (target_status(&name, None, counts, now), facts),
             );
         }
-        let mut conditions = Vec::new();
         for (name, (status, facts)) in &mut targets {
             let (health, of_target) = diagnostics::of_target(name, status, *facts, now);
             status.health = health;
             conditions.extend(of_target);
+        }
+
+        for cause in Miss::ALL {
+            let calls = self
+                .store
+                .agents
+                .missed_calls(cause, diagnostics::reported_between(cause, now))
+                .await?;
+            conditions.extend(diagnostics::of_missed_calls(cause, &calls));
         }
 
         let mut sources = BTreeMap::new();
@@ -180,22 +192,40 @@ impl Ops {
 
     async fn tool_calls_status(
         &self,
-        target: &str,
+        label: &TargetLabel,
         counts: &TargetCounts,
+        conditions: &mut Vec<Condition>,
     ) -> Result<ToolCallsStatus> {
-        let lane = &counts.lane.state;
+        let (target, calls, lane) = (&label.name, &counts.calls, &counts.lane.state);
+        let now = self.clock.timestamp();
+        let overdue = match calls.accepted {
+            0 => None,
+            _ => {
+                self.store
+                    .agents
+                    .overdue_calls(target.clone(), now - label.overdue_after)
+                    .await?
+            }
+        };
+        conditions.extend(
+            overdue
+                .as_ref()
+                .map(|overdue| diagnostics::of_overdue_calls(target, overdue, now)),
+        );
         let is_waiting =
-            lane.holding && counts.pending > counts.calls_running + counts.results_unposted;
+            lane.holding && counts.pending > calls.started + calls.accepted + calls.unposted;
         let mut omnara_error = lane
             .last_error
             .clone()
             .filter(|it| is_waiting && it.starts_with(API_NAME));
-        if omnara_error.is_none() && counts.results_unposted > 0 {
+        if omnara_error.is_none() && calls.unposted > 0 {
             omnara_error = dispatch::last_posting_error(&self.store, target).await?;
         }
         Ok(ToolCallsStatus {
-            running: counts.calls_running,
-            unposted: counts.results_unposted,
+            in_flight: calls.started,
+            running: calls.accepted,
+            overdue: overdue.map_or(0, |overdue| overdue.count),
+            unposted: calls.unposted,
             omnara_error,
         })
     }

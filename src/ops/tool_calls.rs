@@ -1,4 +1,4 @@
-//! What operators and apps see of tool calls: the steps of one call, and the route that takes a late result.
+//! What operators and apps see of tool calls: the steps of one call, and the routes that take a late result or a report of progress.
 
 use std::sync::Arc;
 
@@ -6,13 +6,14 @@ use http::StatusCode;
 
 use super::error::{Error, Result};
 use super::handle::Ops;
+use super::requests::Progress;
 use super::views::{ResultStored, Step};
-use crate::json;
 use crate::model::{DeliveryState, ResultRecord, Stage, TOOLS_KIND};
 use crate::omnara::{result, webhook};
 use crate::payload::MediaType;
 use crate::store::{DeliveryRecord, EventRecord, Submitted};
 use crate::time::Timestamp;
+use crate::{json, text};
 
 impl Ops {
     pub fn tools_targets(&self) -> Vec<Arc<str>> {
@@ -41,30 +42,39 @@ impl Ops {
         let result = result::unchanged(text).filter(|_| is_valid).ok_or_else(|| {
             Error::invalid("a result must be a JSON object with an `outcome` of \"succeeded\" or \"failed\", and a list of `content_blocks`")
         })?;
-        match self
+        let submitted = self
             .store
             .agents
             .submit_result(webhook::ready_key(call), targets, result)
-            .await?
-        {
-            Submitted::Stored => Ok(ResultStored { duplicate: false }),
-            Submitted::Duplicate => Ok(ResultStored { duplicate: true }),
-            Submitted::TooLate => Err(Error::new(
-                StatusCode::CONFLICT,
-                "too_late",
-                "the call no longer takes a result: it has failed, or it was skipped or canceled",
-            )),
-            Submitted::UnknownCall => Err(Error::not_found(format!(
-                "no tools target has the call {call:?}: use the id in the request's idempotency-key header"
-            ))),
-        }
+            .await?;
+        answer(call, submitted)
+    }
+
+    /// Records that the app is still working on a call that one of these targets serves.
+    pub async fn submit_progress(
+        &self,
+        call: &str,
+        targets: Vec<Arc<str>>,
+        progress: &Progress,
+    ) -> Result<ResultStored> {
+        let message = progress
+            .message
+            .as_deref()
+            .map(|message| text::line(message, 300));
+        answer(
+            call,
+            self.store
+                .agents
+                .submit_progress(webhook::ready_key(call), targets, message)
+                .await?,
+        )
     }
 
     /// For each of the event's deliveries, in order, the steps that it has taken as a tool call.
     pub(super) async fn call_steps(&self, event: &EventRecord) -> Result<Vec<Vec<Step>>> {
         let tools = self.tools_targets();
         let is_call = |it: &DeliveryRecord| {
-            it.row.stage != Stage::Queued || tools.contains(&it.row.id.target)
+            it.row.stage != Stage::Queued || it.row.is_closed || tools.contains(&it.row.id.target)
         };
         if !event.deliveries.iter().any(is_call) {
             return Ok(Vec::new());
@@ -85,6 +95,26 @@ impl Ops {
     }
 }
 
+fn answer(call: &str, submitted: Submitted) -> Result<ResultStored> {
+    match submitted {
+        Submitted::Stored => Ok(ResultStored { duplicate: false }),
+        Submitted::Duplicate => Ok(ResultStored { duplicate: true }),
+        Submitted::TooLate => Err(Error::new(
+            StatusCode::CONFLICT,
+            "too_late",
+            "the call is no longer running: it has failed, or it was skipped or canceled",
+        )),
+        Submitted::TooLarge => Err(Error::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            "invalid_request",
+            "the result does not fit into the relay's store, so the call has failed: raise max_size, or free some disk space",
+        )),
+        Submitted::UnknownCall => Err(Error::not_found(format!(
+            "no tools target has the call {call:?}: use the id in the request's idempotency-key header"
+        ))),
+    }
+}
+
 fn steps(event: &EventRecord, delivery: &DeliveryRecord, result: ResultRecord) -> Vec<Step> {
     let step = |name: &str, at: Option<Timestamp>, detail: String| Step {
         name: name.into(),
@@ -98,6 +128,24 @@ fn steps(event: &EventRecord, delivery: &DeliveryRecord, result: ResultRecord) -
         Some(event.received_at),
         "the relay received the call".into(),
     )];
+    let mut attempts = delivery.attempts.iter().map(|it| &it.attempt);
+    let last_call = attempts.rfind(|it| it.status.is_some() || row.runs > 0 && it.error.is_some());
+    if let Some(run) = row.state.run() {
+        steps.push(step(
+            "ran",
+            Some(run.heard_at),
+            "the app has yet to answer".into(),
+        ));
+    } else if let Some(attempt) = last_call {
+        let answered = attempt
+            .status
+            .map(|status| format!("the app answered {status}"));
+        let mut detail = answered.or(attempt.error.clone()).unwrap_or_default();
+        if let DeliveryState::AwaitingResult { .. } = row.state {
+            detail += ", and has yet to post its result";
+        }
+        steps.push(step("ran", Some(attempt.at), detail));
+    }
     if row.stage == Stage::Skipped {
         let reason = last_attempt.and_then(|attempt| attempt.answer.clone());
         steps.push(step(
@@ -105,28 +153,21 @@ fn steps(event: &EventRecord, delivery: &DeliveryRecord, result: ResultRecord) -
             row.state.finished_at(),
             reason.unwrap_or_default(),
         ));
-        return steps;
     }
-    if let Some(attempt) = last_attempt {
-        let answered = attempt
-            .status
-            .map(|status| format!("the app answered {status}"));
-        let mut detail = answered.or(attempt.error.clone()).unwrap_or_default();
-        if row.state == DeliveryState::AwaitingResult {
-            detail += ", and has yet to post its result";
+    match (result.summary, result.stored_at, &row.state) {
+        (Some(summary), Some(at), _) => steps.push(step("result", Some(at), summary)),
+        (Some(message), None, &DeliveryState::AwaitingResult { heard_at }) => {
+            steps.push(step("progress", Some(heard_at), message))
         }
-        steps.push(step("ran", Some(attempt.at), detail));
+        _ => {}
     }
-    if let Some(summary) = result.summary {
-        steps.push(step("result", result.stored_at, summary));
-    }
-    if let Some(cause) = row.gave_up {
-        steps.push(step(
-            "result",
-            None,
-            format!("failed: {}", cause.message_for_agent()),
-        ));
-    }
+    let failure = match row.state.is_pending() {
+        true => row
+            .gave_up
+            .map(|cause| cause.message_for_agent(row.runs > 0)),
+        false => result.failure.filter(|_| row.gave_up.is_some()),
+    };
+    steps.extend(failure.map(|words| step("result", None, format!("failed: {words}"))));
     if let Some(posted_at) = result.posted_at.filter(|_| !row.state.is_pending()) {
         let taken = if row.gave_up.is_some() {
             "Omnara took the failure"

@@ -254,11 +254,33 @@ pub struct TargetStatus {
     pub leased: Option<i64>,
 }
 
+impl TargetStatus {
+    /// Whether the target's last error is Omnara's, so that the app is not at fault.
+    pub fn waits_for_omnara(&self) -> bool {
+        let omnara_error = self
+            .tool_calls
+            .as_ref()
+            .and_then(|calls| calls.omnara_error.as_ref());
+        omnara_error.is_some() && omnara_error == self.last_error.as_ref()
+    }
+}
+
+impl ToolCallsStatus {
+    /// The pending calls that are past waiting to be sent.
+    pub fn under_way(&self) -> i64 {
+        self.in_flight + self.running + self.unposted
+    }
+}
+
 /// The counts are included in the target's `pending`, and stop at 10,000.
 #[derive(Debug, Deserialize, Serialize, ToSchema)]
 pub struct ToolCallsStatus {
+    /// The calls that have been sent to the app, and that it has yet to answer.
+    pub in_flight: i64,
     /// The calls that the app answered with 202, and whose results it has yet to post.
     pub running: i64,
+    /// Those of `running` from which nothing has been heard for twice the target's `timeout`.
+    pub overdue: i64,
     /// The results and failures that are stored, and that Omnara has yet to take.
     pub unposted: i64,
     /// Set while Omnara's API keeps calls from being confirmed, or results from being posted.
@@ -452,7 +474,7 @@ pub struct Applied {
 
 #[derive(Debug, Deserialize, Serialize, ToSchema)]
 pub struct ResultStored {
-    /// True if the call had a result already, in which case this one is ignored.
+    /// True if the call had a result already, in which case this request is ignored.
     pub duplicate: bool,
 }
 
@@ -519,6 +541,12 @@ pub struct Matched {
     /// Those of `deliveries` that had succeeded, and that the replay sends again.
     #[serde(default)]
     pub resent: usize,
+    /// Those of `deliveries` that a cancel found to be pending tool calls. Their agents are told that they failed.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub calls_failed: usize,
+    /// The tool calls that were not replayed, because their agents already have a result.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub calls_left: usize,
     /// For a replay with `new_id`, the sources whose own id for an event cannot be renewed, because it is in the
     /// body or only the sender can sign it. These events get only a new `webhook-id`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -625,6 +653,19 @@ impl Matched {
                 counted(self.canceled, "dead letter")
             ));
         }
+        if self.calls_failed > 0 {
+            sentences.push(format!(
+                "Omnara is told of {}, so that no agent goes on waiting.",
+                counted(self.calls_failed, "canceled tool call")
+            ));
+        }
+        if self.calls_left > 0 {
+            sentences.push(format!(
+                "It {} out {} that Omnara has completed. A replay neither runs such a tool again nor changes what its agent was told.",
+                if is_preview { "leaves" } else { "left" },
+                counted(self.calls_left, "tool call")
+            ));
+        }
         if !self.sender_id_kept.is_empty() {
             sentences.push(format!(
                 "The sender's own id cannot be renewed for {}, because it is in the body or only the sender can sign it. \
@@ -634,4 +675,8 @@ impl Matched {
         }
         sentences
     }
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }

@@ -14,7 +14,9 @@ use crate::time::Timestamp;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wait {
     ResultUnposted,
+    CallStarted,
     CallRunning,
+    Omnara,
     Leased,
     TargetRemoved,
     TargetPaused,
@@ -63,7 +65,8 @@ impl Wait {
             (_, state) if !state.is_pending() => return None,
             (Some(Self::TargetRemoved), _) => Self::TargetRemoved,
             (_, DeliveryState::AwaitingPost) => Self::ResultUnposted,
-            (_, DeliveryState::AwaitingResult) => Self::CallRunning,
+            (_, DeliveryState::Started(_)) => Self::CallStarted,
+            (_, DeliveryState::AwaitingResult { .. }) => Self::CallRunning,
             (_, DeliveryState::Leased(lease)) if lease.until > now => Self::Leased,
             (Some(wait), _) => wait,
             (_, DeliveryState::Blocked) => Self::EarlierEvent,
@@ -89,6 +92,7 @@ impl Wait {
             .and_then(Timestamp::parse_rfc3339);
         match target.state {
             LaneState::Paused => Some(Self::TargetPaused),
+            LaneState::Holding if target.waits_for_omnara() => Some(Self::Omnara),
             LaneState::Holding => Some(retry_at.map_or(Self::TargetDown, Self::RetryAfter)),
             LaneState::Healthy => None,
         }
@@ -98,6 +102,8 @@ impl Wait {
     pub fn reason(self, target: &str, now: Timestamp) -> String {
         match self {
             Self::ResultUnposted => "Omnara has yet to take the call's result".into(),
+            Self::CallStarted => "the tool is running".into(),
+            Self::Omnara => "Omnara's API is failing, so the call cannot be confirmed. The overview has its error".into(),
             Self::CallRunning => {
                 "the app has accepted the call, and has yet to post its result".into()
             }

@@ -77,6 +77,7 @@ const TABLE: &[(&str, &str, &[&str])] = &[
     ("POST /api/v1/erase", r#"{"dry_run": true}"#, ADMINS),
     ("POST /api/v1/reload", "", ADMINS),
     ("POST /api/v1/tool-calls/{id}/result", "{}", WORKERS),
+    ("POST /api/v1/tool-calls/{id}/progress", "{}", WORKERS),
     (
         "POST /api/v1/targets/{name}/pull",
         r#"{"wait_seconds": 0}"#,

@@ -98,6 +98,7 @@ impl Source {
             event: event.into(),
             keys: meta.keys,
             destinations: Vec::new(),
+            unserved_tool: None,
         }
     }
 }

@@ -64,6 +64,19 @@ impl Store {
         )
     }
 
+    #[cfg(test)]
+    pub fn simulate(&self, fault: Option<sqlite::SimulatedFault>) {
+        if let Database::InMemory(database) = &self.backend.database {
+            *database.fault.lock() = fault;
+        }
+    }
+
+    /// Tells every subscriber to read the store, as PostgreSQL's poll does.
+    #[cfg(test)]
+    pub fn refresh_all(&self) {
+        self.backend.notifier.refresh_all();
+    }
+
     fn new(database: Database, context: Context) -> Self {
         let backend = Arc::new(Backend::new(database, context));
         Self {
@@ -71,9 +84,7 @@ impl Store {
             admin: Admin {
                 backend: backend.clone(),
             },
-            agents: Agents {
-                backend: backend.clone(),
-            },
+            agents: Agents::new(backend.clone()),
             backend,
             failures: TaskFailures::default(),
         }
@@ -120,6 +131,16 @@ impl Store {
             Some(database) => database.while_leased(name, stop, work).await,
             None => work(Lease::default(), stop.clone()).await,
         }
+    }
+
+    /// Whether any replica holds the named lease. SQLite has no leases.
+    pub async fn is_leased(&self, name: String) -> Result<bool> {
+        if !self.is_shared() {
+            return Ok(false);
+        }
+        self.backend
+            .read(name, |sql, name| postgres::is_leased(sql, name).boxed())
+            .await
     }
 
     /// Replaces any earlier subscription to this name in this process.

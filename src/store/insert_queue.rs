@@ -128,6 +128,7 @@ pub async fn probe_write(txn: &mut Txn<'_>, insert: InsertFn) -> Result<()> {
         target: "".into(),
         order: None,
         filter_error: None,
+        answers_call: false,
     };
     let probe = NewEvent {
         event: event.into(),

@@ -25,9 +25,11 @@ pub enum Notification {
     Refresh,
 }
 
+pub const RESULTS_PREFIX: &str = "results ";
+
 /// The name that is notified when a tools target has a result to post. A target's own name has no space.
 pub fn results_subject(target: &str) -> String {
-    format!("results {target}")
+    format!("{RESULTS_PREFIX}{target}")
 }
 
 /// The channel is unbounded because a subscriber takes each notification at once, whatever else it awaits.

@@ -9,7 +9,9 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
 use super::error::{Error, Result};
-use crate::model::{AgentId, EarlyRetry, EventId, GiveUp, OrderKey, RejectionId, Stage, State};
+use crate::model::{
+    AgentId, EarlyRetry, EventId, GiveUp, Miss, OrderKey, RejectionId, RunId, Stage, State,
+};
 use crate::time::{Timestamp, millis};
 
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +73,8 @@ stored_as_integer! {
     Timestamp: Self::as_millis, |it| Some(Self::from_millis(it));
     Duration: millis, |it| Some(Self::from_millis(it.try_into().unwrap_or(0)));
     EarlyRetry: |it| it as i64, |it| [Self::Available, Self::Scheduled, Self::Used].into_iter().find(|&state| state as i64 == it);
+    RunId: |it| it.0, |it| Some(Self(it));
+    Miss: |it| it as i64, |it| Self::ALL.into_iter().find(|&cause| cause as i64 == it);
     Stage: |it| it as i64, |it| Self::ALL.into_iter().find(|&stage| stage as i64 == it);
     GiveUp: |it| it as i64, |it| Self::ALL.into_iter().find(|&reason| reason as i64 == it);
 }

@@ -16,7 +16,7 @@ use super::rules::order::{self, Holder, LONGEST_HOLD};
 use super::sql::{Insert, Reply, Sql, id_list, params};
 use super::tables::deliveries::{self, Table};
 use super::tables::events;
-use crate::model::{Delivery, DeliveryState, EventId, State, StoredEvent};
+use crate::model::{Delivery, DeliveryState, EventId, GiveUp, State, StoredEvent};
 use crate::time::Timestamp;
 
 /// A write operation that takes arguments of type `A`.
@@ -114,6 +114,7 @@ impl<'a> Txn<'a> {
         for row in rows {
             self.counters
                 .count_delivery(&row.id.target, row.state.group(), row.size, 1);
+            self.notify_unposted(row);
         }
         self.write_deliveries(rows.iter(), false)
     }
@@ -127,11 +128,7 @@ impl<'a> Txn<'a> {
         self.lock_queues(queues.flatten())?;
         for Change { before, after } in &changes {
             let target = &after.id.target;
-            if after.state == DeliveryState::AwaitingPost {
-                self.notifications
-                    .to(&results_subject(target).into())
-                    .refresh = true;
-            }
+            self.notify_unposted(after);
             let (from, to) = (before.state.group(), after.state.group());
             if from != to {
                 self.counters.count_delivery(target, from, before.size, -1);
@@ -167,9 +164,9 @@ impl<'a> Txn<'a> {
         changes: Vec<Change>,
         attempts: &[AttemptRow],
     ) -> Result<Vec<EventId>> {
-        let canceled = changes
-            .iter()
-            .filter(|change| change.before.state.group() == State::Canceled);
+        let canceled = changes.iter().filter(|Change { before, .. }| {
+            before.state.group() == State::Canceled || before.gave_up == Some(GiveUp::Erased)
+        });
         let canceled: Vec<_> = canceled.map(|change| change.before.id.event).collect();
         let erased = events::erased_among(self.sql(), &canceled).await?;
         self.update_deliveries(changes)?;
@@ -246,6 +243,14 @@ impl<'a> Txn<'a> {
             let signals = self.notifications.to(&row.id.target);
             signals.due = true;
             signals.urgent |= row.urgent && row.state == DeliveryState::Ready;
+        }
+    }
+
+    fn notify_unposted(&mut self, row: &DeliveryRow) {
+        if row.state == DeliveryState::AwaitingPost {
+            self.notifications
+                .to(&results_subject(&row.id.target).into())
+                .refresh = true;
         }
     }
 

@@ -115,8 +115,8 @@ impl AoSender {
         }) = building.await
         else {
             return SendResult {
-                results: Vec::new(),
                 unsent: deliveries,
+                ..SendResult::default()
             };
         };
         if deliveries.is_empty() {

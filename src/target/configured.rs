@@ -1,5 +1,6 @@
 //! A configured target: its kind's sender, and the checks that every kind makes before it sends.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -8,14 +9,18 @@ use sha2::{Digest, Sha256};
 use super::forwarding::Forwarding;
 use super::pull::PulledRequest;
 use super::sender::{BatchLimit, Connection, Sender};
-use crate::model::{Attempt, AttemptResult, Delivery, GiveUp, Outcome, PULL_KIND, SendResult};
+use super::tools::Tools;
+use crate::model::{
+    Attempt, AttemptResult, Delivery, GiveUp, Outcome, PULL_KIND, SendResult, TOOLS_KIND,
+};
 use crate::time::{Clock, Timestamp};
 
 const UNVERIFIED: &str = "the event is unverified, and this target does not set accept_unverified";
 
-/// Whether the relay sends a target's deliveries, or workers take them.
+/// Whether the relay sends a target's deliveries, runs them as tool calls, or lets workers take them.
 pub enum Transport {
     Push(Box<dyn Sender>),
+    Tools(Arc<dyn Tools>),
     Pull(Forwarding),
 }
 
@@ -26,43 +31,62 @@ pub struct Target {
 }
 
 impl Target {
-    fn sender(&self) -> Option<&dyn Sender> {
+    pub fn tools(&self) -> Option<&Arc<dyn Tools>> {
         match &self.transport {
-            Transport::Push(sender) => Some(&**sender),
-            Transport::Pull(_) => None,
+            Transport::Tools(tools) => Some(tools),
+            _ => None,
         }
     }
 
     pub fn is_pulled(&self) -> bool {
-        self.sender().is_none()
+        matches!(self.transport, Transport::Pull(_))
     }
 
     pub fn kind(&self) -> &'static str {
-        self.sender().map_or(PULL_KIND, Sender::kind)
+        match &self.transport {
+            Transport::Push(sender) => sender.kind(),
+            Transport::Tools(_) => TOOLS_KIND,
+            Transport::Pull(_) => PULL_KIND,
+        }
     }
 
     pub fn origin(&self) -> String {
-        self.sender()
-            .map_or_else(|| "workers that pull".into(), Sender::origin)
+        match &self.transport {
+            Transport::Push(sender) => sender.origin(),
+            Transport::Tools(tools) => tools.origin(),
+            Transport::Pull(_) => "workers that pull".into(),
+        }
+    }
+
+    fn address(&self) -> &str {
+        match &self.transport {
+            Transport::Push(sender) => sender.address(),
+            Transport::Tools(tools) => tools.address(),
+            Transport::Pull(_) => "",
+        }
     }
 
     pub fn batch_limit(&self) -> BatchLimit {
-        self.sender().map_or(BatchLimit::ONE, Sender::batch_limit)
+        match &self.transport {
+            Transport::Push(sender) => sender.batch_limit(),
+            _ => BatchLimit::ONE,
+        }
     }
 
     pub fn has_same_address(&self, other: &Self) -> bool {
-        self.sender().map(Sender::address) == other.sender().map(Sender::address)
+        self.address() == other.address()
     }
 
     /// Four hex digits, which tell two addresses apart but are too few to reveal a secret in one.
     pub fn address_digest(&self) -> String {
-        hex::encode(&Sha256::digest(self.sender().map_or("", Sender::address))[..2])
+        hex::encode(&Sha256::digest(self.address())[..2])
     }
 
     pub async fn connect(&self) -> Result<(), String> {
-        match self.sender() {
-            Some(sender) => sender.connect().await,
-            None => Ok(()),
+        match &self.transport {
+            Transport::Push(sender) => sender.connect().await,
+            Transport::Tools(tools) => tools.probe().await,
+            Transport::Pull(_) => Ok(()),
         }
     }
 
@@ -88,10 +112,10 @@ impl Target {
         connection: Connection,
         clock: &Clock,
     ) -> SendResult {
-        let Some(sender) = self.sender() else {
+        let Transport::Push(sender) = &self.transport else {
             return SendResult {
-                results: Vec::new(),
                 unsent: deliveries,
+                ..SendResult::default()
             };
         };
         let now = clock.timestamp();
@@ -114,7 +138,7 @@ impl Target {
     }
 
     /// `accept_unverified` is checked again here, because it may have changed since the event was routed.
-    fn refusal(&self, delivery: &Delivery, now: Timestamp) -> Option<(GiveUp, &'static str)> {
+    pub fn refusal(&self, delivery: &Delivery, now: Timestamp) -> Option<(GiveUp, &'static str)> {
         if !delivery.stored.event.verified && !self.accept_unverified {
             return Some((GiveUp::Permanent, UNVERIFIED));
         }
@@ -130,6 +154,7 @@ impl Target {
     pub fn preview(&self, delivery: &Delivery) -> Result<Bytes, String> {
         match &self.transport {
             Transport::Push(sender) => sender.preview(delivery),
+            Transport::Tools(_) => Ok(delivery.stored.event.body.clone()),
             Transport::Pull(forwarding) => forwarding.preview(&delivery.stored),
         }
     }

@@ -113,7 +113,11 @@ impl ArraySender {
             } = posted.await;
             results.push(self.interpret(deliveries, attempt, outcome));
         }
-        SendResult { results, unsent }
+        SendResult {
+            results,
+            unsent,
+            stale: Vec::new(),
+        }
     }
 
     /// The elements of the first deliveries. Decompressing or a template can make one far larger than its event,

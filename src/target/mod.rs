@@ -13,6 +13,7 @@ mod forwarding;
 mod json_array;
 mod pull;
 mod sender;
+mod tool_answer;
 mod tools;
 mod transport;
 mod webhook;
@@ -23,6 +24,11 @@ pub use forwarding::Forwarding;
 pub use json_array::ArraySender;
 pub use pull::PulledRequest;
 pub use sender::{BatchLimit, Connection};
-pub use tools::ToolsSender;
+pub use tool_answer::EndedRun;
+#[cfg(test)]
+pub use tool_answer::interpret as interpret_tool_answer;
+pub use tools::{HttpTools, PreparedCall, Tools, Unprepared};
+#[cfg(test)]
+pub use transport::Exchange;
 pub use transport::{BodyLimit, HttpTransport};
 pub use webhook::WebhookSender;

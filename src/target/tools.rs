@@ -1,43 +1,91 @@
 //! The `omnara-tools` kind of target, which runs a custom tool call as one request to the app.
 //!
-//! An attempt confirms with Omnara that the call is still ready, calls the app, and turns its answer into a
-//! result. The lane stores that result, and `dispatch::tool_results` posts it to Omnara.
+//! A call is first prepared, which runs nothing: Omnara must say that it is still ready, and the app must answer a probe.
+//! `dispatch::calls` then stores its start, runs it, stores how it ended, and posts its result.
 
-use std::sync::Arc;
+use std::time::Duration;
 
+use async_trait::async_trait;
 use bytes::Bytes;
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
-use http::HeaderValue;
 use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue, Method, Request};
 
 use super::forwarding::Forwarding;
-use super::sender::{Connection, Sender};
-use super::transport::{BodyLimit, Exchange, HttpTransport};
-use crate::json;
-use crate::model::{
-    Attempt, AttemptResult, CallProgress, Delivery, GiveUp, Outcome, SendResult, TOOLS_KIND,
-};
+use super::sender::Connection;
+use super::tool_answer::{self, EndedRun};
+use super::transport::{BodyLimit, HttpTransport};
+use crate::model::{Delivery, GiveUp, Outcome, Posted};
+use crate::omnara::completion::{CompletedBy, completed_by};
+use crate::omnara::project::Error;
 use crate::omnara::ready_call::{ReadyCall, ServedTools};
-use crate::omnara::result::{self, MAX_RESULT_BYTES};
-use crate::omnara::tool_calls::ToolCalls;
-use crate::payload::MediaType;
+use crate::omnara::result::MAX_RESULT_BYTES;
+use crate::omnara::tool_calls::{CallId, CurrentCall, ToolCalls};
 use crate::time::Clock;
 
-pub struct ToolsSender {
-    pub transport: HttpTransport,
-    pub forwarding: Forwarding,
-    pub omnara: Arc<ToolCalls>,
-    pub tools: ServedTools,
-    /// Whether a call that may still be running can be sent again.
-    pub idempotent: bool,
+/// An app that takes longer than this to answer the probe before a call is taken to be busy, and not down.
+const PROBE_PATIENCE: Duration = Duration::from_secs(2);
+const CLOSE: HeaderValue = HeaderValue::from_static("close");
+
+/// A call that can be sent now.
+pub struct PreparedCall {
+    pub id: String,
+    pub is_idempotent: bool,
+    pub body: Bytes,
 }
 
-impl Sender for ToolsSender {
-    fn kind(&self) -> &'static str {
-        TOOLS_KIND
-    }
+/// Why a call is not sent now.
+pub enum Unprepared {
+    /// The call needs no result from this relay. `missed_tool` is set if its tool should probably have run.
+    Skipped {
+        reason: &'static str,
+        missed_tool: Option<String>,
+    },
+    Failed {
+        outcome: Outcome,
+        error: String,
+    },
+}
 
+/// The app that runs a target's tools, and the Omnara project that calls them. The simulator has its own.
+#[async_trait]
+pub trait Tools: Send + Sync {
+    /// Where calls go, for people to read. It contains no secret.
+    fn origin(&self) -> String;
+
+    /// The whole address, which may contain secrets.
+    fn address(&self) -> &str;
+
+    fn project_id(&self) -> &str;
+
+    /// Finds out whether the app is up, with a request that runs nothing. The error says why it is not.
+    async fn probe(&self) -> Result<(), String>;
+
+    async fn prepare(&self, delivery: &Delivery, clock: &Clock)
+    -> Result<PreparedCall, Unprepared>;
+
+    /// Writes the request at most once.
+    async fn run(&self, delivery: &Delivery, call: PreparedCall, clock: &Clock) -> EndedRun;
+
+    /// An error means that the same result should be posted again later.
+    async fn post_result(
+        &self,
+        call: &CallId,
+        result: Bytes,
+        clock: &Clock,
+    ) -> Result<Posted, Error>;
+}
+
+pub struct HttpTools {
+    pub transport: HttpTransport,
+    pub forwarding: Forwarding,
+    pub omnara: ToolCalls,
+    pub served: ServedTools,
+    /// The tools that may run more than once.
+    pub idempotent: ServedTools,
+}
+
+#[async_trait]
+impl Tools for HttpTools {
     fn origin(&self) -> String {
         self.transport.client.endpoint.to_string()
     }
@@ -46,151 +94,175 @@ impl Sender for ToolsSender {
         self.transport.client.endpoint.expose_url()
     }
 
-    fn connect(&self) -> BoxFuture<'_, Result<(), String>> {
-        self.transport.connect().boxed()
+    fn project_id(&self) -> &str {
+        self.omnara.project_id()
     }
 
-    fn send<'a>(
-        &'a self,
-        deliveries: Vec<Delivery>,
-        connection: Connection,
-        clock: &'a Clock,
-    ) -> BoxFuture<'a, SendResult> {
-        SendResult::of_first(deliveries, move |first| self.run(first, connection, clock)).boxed()
-    }
-
-    fn preview(&self, delivery: &Delivery) -> Result<Bytes, String> {
-        Ok(delivery.stored.event.body.clone())
-    }
-}
-
-impl ToolsSender {
-    async fn run(
-        &self,
-        delivery: Delivery,
-        connection: Connection,
-        clock: &Clock,
-    ) -> AttemptResult {
-        let skip = |delivery, reason: &str| {
-            let attempt = Attempt {
-                at: clock.timestamp(),
-                answer: Some(format!("{reason}, so the app was not called")),
-                ..Attempt::default()
-            };
-            AttemptResult {
-                call: Some(CallProgress::Skipped),
-                ..AttemptResult::new(delivery, attempt, Outcome::Delivered)
+    /// Any answer will do, other than those that a proxy gives for an app that is down.
+    async fn probe(&self) -> Result<(), String> {
+        let HttpTransport {
+            client,
+            headers,
+            timeout,
+            ..
+        } = &self.transport;
+        let mut request = Request::new(Bytes::new());
+        *request.method_mut() = Method::OPTIONS;
+        *request.uri_mut() = self.transport.uri().clone();
+        *request.headers_mut() = headers.clone();
+        request.headers_mut().insert(CONNECTION, CLOSE);
+        let response = client.send_once(request, Connection::New, *timeout).await;
+        match response.map_err(|failure| failure.to_string())?.head.status {
+            status if (502..=504).contains(&status.as_u16()) => {
+                Err(format!("answered {status} to an OPTIONS request"))
             }
-        };
-        let Some(call) = ReadyCall::of(&delivery.stored.event) else {
-            return skip(delivery, "the event is not a ready tool call");
-        };
-        let current = match self.omnara.fetch(&call.id, clock).await {
-            Ok(Some(current)) => current,
-            Ok(None) => match call.project().filter(|id| id != self.omnara.project_id()) {
-                None => return skip(delivery, "Omnara has no such call"),
-                Some(other) => {
-                    let error = format!(
-                        "the call belongs to the project {other}, but this target reads {}: correct its `omnara.project`, and replay",
-                        self.omnara.project_id()
-                    );
-                    return AttemptResult::unsendable(delivery, clock.timestamp(), &error);
-                }
-            },
-            Err(cause) => {
-                let attempt = Attempt::failed(clock.timestamp(), &cause.to_string());
-                return AttemptResult::new(delivery, attempt, Outcome::DependencyUnavailable);
-            }
-        };
-        if current.state == "completed" {
-            return skip(delivery, "the call was completed elsewhere");
+            _ => Ok(()),
         }
-        if current.state != "ready" {
-            return skip(delivery, "the call is no longer ready");
-        }
-        if !current.is_custom || !self.tools.includes(&current.name) {
-            return skip(delivery, "this target does not serve the tool");
-        }
-        let body = call.body_with(&current).into();
-        let exchange = self
-            .call_app(&delivery, &call, body, connection, clock)
-            .await;
-        self.interpret(delivery, exchange)
     }
 
-    async fn call_app(
+    async fn prepare(
         &self,
         delivery: &Delivery,
-        call: &ReadyCall,
-        body: Bytes,
-        mut connection: Connection,
         clock: &Clock,
-    ) -> Exchange {
-        let mut headers = self.forwarding.headers(delivery, &body, clock.timestamp());
-        headers.remove(CONTENT_ENCODING);
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        if let Ok(key) = HeaderValue::from_str(&call.id.call) {
-            headers.insert("idempotency-key", key);
+    ) -> Result<PreparedCall, Unprepared> {
+        let call = ReadyCall::of(&delivery.stored.event)
+            .ok_or(skipped("the event is not a ready tool call"))?;
+        let current = self.confirm(&call, clock).await?;
+        // A proxy's 502 does not say whether the tool ran, so no call is sent until the app is known to be up.
+        if let Ok(Err(error)) = tokio::time::timeout(PROBE_PATIENCE, self.probe()).await {
+            return Err(Unprepared::Failed {
+                outcome: Outcome::Unreachable,
+                error,
+            });
         }
-        if !self.idempotent {
-            // A request that fails on a reused connection is resent at once, although it may have been run.
-            connection = Connection::New;
-            headers.insert(CONNECTION, HeaderValue::from_static("close"));
-        }
+        Ok(PreparedCall {
+            is_idempotent: self.idempotent.includes(&current.name),
+            body: call.body_with(&current).into(),
+            id: call.id.call,
+        })
+    }
+
+    async fn run(&self, delivery: &Delivery, call: PreparedCall, clock: &Clock) -> EndedRun {
+        let headers = self.headers(delivery, &call, clock);
         let uri = self
             .forwarding
             .uri(self.transport.uri(), &delivery.stored.event);
-        let body_limit = BodyLimit::Whole(MAX_RESULT_BYTES);
-        self.transport
-            .post(uri, headers, body, connection, body_limit, clock)
-            .await
+        let body_limit = BodyLimit::Whole {
+            bytes: MAX_RESULT_BYTES,
+            for_status: tool_answer::is_result,
+        };
+        // If a reused connection broke, it would not be known whether the app had closed it before or after the request.
+        let exchange = self
+            .transport
+            .post(uri, headers, call.body, Connection::New, body_limit, clock)
+            .await;
+        tool_answer::interpret(exchange, &self.transport.redactions)
     }
 
-    fn interpret(&self, delivery: Delivery, exchange: Exchange) -> AttemptResult {
-        let Exchange {
-            mut attempt,
-            outcome,
-            body,
-            content_type,
-            timed_out,
-        } = exchange;
-        let content_type = content_type.unwrap_or_default();
-        // The tool has run, so its answer is passed on even if its character set is unknown.
-        let answer = || match MediaType(&content_type).decode(&body) {
-            Ok(decoded) => decoded.text,
-            Err(_) => json::text(&body),
+    async fn post_result(
+        &self,
+        call: &CallId,
+        result: Bytes,
+        clock: &Clock,
+    ) -> Result<Posted, Error> {
+        self.omnara.post_result(call, result, clock).await
+    }
+}
+
+fn skipped(reason: &'static str) -> Unprepared {
+    Unprepared::Skipped {
+        reason,
+        missed_tool: None,
+    }
+}
+
+fn failed(cause: GiveUp, error: String) -> Unprepared {
+    Unprepared::Failed {
+        outcome: Outcome::PermanentFailure(cause),
+        error,
+    }
+}
+
+fn on_api_error(error: Error) -> Unprepared {
+    match error {
+        Error::Invalid(_) | Error::TooLarge => failed(GiveUp::Permanent, error.to_string()),
+        _ => Unprepared::Failed {
+            outcome: Outcome::DependencyUnavailable,
+            error: error.to_string(),
+        },
+    }
+}
+
+impl HttpTools {
+    /// Returns the call as Omnara has it now, if this target should run it.
+    async fn confirm(&self, call: &ReadyCall, clock: &Clock) -> Result<CurrentCall, Unprepared> {
+        let Some(current) = self
+            .omnara
+            .fetch(&call.id, clock)
+            .await
+            .map_err(on_api_error)?
+        else {
+            let own = self.project_id();
+            return Err(match call.project().filter(|project| project != own) {
+                None => skipped("Omnara has no such call"),
+                Some(other) => failed(
+                    GiveUp::OtherProject,
+                    format!(
+                        "the call belongs to the project {other}, but this target reads {own}: correct its `omnara.project`, and replay"
+                    ),
+                ),
+            });
         };
-        let answered = |result| (Outcome::Delivered, Some(CallProgress::Answered(result)));
-        let (outcome, call) = match attempt.status {
-            Some(202) => (Outcome::Delivered, Some(CallProgress::Accepted)),
-            // The tool may still be running. That is the tool's own failure, so it does not hold other calls.
-            status if timed_out || status == Some(504) => match self.idempotent {
-                true => (Outcome::Rejected, None),
-                false => (Outcome::PermanentFailure(GiveUp::TimedOut), None),
-            },
-            Some(200..300 | 422) if body.len() > MAX_RESULT_BYTES => {
-                attempt.error = Some("the answer is over 48 MiB, which Omnara cannot take".into());
-                (Outcome::PermanentFailure(GiveUp::ResultRefused), None)
+        let is_served = current.is_custom && self.served.includes(&current.name);
+        match &*current.state {
+            // An older server names no tool in its updates, so each tools target is given all of them.
+            _ if !is_served && call.name.is_none() => {
+                Err(skipped("this target does not serve the tool"))
             }
-            Some(200..300) if outcome == Outcome::Delivered => answered(result::succeeded(
-                &answer(),
-                content_type.starts_with("text/"),
+            "ready" if is_served => Ok(current),
+            "ready" => Err(failed(
+                GiveUp::Unserved,
+                format!("this target no longer serves the tool {}", current.name),
             )),
-            Some(422) if outcome == Outcome::Rejected => {
-                attempt.error = None;
-                answered(result::failed(&answer()))
+            "completed" => {
+                self.confirm_completed(call, current, is_served, clock)
+                    .await
             }
-            _ => (outcome, None),
-        };
-        let call = call.map(|mut call| {
-            if let CallProgress::Answered(result) = &mut call {
-                result.summary = self.transport.redact(result.summary.as_bytes());
-            }
-            call
-        });
-        AttemptResult {
-            call,
-            ..AttemptResult::new(delivery, attempt, outcome)
+            _ => Err(skipped("the call is no longer ready")),
         }
+    }
+
+    async fn confirm_completed(
+        &self,
+        call: &ReadyCall,
+        current: CurrentCall,
+        is_served: bool,
+        clock: &Clock,
+    ) -> Result<CurrentCall, Unprepared> {
+        let result = match self.omnara.find_result(&call.id, clock).await {
+            Err(error @ Error::Failed(_)) => return Err(on_api_error(error)),
+            found => found.ok().flatten(),
+        };
+        match completed_by(&current, result.as_deref()) {
+            CompletedBy::Someone => Err(skipped("the call was completed elsewhere")),
+            CompletedBy::NotWaiting if is_served => Ok(current),
+            CompletedBy::NotWaiting | CompletedBy::Nobody => Err(Unprepared::Skipped {
+                reason: "the call was completed elsewhere, perhaps by Omnara itself",
+                missed_tool: Some(current.name),
+            }),
+        }
+    }
+
+    fn headers(&self, delivery: &Delivery, call: &PreparedCall, clock: &Clock) -> HeaderMap {
+        let mut headers = self
+            .forwarding
+            .headers(delivery, &call.body, clock.timestamp());
+        headers.remove(CONTENT_ENCODING);
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(CONNECTION, CLOSE);
+        if let Ok(key) = HeaderValue::from_str(&call.id) {
+            headers.insert("idempotency-key", key);
+        }
+        headers
     }
 }

@@ -41,8 +41,11 @@ pub struct Exchange {
 pub enum BodyLimit {
     /// Only its start is kept, for people to read.
     Start,
-    /// All of it is needed, so it must arrive within the timeout. BodyLimit stops once it exceeds this size.
-    Whole(usize),
+    /// With some statuses all of it is needed, so it must arrive within the timeout. Reading stops once it exceeds `bytes`.
+    Whole {
+        bytes: usize,
+        for_status: fn(u16) -> bool,
+    },
 }
 
 impl HttpTransport {
@@ -102,12 +105,10 @@ impl HttpTransport {
     ) -> Exchange {
         let mut body = Vec::new();
         match body_limit {
-            BodyLimit::Whole(limit)
-                if matches!(response.head.status.as_u16(), 200 | 201 | 203..300 | 422) =>
-            {
+            BodyLimit::Whole { bytes, for_status } if for_status(response.head.status.as_u16()) => {
                 let remaining = self.timeout.saturating_sub(started.elapsed());
                 if let Err(failure) = response
-                    .read(&mut body, limit, remaining.max(BODY_TIMEOUT))
+                    .read(&mut body, bytes, remaining.max(BODY_TIMEOUT))
                     .await
                 {
                     return failed(&failure);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::protocol::Flush;
-use crate::model::{CallProgress, Completion, EventId, Transition};
+use crate::model::{Completion, EventId, Transition};
 use crate::store::{CompletionBatch, LaneState, LaneTask};
 use crate::time::{Timestamp, Uptime};
 
@@ -21,7 +21,6 @@ const MAX_UNRECORDED_WHILE_FAILING: usize = 10_000;
 /// A write waits up to this long after the previous one, until this many results have gathered.
 const GATHER_FOR: Duration = Duration::from_millis(10);
 const GATHER_COUNT: usize = 64;
-const MAX_RESULT_BYTES: usize = 64 << 20;
 const LARGEST_BATCH: usize = 1000;
 const RETRY_AFTER_ERROR: Duration = Duration::from_millis(250);
 
@@ -41,8 +40,6 @@ pub struct Completer {
     waiting: Vec<Completion>,
     /// Whether something waits for a result in `waiting`: the next delivery of its order key, or an agent.
     is_awaited: bool,
-    /// The size of the tool results that have yet to be written.
-    result_bytes: usize,
     /// At most one task of each kind, indexed by [`priority`].
     tasks: [Option<LaneTask>; 3],
     write: Write,
@@ -64,19 +61,11 @@ fn priority(task: &LaneTask) -> usize {
     }
 }
 
-fn result_bytes(completion: &Completion) -> usize {
-    match &completion.call {
-        Some(CallProgress::Answered(result)) => result.body.len(),
-        _ => 0,
-    }
-}
-
 impl Default for Completer {
     fn default() -> Self {
         Self {
             waiting: Vec::new(),
             is_awaited: false,
-            result_bytes: 0,
             tasks: [None; 3],
             write: Write::Idle,
             written_at: Uptime::default(),
@@ -114,7 +103,7 @@ impl Completer {
             ..=MAX_UNRECORDED => MAX_UNRECORDED,
             arrived => MAX_UNRECORDED_WHILE_SLOW.min(arrived * 2),
         };
-        unrecorded < allowed.max(batch * 4) && self.result_bytes < MAX_RESULT_BYTES
+        unrecorded < allowed.max(batch * 4)
     }
 
     pub fn on_arrived(&mut self, deliveries: usize) {
@@ -141,8 +130,8 @@ impl Completer {
 
     pub fn push(&mut self, completion: Completion) {
         self.has_delayed |= matches!(completion.transition, Transition::Retry(backoff) if backoff.delayed_at.is_some());
-        self.is_awaited |= completion.order_key.is_some() || completion.call.is_some();
-        self.result_bytes += result_bytes(&completion);
+        self.is_awaited |= completion.order_key.is_some()
+            || matches!(completion.transition, Transition::ReportFailure(_));
         self.waiting.push(completion);
     }
 
@@ -223,8 +212,6 @@ impl Completer {
             self.tasks[priority(&rest)].get_or_insert(rest);
         }
         let written = self.outstanding().cloned();
-        let completions = written.iter().flat_map(|flush| &flush.batch.completions);
-        self.result_bytes -= completions.map(result_bytes).sum::<usize>();
         self.write = Write::Idle;
         written
     }

@@ -8,6 +8,8 @@ use crate::model::{Attempt, Backoff, EarlyRetry, EventId, GiveUp, Outcome, Trans
 use crate::time::Timestamp;
 
 pub const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
+const LONGEST_POST_DELAY: Duration = Duration::from_secs(15);
+const SHORTEST_POSTING: Duration = Duration::from_secs(7 * 86_400);
 /// Any first delay reaches any cap within this many doublings.
 const MAX_DOUBLINGS: i64 = 64;
 
@@ -21,9 +23,7 @@ pub struct RetryPolicy {
     /// The lane does not apply this itself. `dispatch::expiry` does, and so does the target before it sends.
     pub max_age: Option<Duration>,
     /// The deliveries are tool calls, so their agents must be told when the relay gives up.
-    pub reports_failures: bool,
-    /// A request that the target may still be working on must not be sent again.
-    pub never_overlaps: bool,
+    pub runs_tools: bool,
 }
 
 /// An attempt that has just ended.
@@ -61,17 +61,20 @@ impl RetryPolicy {
     }
 
     fn give_up(&self, cause: GiveUp) -> Transition {
-        match self.reports_failures {
+        match self.runs_tools && cause != GiveUp::OtherProject {
             true => Transition::ReportFailure(cause),
             false => Transition::Dead(cause),
         }
     }
 
-    /// What becomes of a delivery whose request the relay stopped waiting for, because it is shutting down.
-    pub fn on_aborted(&self) -> Transition {
-        match self.never_overlaps {
-            true => self.give_up(GiveUp::TimedOut),
-            false => Transition::Unchanged,
+    /// The policy for posting a tools target's results. An agent waits for each, so the delays are short, and the limits
+    /// on calling the app do not apply.
+    pub fn for_posts(&self) -> Self {
+        Self {
+            first_delay: self.first_delay.min(LONGEST_POST_DELAY),
+            max_delay: self.max_delay.min(LONGEST_POST_DELAY),
+            give_up_after: self.give_up_after.max(SHORTEST_POSTING),
+            ..Self::default()
         }
     }
 

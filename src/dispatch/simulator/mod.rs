@@ -3,16 +3,18 @@
 //! The real lane runs over the real store operations on in-memory SQLite. Every transaction, notification and
 //! response is delayed by a seeded queue, and the seed also chooses outages, events that always fail, cancels,
 //! replays, pauses, reloads, lost leases, clock steps and crashes. `checker` watches for a broken promise.
-//! `pull` does the same for the workers of a pull target.
+//! `pull` does the same for the workers of a pull target, and `calls` for a tools target and the posting of its results.
 //!
 //! A failure prints its seed. `SIMULATOR_SEEDS=17..18 cargo test --lib simulator -- --nocapture` replays that
 //! seed with a trace, and a wider range runs more seeds than `cargo test` does.
 
+mod calls;
 mod checker;
 mod operations;
 mod pull;
 mod scenario;
 mod target;
+mod tools;
 mod world;
 
 use std::ops::Range;
@@ -70,6 +72,24 @@ fn a_pull_target_keeps_its_promises_whatever_its_workers_do() {
     run_seeds(|seed, _| _ = pull::run(seed));
     let leases: usize = (0..10).map(pull::run).sum();
     assert!(leases > 100, "ten seeds made only {leases} leases");
+}
+
+#[test]
+fn a_tool_runs_at_most_once_and_every_call_gets_a_result() {
+    run_seeds(|seed, trace| drop(calls::run(seed, trace)));
+    let results: Vec<_> = (0..10).flat_map(|seed| calls::run(seed, false)).collect();
+    for words in [
+        "succeeded",
+        "may have done its work",
+        "interrupted",
+        "was not run",
+    ] {
+        assert!(
+            results.iter().any(|result| result.contains(words)),
+            "no result of ten seeds says {words:?}"
+        );
+    }
+    assert_eq!(calls::run(0, false), calls::run(0, false));
 }
 
 #[test]

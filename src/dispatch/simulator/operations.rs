@@ -42,7 +42,6 @@ pub fn new_event(index: usize, plan: &EventPlan, config: &Config) -> NewEvent {
         ..Event::default()
     };
     NewEvent {
-        compressed_body: None,
         destinations: router(config).destinations(&event, Timestamp::EPOCH),
         event: event.into(),
         ..NewEvent::default()

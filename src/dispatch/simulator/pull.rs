@@ -118,7 +118,6 @@ impl World {
                 max_attempts: Some(MAX_ATTEMPTS),
                 ..config.policy().retry
             },
-            omnara: None,
         });
         // This is what the target's lane writes once it has put the backlog in order.
         let state = Some(LaneState {

@@ -7,10 +7,12 @@ mod condition;
 mod relay;
 mod sources;
 mod targets;
+mod tool_calls;
 mod tracker;
 
 pub use condition::Condition;
 pub use relay::{RelaySnapshot, STORE_KEY, of_relay};
 pub use sources::{of_refusals, of_source};
 pub use targets::{TargetSnapshot, of_target};
+pub use tool_calls::{of_missed_calls, of_overdue_calls, reported_between};
 pub use tracker::Tracker;

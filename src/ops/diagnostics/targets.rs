@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::condition::Condition;
-use crate::ops::views::{Blocker, Failure, LaneState, TargetHealth, TargetStatus};
+use crate::ops::views::{Blocker, Failure, LaneState, TargetHealth, TargetStatus, ToolCallsStatus};
 use crate::text::counted;
 use crate::time::{Timestamp, format_duration};
 
@@ -58,7 +58,7 @@ fn of_backlog(
     now: Timestamp,
 ) -> Option<(TargetHealth, Condition)> {
     let calls = target.tool_calls.as_ref();
-    let waiting = target.pending - calls.map_or(0, |it| it.running + it.unposted);
+    let waiting = target.pending - calls.map_or(0, ToolCallsStatus::under_way);
     let events = counted(waiting, "event");
     if target.state == LaneState::Paused && target.configured {
         let summary = format!("{name} is paused, with {events} waiting");
@@ -72,8 +72,6 @@ fn of_backlog(
             condition.about_target(name).since(facts.suspended_since),
         ));
     }
-    let waits_for_omnara =
-        calls.is_some_and(|it| it.omnara_error.is_some() && it.omnara_error == target.last_error);
     let list_pending = format!("hookhold events --state pending --target {name}");
     let due_for = facts
         .due_since
@@ -88,7 +86,7 @@ fn of_backlog(
             .zip(facts.suspended_since)
             .is_some_and(|(died, since)| died >= since);
 
-    let (health, condition) = if waits_for_omnara {
+    let (health, condition) = if target.waits_for_omnara() {
         return None;
     } else if waiting > 0 && !target.configured {
         let summary = format!("{name} was removed from the config with {events} waiting");
@@ -238,7 +236,12 @@ fn of_dead(name: &str, target: &TargetStatus) -> Option<Condition> {
         "{name} has {}. The newest is {event}",
         counted(target.dead, "dead event")
     );
-    let remedy = if target.configured {
+    let remedy = if target.tool_calls.is_some() {
+        format!(
+            "`hookhold show {event}` says what its agent was told, and whether the tool may have run. A replay does not run a call \
+             that Omnara has completed, so clear them with `hookhold cancel --state dead --target {name}`."
+        )
+    } else if target.configured {
         format!(
             "Fix the cause, and run `hookhold replay --state dead --target {name}`. `cancel` with the same filters drops them."
         )

@@ -7,11 +7,12 @@ use futures_util::FutureExt;
 use super::handle::Admin;
 use super::rejections::kept::{self, StoredRun};
 use crate::model::{EventId, State};
-use crate::store::agents::tool_calls;
+use crate::store::agents::tool_calls::{self, CallCounts};
 use crate::store::error::Result;
-use crate::store::outbox::lanes::{self, LaneRow, PENDING};
+use crate::store::outbox::lanes::{self, LaneRow};
 use crate::store::rules::counters;
 use crate::store::sql::{Row, Sql, params};
+use crate::store::tables::deliveries::PENDING;
 use crate::store::tables::events::{self, EventRecord, History};
 use crate::time::Timestamp;
 
@@ -53,9 +54,7 @@ pub struct TargetCounts {
     pub delivered_total: i64,
     pub held_bytes: i64,
     pub oldest_pending_at: Option<Timestamp>,
-    /// The pending tool calls that the app has accepted with 202, and those whose results are being posted.
-    pub calls_running: i64,
-    pub results_unposted: i64,
+    pub calls: CallCounts,
     pub lane: LaneRow,
     /// Events that are failing for this target, and so block later events with the same order key.
     pub blockers: Vec<EventRecord>,
@@ -113,8 +112,7 @@ pub async fn overview(sql: &mut Sql, now: Timestamp) -> Result<Overview> {
             counts.oldest_pending_at = sql.value(&statement, &params![target]).await?;
             add_due(sql, target, now, counts).await?;
             add_failing(sql, target, counts).await?;
-            (counts.calls_running, counts.results_unposted) =
-                tool_calls::count_waiting(sql, target).await?;
+            counts.calls = tool_calls::count_waiting(sql, target).await?;
         }
         if counts.dead > 0 {
             let statement = "SELECT event FROM outcomes WHERE state <> 'delivered' AND state = 'dead' AND target = $1

@@ -10,8 +10,8 @@ use super::handle::Admin;
 use super::overview;
 use crate::model::State;
 use crate::store::error::Result;
-use crate::store::outbox::lanes::PENDING;
 use crate::store::sql::{Row, Sql, params};
+use crate::store::tables::deliveries::PENDING;
 use crate::time::Timestamp;
 
 const ROWS_SEARCHED: usize = 10_000;

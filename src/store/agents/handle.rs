@@ -8,4 +8,15 @@ use crate::store::backend::Backend;
 #[derive(Clone)]
 pub struct Agents {
     pub(in crate::store) backend: Arc<Backend>,
+    /// On PostgreSQL, concurrent writes would each find the same space free, and together pass `max_size`.
+    pub(super) one_large_result: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Agents {
+    pub(in crate::store) fn new(backend: Arc<Backend>) -> Self {
+        Self {
+            backend,
+            one_large_result: Arc::default(),
+        }
+    }
 }

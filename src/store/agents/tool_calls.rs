@@ -7,42 +7,30 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 
 use super::handle::Agents;
-use crate::model::{EventId, GiveUp, ResultRecord, StoredEvent};
+use crate::model::{EventId, ResultRecord};
 use crate::store::codec::Encoded;
 use crate::store::error::Result;
 use crate::store::rules::delivery::DeliveryId;
 use crate::store::sql::{Row, Sql, id_list, params};
-use crate::store::tables::events;
+use crate::store::tables::rows;
+use crate::time::Timestamp;
 
 /// Counting stops here, so that a status never scans a large backlog.
 const MAX_COUNTED: usize = 10_000;
 
-/// A call for which Omnara must be sent a result.
-pub struct UnpostedCall {
-    pub stored: StoredEvent,
-    /// If this is set, the result is a failure with this reason. Otherwise it is the app's stored answer.
-    pub gave_up: Option<GiveUp>,
+/// The pending calls of a target that are past waiting to be sent.
+#[derive(Debug, Default)]
+pub struct CallCounts {
+    pub started: i64,
+    pub accepted: i64,
+    pub unposted: i64,
 }
 
-/// The first calls after this event that are waiting for their results to be posted.
-pub async fn unposted(
-    sql: &mut Sql,
-    target: &str,
-    after: EventId,
-    limit: usize,
-) -> Result<Vec<UnpostedCall>> {
-    let statement =
-        "SELECT event, gave_up FROM queue WHERE target = $1 AND state = 'awaiting_post' AND due_at IS NULL AND event > $2
-         ORDER BY due_at, event LIMIT $3";
-    let params = params![target, after, limit];
-    let read = |row: &mut Row| Ok((row.take::<EventId>()?, row.take()?));
-    let calls = sql.all(statement, &params, read).await?;
-    let mut stored = events::stored(sql, &Vec::from_iter(calls.iter().map(|it| it.0))).await?;
-    let with_event = |(event, gave_up)| {
-        let stored = stored.remove(&event)?;
-        Some(UnpostedCall { stored, gave_up })
-    };
-    Ok(calls.into_iter().filter_map(with_event).collect())
+/// The accepted calls from which nothing has been heard for too long.
+pub struct Overdue {
+    pub count: i64,
+    pub longest_silent: String,
+    pub heard_at: Timestamp,
 }
 
 /// The result that the app gave, until Omnara has it.
@@ -62,7 +50,7 @@ pub async fn records(
         return Ok(HashMap::new());
     }
     let statement = format!(
-        "SELECT event, target, stored_at, summary, posted_at, note FROM tool_results WHERE event IN ({})",
+        "SELECT event, target, call, stored_at, summary, posted_at, note, failure FROM tool_results WHERE event IN ({})",
         id_list(events.iter().copied())
     );
     let read = |row: &mut Row| {
@@ -71,10 +59,12 @@ pub async fn records(
             target: row.take()?,
         };
         let record = ResultRecord {
+            call: row.take()?,
             stored_at: row.take()?,
             summary: row.take()?,
             posted_at: row.take()?,
             note: row.take()?,
+            failure: row.take()?,
         };
         Ok((id, record))
     };
@@ -92,14 +82,40 @@ pub async fn body_sizes(sql: &mut Sql, events: &[EventId]) -> Result<HashMap<Eve
     Ok(sizes.await?.into_iter().collect())
 }
 
-/// How many of a target's calls are waiting for a result from the app, and how many to have theirs posted.
-pub async fn count_waiting(sql: &mut Sql, target: &str) -> Result<(i64, i64)> {
+pub async fn count_waiting(sql: &mut Sql, target: &str) -> Result<CallCounts> {
     let statement = "
-        SELECT (SELECT count(*) FROM (SELECT 1 FROM queue WHERE target = $1 AND state = 'awaiting_result' LIMIT $2) running),
+        SELECT (SELECT count(*) FROM (SELECT 1 FROM queue WHERE target = $1 AND state = 'started' LIMIT $2) started),
+               (SELECT count(*) FROM (SELECT 1 FROM queue WHERE target = $1 AND state = 'awaiting_result' LIMIT $2) accepted),
                (SELECT count(*) FROM (SELECT 1 FROM queue WHERE target = $1 AND state = 'awaiting_post' LIMIT $2) unposted)";
-    let params = params![target, MAX_COUNTED];
-    let counts = sql.one(statement, &params, |row| Ok((row.take()?, row.take()?)));
-    Ok(counts.await?.unwrap_or_default())
+    let read = |row: &mut Row| {
+        Ok(CallCounts {
+            started: row.take()?,
+            accepted: row.take()?,
+            unposted: row.take()?,
+        })
+    };
+    Ok(sql
+        .one(statement, &params![target, MAX_COUNTED], read)
+        .await?
+        .unwrap_or_default())
+}
+
+async fn overdue(sql: &mut Sql, target: &str, silent_since: Timestamp) -> Result<Option<Overdue>> {
+    let statement = "
+        SELECT id, received_at, moved_id, heard_at, count FROM (
+            SELECT event, heard_at, count(*) OVER () AS count FROM (
+                SELECT event, heard_at FROM queue WHERE target = $1 AND state = 'awaiting_result' ORDER BY due_at, event LIMIT $3
+            ) accepted WHERE heard_at <= $2 ORDER BY heard_at LIMIT 1
+        ) longest JOIN events ON id = event";
+    let read = |row: &mut Row| {
+        Ok(Overdue {
+            longest_silent: rows::read_original(row)?.public_id,
+            heard_at: row.take()?,
+            count: row.take()?,
+        })
+    };
+    sql.one(statement, &params![target, silent_since, MAX_COUNTED], read)
+        .await
 }
 
 /// The ids that deliveries to these targets would have, for the events that have this dedupe key.
@@ -120,17 +136,15 @@ pub async fn deliveries_by_key(
 }
 
 impl Agents {
-    /// The first calls after this event whose results or failures must be posted to Omnara.
-    pub async fn unposted_calls(
+    pub async fn overdue_calls(
         &self,
         target: Arc<str>,
-        after: EventId,
-        limit: usize,
-    ) -> Result<Vec<UnpostedCall>> {
+        silent_since: Timestamp,
+    ) -> Result<Option<Overdue>> {
         let read = self
             .backend
-            .read((target, after, limit), |sql, (target, after, limit)| {
-                unposted(sql, target, *after, *limit).boxed()
+            .read((target, silent_since), |sql, (target, since)| {
+                overdue(sql, target, *since).boxed()
             });
         read.await
     }

@@ -1,4 +1,4 @@
-//! Stores the result of a tool call, and records what Omnara did with it.
+//! Stores what an app says about a tool call: its result, or that it is still working.
 //!
 //! A result is written in the transaction that takes its delivery out of the lane's reach, so a call whose
 //! result is stored is never sent to the app again.
@@ -6,19 +6,22 @@
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use tokio::sync::OwnedMutexGuard;
 
 use super::handle::Agents;
 use super::tool_calls;
-use crate::model::{EventId, GiveUp, Posted, ResultRecord, Stage, State, ToolResult};
+use crate::model::{GiveUp, ResultRecord, Stage, ToolResult};
 use crate::store::codec::Encoded;
 use crate::store::driver::Growth;
-use crate::store::error::Result;
-use crate::store::lease::{LaneLease, Lease};
-use crate::store::rules::delivery::DeliveryId;
+use crate::store::error::{Error, Result};
+use crate::store::rules::delivery::{DeliveryId, DeliveryRow};
 use crate::store::sql::params;
 use crate::store::transaction::{Change, QueueHold, Txn};
 
-/// What became of a result that an app posted to the relay.
+/// A result up to this size may use the space that a full store keeps in reserve.
+const SMALL_RESULT: usize = 16 << 10;
+
+/// What became of a result or a report that an app posted to the relay.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Submitted {
     Stored,
@@ -26,103 +29,130 @@ pub enum Submitted {
     Duplicate,
     /// The call has failed, or was skipped or canceled.
     TooLate,
+    /// The result can never fit into the store, so the call has failed.
+    TooLarge,
     UnknownCall,
 }
 
-pub fn save(
+/// A result that is ready to be stored.
+pub struct Answer {
+    summary: String,
+    body: Encoded,
+    _turn: Option<OwnedMutexGuard<()>>,
+}
+
+pub fn import(
     txn: &mut Txn,
     id: &DeliveryId,
     record: &ResultRecord,
     body: Option<&Encoded>,
 ) -> Result<()> {
     txn.db.execute(
-        "INSERT INTO tool_results (event, target, stored_at, summary, posted_at, note, body, encoding)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
-         ON CONFLICT (event, target) DO UPDATE SET stored_at = $3, summary = $4, posted_at = $5, note = $6, body = $7, encoding = $8",
-        &params![id.event, &id.target, record.stored_at, record.summary.as_ref(), record.posted_at, record.note.as_ref(),
-                 body.map(|body| &body.bytes), body.and_then(|body| body.encoding)],
+        "INSERT INTO tool_results (event, target, call, stored_at, summary, posted_at, note, body, encoding, failure)
+         VALUES ($1, $2, (SELECT $3 WHERE NOT EXISTS (SELECT 1 FROM tool_results WHERE call = $3)), $4, $5, $6, $7, $8, $9, $10)
+         ON CONFLICT DO NOTHING",
+        &params![id.event, &id.target, record.call.as_ref(), record.stored_at, record.summary.as_ref(), record.posted_at,
+                 record.note.as_ref(), body.map(|body| &body.bytes), body.and_then(|body| body.encoding), record.failure.as_ref()],
     )
 }
 
-pub fn save_answer(txn: &mut Txn, id: &DeliveryId, summary: &str, body: &Encoded) -> Result<()> {
-    let record = ResultRecord {
-        stored_at: Some(txn.now),
-        summary: Some(summary.into()),
-        ..ResultRecord::default()
-    };
-    save(txn, id, &record, Some(body))
-}
-
-/// Stores a result for the call whose ready event has the dedupe key `key`, if one of the targets serves it.
-pub async fn submit(
-    txn: &mut Txn<'_>,
-    key: &str,
-    targets: &[Arc<str>],
-    summary: &str,
-    body: &Encoded,
-) -> Result<Submitted> {
-    let ids = tool_calls::deliveries_by_key(txn.sql(), key, targets).await?;
-    let locked = txn.lock_with_queues(&ids).await?;
-    let rows: Vec<_> = locked.into_iter().map(|locked| locked.row).collect();
-    let Some(row) = rows.iter().find(|row| row.state.awaits_target()) else {
-        txn.advance_queues(QueueHold::Keep).await?;
-        return Ok(match &rows[..] {
-            [] => Submitted::UnknownCall,
-            rows if rows.iter().any(|row| row.stage == Stage::Answered) => Submitted::Duplicate,
-            _ => Submitted::TooLate,
-        });
-    };
-    txn.db.reserve(Growth {
-        body_bytes: body.bytes.len(),
-        rows: 1,
-        ..Growth::default()
-    })?;
-    let mut change = Change::new(row.clone());
-    change.after.set_answered();
-    save_answer(txn, &row.id, summary, body)?;
-    txn.invalidate(&row.id);
-    txn.update_deliveries(vec![change])?;
-    txn.advance_queues(QueueHold::Keep).await?;
-    txn.raise_revision(&row.id.target)?;
+/// Stores the result of a call that takes one. In a full store it fails for as long as the target has other results to
+/// post, because posting those frees space. After that the call fails, so that its agent still hears back.
+pub async fn store(txn: &mut Txn<'_>, row: &mut DeliveryRow, answer: &Answer) -> Result<Submitted> {
+    let Answer { summary, body, .. } = answer;
+    let is_small = body.bytes.len() <= SMALL_RESULT;
+    let may_use_reserve = is_small && (row.stage == Stage::Accepted || txn.db.keeps_history());
+    if !may_use_reserve {
+        match txn.db.reserve(Growth {
+            body_bytes: body.bytes.len(),
+            rows: 1,
+            ..Growth::default()
+        }) {
+            Err(full @ (Error::OverMaxSize | Error::DiskFull)) => {
+                if tool_calls::count_waiting(txn.sql(), &row.id.target)
+                    .await?
+                    .unposted
+                    > 0
+                {
+                    return Err(full);
+                } else if !is_small {
+                    row.fail_call(GiveUp::NoSpace, txn.now);
+                    return Ok(Submitted::TooLarge);
+                }
+            }
+            reserved => reserved?,
+        }
+    }
+    row.set_answered();
+    txn.db.execute(
+        "INSERT INTO tool_results (event, target, stored_at, summary, body, encoding) VALUES ($1, $2, $3, $4, $5, $6)
+         ON CONFLICT (event, target) DO UPDATE SET stored_at = $3, summary = $4, body = $5, encoding = $6",
+        &params![row.id.event, &row.id.target, txn.now, summary, &body.bytes, body.encoding],
+    )?;
     Ok(Submitted::Stored)
 }
 
-/// `gave_up` is the reason for the failure that was posted, or `None` if the app's answer was.
-pub async fn record_post(
-    txn: &mut Txn<'_>,
-    lease: &Lease,
-    id: &DeliveryId,
-    gave_up: Option<GiveUp>,
-    posted: &Posted,
-) -> Result<()> {
-    txn.db.check_lease(lease)?;
-    let locked = txn.lock_with_queues(&[id.clone()].into()).await?;
-    let mut changes: Vec<_> = locked
-        .into_iter()
-        .map(|locked| Change::new(locked.row))
-        .collect();
-    changes.retain_mut(|change| change.after.on_posted(gave_up, posted, txn.now));
-    for change in &changes {
-        let note = match posted {
-            Posted::Taken => None,
-            Posted::NotNeeded(note) | Posted::Refused(note) => Some(note),
-        };
-        let posted_at = (!change.after.state.is_pending()).then_some(txn.now);
-        // A result that Omnara refused is kept, so that a replay can post it again. So is the refusal's note.
-        let statement = match change.after.state.group() {
-            State::Delivered => "UPDATE tool_results SET posted_at = $3, note = $4, body = NULL
-                                 WHERE event = $1 AND target = $2 AND body IS NOT NULL",
-            _ => "INSERT INTO tool_results (event, target, posted_at, note) VALUES ($1, $2, $3, $4)
-                  ON CONFLICT (event, target) DO UPDATE SET posted_at = $3, note = coalesce($4, tool_results.note)",
-        };
-        txn.db
-            .execute(statement, &params![id.event, &id.target, posted_at, note])?;
+/// A call, by the dedupe key of its ready event, and the targets that may have it.
+struct Call {
+    key: String,
+    targets: Vec<Arc<str>>,
+}
+
+enum Report {
+    Result(Answer),
+    Progress(Option<String>),
+}
+
+async fn submit(txn: &mut Txn<'_>, call: &Call, report: &Report) -> Result<Submitted> {
+    let ids = tool_calls::deliveries_by_key(txn.sql(), &call.key, &call.targets).await?;
+    let locked = txn.lock_with_queues(&ids).await?;
+    let rows: Vec<_> = locked.into_iter().map(|locked| locked.row).collect();
+    let open = rows.iter().filter(|row| row.takes_result());
+    let submitted = match open.max_by_key(|row| row.runs) {
+        Some(row) => apply(txn, Change::new(row.clone()), report).await?,
+        None if rows.is_empty() => Submitted::UnknownCall,
+        None if rows.iter().any(|row| row.stage == Stage::Answered) => Submitted::Duplicate,
+        None => Submitted::TooLate,
+    };
+    txn.advance_queues(QueueHold::Keep).await?;
+    Ok(submitted)
+}
+
+async fn apply(txn: &mut Txn<'_>, mut change: Change, report: &Report) -> Result<Submitted> {
+    let Change { before, after } = &mut change;
+    let submitted = match report {
+        Report::Result(answer) => store(txn, after, answer).await?,
+        Report::Progress(_) if !after.report_progress(txn.now) => Submitted::TooLate,
+        Report::Progress(message) => {
+            txn.db.execute(
+                "INSERT INTO tool_results (event, target, summary) VALUES ($1, $2, $3)
+                 ON CONFLICT (event, target) DO UPDATE SET summary = $3",
+                &params![after.id.event, &after.id.target, message.as_ref()],
+            )?;
+            Submitted::Stored
+        }
+    };
+    if before.state.awaits_attempt() {
+        txn.invalidate(&before.id);
     }
-    txn.update_deliveries(changes)?;
-    txn.advance_queues(QueueHold::Keep).await
+    txn.update_deliveries(vec![change])?;
+    Ok(submitted)
 }
 
 impl Agents {
+    pub(super) async fn encode_result(&self, result: ToolResult) -> Result<Answer> {
+        let body = self.backend.encode(result.body).await?;
+        let _turn = match body.bytes.len() > SMALL_RESULT {
+            true => Some(self.one_large_result.clone().lock_owned().await),
+            false => None,
+        };
+        Ok(Answer {
+            summary: result.summary,
+            body,
+            _turn,
+        })
+    }
+
     /// Stores a result that an app has posted, for the call whose ready event has the dedupe key `key`.
     pub async fn submit_result(
         &self,
@@ -130,33 +160,25 @@ impl Agents {
         targets: Vec<Arc<str>>,
         result: ToolResult,
     ) -> Result<Submitted> {
-        let ToolResult { body, summary } = result;
-        let body = self.backend.encode(body).await?;
-        let write = self.backend.write(
-            (key, targets, summary, body),
-            |txn, (key, targets, summary, body)| submit(txn, key, targets, summary, body).boxed(),
-        );
-        write.await
+        let report = Report::Result(self.encode_result(result).await?);
+        self.submit(Call { key, targets }, report).await
     }
 
-    /// Records what Omnara did with a call's result, or with the failure for the reason `gave_up`.
-    pub async fn record_post(
+    /// Records that an app is still working on the call whose ready event has the dedupe key `key`.
+    pub async fn submit_progress(
         &self,
-        lane: LaneLease,
-        event: EventId,
-        gave_up: Option<GiveUp>,
-        posted: Posted,
-    ) -> Result<()> {
-        let id = DeliveryId {
-            event,
-            target: lane.target,
-        };
-        let write = self.backend.write(
-            (lane.lease, id, gave_up, posted),
-            |txn, (lease, id, gave_up, posted)| {
-                record_post(txn, lease, id, *gave_up, posted).boxed()
-            },
-        );
+        key: String,
+        targets: Vec<Arc<str>>,
+        message: Option<String>,
+    ) -> Result<Submitted> {
+        self.submit(Call { key, targets }, Report::Progress(message))
+            .await
+    }
+
+    async fn submit(&self, call: Call, report: Report) -> Result<Submitted> {
+        let write = self.backend.write((call, report), |txn, (call, report)| {
+            submit(txn, call, report).boxed()
+        });
         write.await
     }
 }

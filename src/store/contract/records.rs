@@ -210,6 +210,7 @@ async fn an_erased_event_is_canceled_for_good_and_still_deduplicates(store: Fixt
     store.finish(&due[..1], DEAD).await;
     let erase = async || {
         let request = EraseRequest {
+            router: store.router(),
             filter: named(&[&stored[0].public_id, &stored[1].public_id]),
             within: EventId::FIRST..=EventId::LAST,
             limit: usize::MAX,

@@ -186,6 +186,7 @@ async fn the_error_of_a_nack_is_not_stored_once_its_event_is_erased(store: Fixtu
     store.add([event("kept"), event("erased")]).await;
     let receipts = lease(&store).await;
     let request = EraseRequest {
+        router: store.router(),
         filter: named(&["erased"]),
         within: EventId::FIRST..=EventId::LAST,
         limit: usize::MAX,

@@ -8,9 +8,7 @@ use futures_util::FutureExt;
 
 use super::handle::Outbox;
 use super::lanes::LaneState;
-use crate::model::{CallProgress, Completion, GiveUp, Order, Stage};
-use crate::store::agents::tool_results;
-use crate::store::codec::Encoded;
+use crate::model::{Completion, GiveUp, Order};
 use crate::store::error::Result;
 use crate::store::lease::{LaneLease, Lease};
 use crate::store::rules::delivery::{DeliveryId, DeliveryRow, EventSummary, QueueId};
@@ -27,12 +25,10 @@ pub struct CompletionBatch {
     pub state: Option<LaneState>,
 }
 
-/// `results` has the encoded tool results, each by the index of its completion.
 pub async fn apply_completions(
     txn: &mut Txn<'_>,
     lane: &LaneLease,
     batch: &CompletionBatch,
-    results: &BTreeMap<usize, Encoded>,
 ) -> Result<()> {
     txn.db.check_lease(&lane.lease)?;
     let completions = &batch.completions;
@@ -55,7 +51,7 @@ pub async fn apply_completions(
         .map(|locked| (Change::new(locked.row), locked.received_at))
         .unzip();
     let mut attempts = Vec::new();
-    for (index, completion) in completions.iter().enumerate() {
+    for completion in completions {
         // A standby that is promoted while it lags reuses the ids of the events that it never received.
         if let Ok(at) =
             changes.binary_search_by_key(&completion.event, |change| change.before.id.event)
@@ -63,16 +59,7 @@ pub async fn apply_completions(
                 .zip(completion.received_at)
                 .is_none_or(|(stored, sent)| stored == sent)
         {
-            let row = &mut changes[at].after;
-            let had_result = row.stage == Stage::Answered;
-            attempts.extend(row.complete(completion, txn.now));
-            if let (Some(CallProgress::Answered(result)), Some(body)) =
-                (&completion.call, results.get(&index))
-                && !had_result
-                && row.stage == Stage::Answered
-            {
-                tool_results::save_answer(txn, &row.id, &result.summary, body)?;
-            }
+            attempts.extend(changes[at].after.complete(completion, txn.now));
         }
     }
     txn.record_attempts(changes, &attempts).await?;
@@ -192,17 +179,9 @@ pub async fn adjust(
 impl Outbox {
     /// Records attempts and their transitions. Writing the same batch again changes nothing.
     pub async fn complete(&self, lane: LaneLease, batch: Arc<CompletionBatch>) -> Result<()> {
-        let mut results = BTreeMap::new();
-        for (at, completion) in batch.completions.iter().enumerate() {
-            if let Some(CallProgress::Answered(result)) = &completion.call {
-                results.insert(at, self.backend.encode(result.body.clone()).await?);
-            }
-        }
-        let write = self
-            .backend
-            .write((lane, batch, results), |txn, (lane, batch, results)| {
-                apply_completions(txn, lane, batch, results).boxed()
-            });
+        let write = self.backend.write((lane, batch), |txn, (lane, batch)| {
+            apply_completions(txn, lane, batch).boxed()
+        });
         write.await
     }
 }

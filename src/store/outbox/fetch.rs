@@ -11,12 +11,12 @@ use futures_util::FutureExt;
 
 use super::cursor::Backlog;
 use super::handle::Outbox;
-use super::lanes::{self, LaneRow, PENDING};
+use super::lanes::{self, LaneRow};
 use crate::model::{Attempt, Completion, Delivery, EventId, GiveUp, State, Transition};
 use crate::store::error::{Error, Result};
 use crate::store::rules::delivery::DeliveryRow;
 use crate::store::sql::{Row, Sql, id_list, params};
-use crate::store::tables::deliveries::{self, Table};
+use crate::store::tables::deliveries::{self, PENDING, Table};
 use crate::store::tables::events::{self, among, count_within};
 use crate::time::Timestamp;
 
@@ -304,9 +304,9 @@ pub async fn finished_as(
         .collect())
 }
 
-/// A probe may cut a backoff short, but not a `Retry-After` or a wait for an earlier event.
-const MAY_PROBE: &str = "(not_before IS NULL OR not_before <= $2)
-    AND CASE WHEN due_at IS NULL THEN state IN ('urgent', 'ready') ELSE due_at <= $2 OR due_at <= retry_at END";
+/// A probe may cut a backoff short, but not a `Retry-After`, a wait for an earlier event, or the wait of a tool that may have run.
+const MAY_PROBE: &str = "(not_before IS NULL OR not_before <= $2) AND state <> 'awaiting_post'
+    AND CASE WHEN due_at IS NULL THEN state IN ('urgent', 'ready') ELSE due_at <= $2 OR due_at <= retry_at AND runs IS NULL END";
 
 async fn find_probe(
     sql: &mut Sql,
@@ -409,7 +409,6 @@ async fn load(
                 attempt_number: row.attempts + 1,
                 attempt: Attempt::failed(now, &cause.to_string()),
                 transition: Transition::Dead(GiveUp::Permanent),
-                call: None,
                 completed_at: now,
             }),
             loaded => deliveries.extend(loaded?),

@@ -11,7 +11,7 @@ use crate::model::{
     Delivery, DeliveryState, Destination, Event, EventId, NewEvent, Sameness, StoredEvent,
     encoded_body,
 };
-use crate::store::agents::timelines;
+use crate::store::agents::{missed_calls, timelines};
 use crate::store::codec::Encoded;
 use crate::store::driver::{AgentName, Growth, InsertLookup};
 use crate::store::error::{Error, Result};
@@ -43,6 +43,7 @@ pub async fn insert(txn: &mut Txn<'_>, events: &[&NewEvent]) -> Result<Vec<Inser
         results.push(batch.add(txn, event)?);
     }
     batch.save(txn, QueueHold::Keep).await?;
+    missed_calls::on_inserted(txn, &events, &results)?;
     keep_differing_duplicates(txn, &events, &results).await?;
     Ok(results)
 }
@@ -293,7 +294,8 @@ impl<'a> InsertBatch<'a> {
         for destination in destinations {
             let mut row = DeliveryRow::new(&summary(event), destination);
             if let Some(error) = &destination.filter_error {
-                self.attempts.push(row.fail_filter(error, txn.now));
+                self.attempts
+                    .push(row.fail_filter(error, destination.answers_call, txn.now));
             }
             if row.state == DeliveryState::Ready {
                 let delivery = Delivery {

@@ -7,7 +7,9 @@ use crate::store::error::Result;
 use crate::store::rules::delivery::{DeliveryRow, QueueId};
 use crate::store::rules::order::Holder;
 use crate::store::sql::{Row, Sql, params};
-use crate::store::tables::deliveries::{self, Table, decode_order_rule, encode_order_rule};
+use crate::store::tables::deliveries::{
+    self, PENDING, Table, decode_order_rule, encode_order_rule,
+};
 use crate::store::tables::rows::read_agent_queue;
 use crate::time::Timestamp;
 
@@ -101,10 +103,6 @@ pub async fn all(sql: &mut Sql) -> Result<BTreeMap<String, LaneRow>> {
         .await?;
     Ok(lanes.into_iter().collect())
 }
-
-/// Selects the pending deliveries of the target `$1`, for a statement that reads them in order of event. The condition on
-/// `size` is always true. It is the condition of `queue_by_target`, which PostgreSQL therefore uses for no other statement.
-pub const PENDING: &str = "FROM queue WHERE target = $1 AND size >= 0";
 
 /// Pending deliveries in `from..=through` that were queued under another order rule than `rule`.
 pub async fn misordered(

@@ -153,7 +153,6 @@ fn end_of_lease(
         attempt_number: receipt.attempt,
         attempt,
         transition,
-        call: None,
         completed_at: now,
     }
 }

@@ -20,7 +20,7 @@ use crate::store::error::{Error, Result};
 use crate::store::health::SharedHealth;
 use crate::store::lease::{Lease, Term};
 use crate::store::rules::leases::Cluster;
-use crate::store::sql::params;
+use crate::store::sql::{Sql, params};
 
 const SYNC_EVERY: Duration = Duration::from_millis(500);
 const SYNC_TIMEOUT: Duration = Duration::from_secs(4);
@@ -243,4 +243,13 @@ impl Leases {
         })?;
         Ok(held.into_iter().collect())
     }
+}
+
+pub async fn is_leased(sql: &mut Sql, name: &str) -> Result<bool> {
+    let statement =
+        "SELECT count(*) FROM work_leases WHERE name = $1 AND expires_at > clock_timestamp()";
+    Ok(sql
+        .value(statement, &params![name])
+        .await?
+        .unwrap_or_default())
 }

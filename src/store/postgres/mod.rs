@@ -29,4 +29,5 @@ mod url;
 mod watermark;
 
 pub use database::Database;
+pub use leases::is_leased;
 pub use settings::PostgresSettings;

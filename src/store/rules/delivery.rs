@@ -1,4 +1,4 @@
-//! A delivery's row, and every transition that it can make.
+//! A delivery's row, and the transitions that every kind of delivery can make.
 //!
 //! Each transition checks the state that it leaves, and does nothing from any other. That is why a late
 //! result cannot undo a cancel or a replay, and why writing the same result twice is harmless.
@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::model::{
-    AgentId, Attempt, Backoff, CallProgress, Completion, DeliveryState, Destination, EarlyRetry,
-    EventId, GiveUp, Order, OrderKey, OrderRule, Posted, Stage, State, Transition,
+    AgentId, Attempt, Backoff, Completion, DeliveryState, Destination, EarlyRetry, EventId, GiveUp,
+    Order, OrderKey, OrderRule, Stage, State, Transition,
 };
 use crate::time::Timestamp;
 
@@ -58,6 +58,10 @@ pub struct DeliveryRow {
     pub new_id: Option<String>,
     pub stage: Stage,
     pub gave_up: Option<GiveUp>,
+    /// How many requests may have run the tool, if this is a tool call.
+    pub runs: i64,
+    /// Omnara has completed the tool call, so nothing can change what its agent was told.
+    pub is_closed: bool,
     pub replayed_at: Option<Timestamp>,
     /// This and the fields below it are set only while the delivery is pending.
     pub backoff: Backoff,
@@ -93,6 +97,8 @@ impl DeliveryRow {
             new_id: None,
             stage: Stage::Queued,
             gave_up: None,
+            runs: 0,
+            is_closed: false,
             replayed_at: None,
             backoff: Backoff::default(),
             scheduled_at: None,
@@ -112,18 +118,19 @@ impl DeliveryRow {
     }
 
     /// Gives a pending delivery the state that follows from its tool call, its lease, its turn and its backoff.
-    fn settle(&mut self, is_blocked: bool) {
-        self.state = match (self.stage, self.state.lease()) {
-            (stage, _) if stage == Stage::Answered || self.gave_up.is_some() => {
-                // The tool has finished, so the call leaves its order queue and lets the next one run.
-                (self.order_key, self.sequence) = (None, None);
-                DeliveryState::AwaitingPost
-            }
-            (Stage::Accepted, _) => DeliveryState::AwaitingResult,
-            (_, Some(lease)) => DeliveryState::Leased(lease),
-            _ if is_blocked => DeliveryState::Blocked,
-            _ => DeliveryState::due_at(self.backoff.retry_at),
-        };
+    pub(super) fn settle(&mut self, is_blocked: bool) {
+        if self.stage == Stage::Answered || self.gave_up.is_some() {
+            // The tool has finished, so the call leaves its order queue and lets the next one run.
+            (self.order_key, self.sequence) = (None, None);
+            self.state = DeliveryState::AwaitingPost;
+        } else if let Some(lease) = self.state.lease() {
+            self.state = DeliveryState::Leased(lease);
+        } else if !self.state.is_being_worked_on() {
+            self.state = match is_blocked {
+                true => DeliveryState::Blocked,
+                false => DeliveryState::due_at(self.backoff.retry_at),
+            };
+        }
     }
 
     /// Puts a pending delivery under this order. One that joins a queue is blocked until
@@ -153,8 +160,7 @@ impl DeliveryRow {
         }
         self.attempts = completion.attempt_number;
         self.end_lease();
-        // A tool has run even if its call was replayed meanwhile, so it must not run again.
-        if completion.generation == self.generation || completion.call.is_some() {
+        if completion.generation == self.generation {
             self.apply_transition(completion, now);
         }
         let attempt = completion.attempt.clone();
@@ -171,35 +177,20 @@ impl DeliveryRow {
 
     /// A success counts even if the delivery was canceled or expired while its request was in flight.
     fn apply_transition(&mut self, completion: &Completion, now: Timestamp) {
-        let is_open = self.state.awaits_target();
-        let group = self.state.group();
-        match (completion.transition, &completion.call) {
-            (Transition::Delivered, None) if group != State::Delivered => {
+        match completion.transition {
+            Transition::Delivered if self.state.group() != State::Delivered => {
                 self.gave_up = None;
                 self.set_delivered(now);
             }
-            (Transition::Delivered, Some(CallProgress::Answered(_)))
-                if is_open || group == State::Canceled && self.gave_up.is_none() =>
-            {
-                self.set_answered();
-            }
-            _ if !is_open => {}
-            (Transition::Delivered, Some(CallProgress::Accepted)) => {
-                self.stage = Stage::Accepted;
-                self.clear_backoff();
-            }
-            (Transition::Delivered, Some(CallProgress::Skipped)) => {
-                self.stage = Stage::Skipped;
-                self.set_delivered(now);
-            }
-            (Transition::Dead(cause), _) => self.give_up(cause, false, now),
-            (Transition::ReportFailure(cause), _) => self.give_up(cause, true, now),
-            (Transition::Retry(backoff), _) => {
+            _ if !self.state.awaits_target() => {}
+            Transition::Dead(cause) => self.give_up(cause, false, now),
+            Transition::ReportFailure(cause) => self.give_up(cause, true, now),
+            Transition::Retry(backoff) => {
                 self.backoff = backoff;
                 self.scheduled_at = Some(completion.completed_at);
                 self.apply_backoff();
             }
-            (Transition::Delivered | Transition::Unchanged, _) => {}
+            Transition::Delivered | Transition::Unchanged => {}
         }
     }
 
@@ -212,36 +203,14 @@ impl DeliveryRow {
         }
     }
 
-    /// Records that the app's result is stored. If the call has been canceled, a replay will post it.
-    pub fn set_answered(&mut self) {
-        self.stage = Stage::Answered;
-        self.clear_backoff();
-    }
-
-    /// Applies what Omnara did with a post, and returns whether that is still relevant. `gave_up` is the
-    /// reason for the failure that was posted, or `None` if the app's answer was.
-    pub fn on_posted(&mut self, gave_up: Option<GiveUp>, posted: &Posted, now: Timestamp) -> bool {
-        let is_current =
-            self.gave_up == gave_up && (gave_up.is_some() || self.stage == Stage::Answered);
-        match (self.state.group(), posted) {
-            _ if !is_current => return false,
-            // Omnara has refused even the failure, and there is no simpler result to post.
-            (State::Pending, Posted::Refused(_)) if gave_up.is_some() => self.set_dead(now),
-            (State::Pending, Posted::Refused(_)) => self.give_up(GiveUp::ResultRefused, true, now),
-            (State::Pending | State::Canceled, Posted::Taken | Posted::NotNeeded(_)) => {
-                match gave_up {
-                    Some(_) => self.set_dead(now),
-                    None => self.set_delivered(now),
-                }
-            }
-            _ => return false,
-        }
-        true
-    }
-
-    /// Makes the delivery dead because the target's filter failed, and returns the attempt that says so.
-    pub fn fail_filter(&mut self, error: &str, now: Timestamp) -> AttemptRow {
-        self.give_up(GiveUp::Permanent, false, now);
+    /// Gives up on the delivery because the target's filter failed, and returns the attempt that says so.
+    pub fn fail_filter(
+        &mut self,
+        error: &str,
+        reports_failure: bool,
+        now: Timestamp,
+    ) -> AttemptRow {
+        self.give_up(GiveUp::Permanent, reports_failure, now);
         self.routing = Routing::FilterFailed;
         self.attempts += 1;
         self.attempt_row(Attempt::failed(now, error))
@@ -259,7 +228,7 @@ impl DeliveryRow {
         applies
     }
 
-    /// Undoes a cancel, and returns whether the delivery was canceled. `dead` says which state it was in.
+    /// Undoes a cancel, and returns whether that was possible. `dead` says which state it was in.
     ///
     /// Unlike a replay, this keeps the delivery's webhook id, its age and the stage of its tool call.
     pub fn restore(
@@ -269,10 +238,15 @@ impl DeliveryRow {
         order: Option<Order>,
         now: Timestamp,
     ) -> bool {
-        let applies = self.state.group() == State::Canceled;
+        let applies = self.state.group() == State::Canceled && (dead || !self.is_closed);
         match applies {
             true if dead => self.set_dead(now),
-            true => self.enqueue(event, order),
+            true => {
+                if self.stage == Stage::Accepted {
+                    self.state = DeliveryState::AwaitingResult { heard_at: now };
+                }
+                self.enqueue(event, order);
+            }
             false => {}
         }
         applies
@@ -281,7 +255,7 @@ impl DeliveryRow {
     /// Makes the delivery pending, with no backoff. Returns its first attempt, if that now needs a row of its own.
     ///
     /// One that is pending already keeps its generation, so that a request that is in flight still counts,
-    /// and keeps its place in its queue. A tool call that is running or has a result is not run again.
+    /// and keeps its place in its queue. A tool call keeps its result and its count of runs.
     pub fn replay(
         &mut self,
         event: &EventSummary,
@@ -384,7 +358,7 @@ impl DeliveryRow {
         }
     }
 
-    fn clear_backoff(&mut self) {
+    pub(super) fn clear_backoff(&mut self) {
         self.backoff = Backoff::default();
         self.scheduled_at.take_if(|_| self.state.lease().is_none());
         self.apply_backoff();
@@ -396,21 +370,21 @@ impl DeliveryRow {
         }
     }
 
-    fn set_delivered(&mut self, now: Timestamp) {
+    pub(super) fn set_delivered(&mut self, now: Timestamp) {
         self.finish(DeliveryState::Delivered {
             at: now,
             first_attempt: None,
         });
     }
 
-    fn set_dead(&mut self, now: Timestamp) {
+    pub(super) fn set_dead(&mut self, now: Timestamp) {
         self.finish(DeliveryState::Dead {
             at: now,
             lease: self.state.lease(),
         });
     }
 
-    fn finish(&mut self, state: DeliveryState) {
+    pub(super) fn finish(&mut self, state: DeliveryState) {
         self.state = state;
         self.backoff = Backoff::default();
         self.scheduled_at = None;

@@ -10,4 +10,5 @@ pub mod delivery;
 pub mod gaps;
 pub mod leases;
 pub mod order;
+pub mod tool_call;
 mod worker_lease;

@@ -95,11 +95,11 @@ pub fn advance(queue: &mut Queue, now: Timestamp) -> Advanced {
     let Some(first) = &queue.first else {
         return Advanced::default();
     };
-    // A head that a worker holds stays the head until its lease ends, so that a key is never leased twice.
+    // A head stays the head while a worker or a tool has it, so that a key is never worked on twice at once.
     if queue
         .overtaken
         .as_ref()
-        .is_some_and(|head| head.state.lease().is_some())
+        .is_some_and(|head| head.state.is_being_worked_on())
     {
         return Advanced::default();
     }
@@ -168,6 +168,7 @@ mod tests {
             target: "app".into(),
             order: Some(Order { rule, key: None }),
             filter_error: None,
+            answers_call: false,
         };
         DeliveryRow::new(&event, &destination)
     }

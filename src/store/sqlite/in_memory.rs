@@ -29,15 +29,24 @@ thread_local! {
 pub struct InMemory {
     driver: Mutex<SqliteDriver>,
     context: Context,
+    pub fault: Mutex<Option<SimulatedFault>>,
 }
 
-/// Is pending once, without a wake-up. The simulator polls again when it chooses to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SimulatedFault {
+    Unreachable,
+    /// Writes commit, and are reported as failed.
+    AnswersLost,
+}
+
+/// Is pending once. The simulator polls again when it chooses to.
 async fn pause() {
     let mut paused = false;
-    let poll = |_: &mut std::task::Context| {
+    let poll = |context: &mut std::task::Context| {
         if std::mem::replace(&mut paused, true) {
             Poll::Ready(())
         } else {
+            context.waker().wake_by_ref();
             Poll::Pending
         }
     };
@@ -70,16 +79,26 @@ impl InMemory {
                 space: Space::default(),
             }),
             context: context.clone(),
+            fault: Mutex::default(),
+        }
+    }
+
+    fn fail_on(&self, fault: SimulatedFault) -> Result<()> {
+        match *self.fault.lock() == Some(fault) {
+            true => Err(Error::Unavailable(format!("{fault:?}"))),
+            false => Ok(()),
         }
     }
 
     pub async fn read<A: Data, T: Data>(&self, args: A, query: ReadFn<A, T>) -> Result<T> {
         pause().await;
+        self.fail_on(SimulatedFault::Unreachable)?;
         run_now(query(&mut *self.driver.lock(), &args))
     }
 
     pub async fn write<A: Data, T: Data>(&self, args: A, operation: WriteFn<A, T>) -> Result<T> {
         pause().await;
+        self.fail_on(SimulatedFault::Unreachable)?;
         let mut driver = self.driver.lock();
         driver.connection.run("BEGIN")?;
         let mut txn = Txn::new(&mut *driver, self.context.clock.timestamp());
@@ -87,7 +106,7 @@ impl InMemory {
         let notifications = txn.finish()?;
         driver.connection.run("COMMIT")?;
         self.context.notifier.publish(notifications);
-        Ok(result)
+        self.fail_on(SimulatedFault::AnswersLost).and(Ok(result))
     }
 
     pub async fn insert(&self, events: Vec<NewEvent>) -> Result<Vec<Inserted>> {

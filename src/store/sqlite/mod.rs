@@ -28,7 +28,7 @@ pub use backup::verify_backup;
 pub use database::{Database, undelivered_in};
 pub use directory::create_private_dir;
 #[cfg(test)]
-pub use in_memory::InMemory;
+pub use in_memory::{InMemory, SimulatedFault};
 pub use salvage::salvage;
 pub use scrub::Scrub;
 pub use settings::SqliteSettings;

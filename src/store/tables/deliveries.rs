@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::model::{
     AgentId, Attempt, Backoff, DeliveryState, EarlyRetry, EventId, GiveUp, OrderKey, OrderRule,
-    Stage, WorkerLease,
+    Run, RunId, Stage, WorkerLease,
 };
 use crate::store::error::{Error, Result};
 use crate::store::rules::delivery::{DeliveryId, DeliveryRow, Routing};
@@ -24,6 +24,10 @@ pub enum Table {
     Queue,
     Outcomes,
 }
+
+/// Selects the pending deliveries of the target `$1`, for a statement that reads them in order of event. The condition on
+/// `size` is always true. It is the condition of `queue_by_target`, which PostgreSQL therefore uses for no other statement.
+pub const PENDING: &str = "FROM queue WHERE target = $1 AND size >= 0";
 
 const QUEUE: &[Table] = &[Table::Queue];
 const OUTCOMES: &[Table] = &[Table::Outcomes];
@@ -60,6 +64,11 @@ columns! {
     new_id: Option<&'a str>, in BOTH;
     stage: Option<Stage>, in BOTH;
     gave_up: Option<GiveUp>, in BOTH;
+    runs: Option<i64>, in BOTH;
+    is_closed: Option<bool>, in BOTH;
+    run_id: Option<RunId>, in QUEUE;
+    is_last_run: Option<bool>, in QUEUE;
+    heard_at: Option<Timestamp>, in QUEUE;
     replayed_at: Option<Timestamp>, in BOTH;
     leased_at: Option<Timestamp>, in BOTH;
     due_at: Option<Timestamp>, in BOTH;
@@ -179,6 +188,8 @@ pub fn values(row: &DeliveryRow) -> [Named<'_>; COLUMNS.len()] {
         ref new_id,
         stage,
         gave_up,
+        runs,
+        is_closed,
         replayed_at,
         backoff:
             Backoff {
@@ -207,7 +218,8 @@ pub fn values(row: &DeliveryRow) -> [Named<'_>; COLUMNS.len()] {
             DeliveryState::Ready => "ready",
             DeliveryState::BackingOff { .. } => "backing_off",
             DeliveryState::Leased(_) => "leased",
-            DeliveryState::AwaitingResult => "awaiting_result",
+            DeliveryState::Started(_) => "started",
+            DeliveryState::AwaitingResult { .. } => "awaiting_result",
             DeliveryState::AwaitingPost => "awaiting_post",
             DeliveryState::Delivered { .. } => "delivered",
             DeliveryState::Dead { .. } => "dead",
@@ -221,9 +233,21 @@ pub fn values(row: &DeliveryRow) -> [Named<'_>; COLUMNS.len()] {
         new_id: new_id.as_deref(),
         stage: unless_default(stage),
         gave_up,
+        runs: unless_default(runs),
+        is_closed: unless_default(is_closed),
+        run_id: state.run().map(|run| run.id),
+        is_last_run: state.run().map(|run| run.is_last),
+        heard_at: match *state {
+            DeliveryState::Started(Run { heard_at, .. })
+            | DeliveryState::AwaitingResult { heard_at } => Some(heard_at),
+            _ => None,
+        },
         replayed_at,
         leased_at: lease.map(|lease| lease.taken_at),
-        due_at: lease.map(|lease| lease.until).or(state.next_attempt_at()),
+        due_at: match state {
+            DeliveryState::AwaitingPost => retry_at,
+            _ => lease.map(|lease| lease.until).or(state.next_attempt_at()),
+        },
         scheduled_at,
         failures: unless_default(failures),
         failing_since,
@@ -265,7 +289,14 @@ impl Columns<'_> {
                 until: self.due_at?,
             },
             "leased" => DeliveryState::Leased(lease?),
-            "awaiting_result" => DeliveryState::AwaitingResult,
+            "started" => DeliveryState::Started(Run {
+                id: self.run_id?,
+                is_last: self.is_last_run?,
+                heard_at: self.heard_at?,
+            }),
+            "awaiting_result" => DeliveryState::AwaitingResult {
+                heard_at: self.heard_at?,
+            },
             "awaiting_post" => DeliveryState::AwaitingPost,
             "delivered" => DeliveryState::Delivered {
                 at: self.finished_at?,
@@ -303,6 +334,8 @@ pub fn read(row: &mut Row) -> Result<DeliveryRow> {
         new_id: columns.new_id.map(Into::into),
         stage: columns.stage.unwrap_or_default(),
         gave_up: columns.gave_up,
+        runs: columns.runs.unwrap_or_default(),
+        is_closed: columns.is_closed.unwrap_or_default(),
         replayed_at: columns.replayed_at,
         backoff: Backoff {
             failures: columns.failures.unwrap_or_default(),

@@ -190,7 +190,7 @@ impl<B: Broker> BrokerSender<B> {
         }
         SendResult {
             results,
-            unsent: Vec::new(),
+            ..SendResult::default()
         }
     }
 

@@ -253,7 +253,7 @@ async fn each_kind_of_target_has_a_card_that_shows_no_credential() {
         "stream down",
         "redis ·",
         "omnara-tools ·",
-        "The app is running 0 accepted calls",
+        "and is running 0 accepted calls",
     ];
     assert_text_in_order(&html, &cards);
     assert!(!html.contains("hunter2"));

@@ -28,8 +28,8 @@ pub struct History {
     /// For each confirmed replay, the webhook id and how many requests its target had received before.
     pub replays: Vec<(String, usize)>,
     pub reloads: usize,
-    /// How often each tool had run when its answer was first found in the store.
-    pub runs_when_answered: HashMap<String, usize>,
+    /// The webhook ids of the tool calls whose answers were found in the store after a crash.
+    pub answered_calls: HashSet<String>,
 }
 
 impl History {
@@ -46,7 +46,7 @@ impl History {
             pull_acks: HashSet::new(),
             replays: Vec::new(),
             reloads: 0,
-            runs_when_answered: HashMap::new(),
+            answered_calls: HashSet::new(),
         }
     }
 
@@ -84,6 +84,7 @@ pub struct Totals {
     pub acknowledged: usize,
     pub removed: usize,
     pub answered_calls: usize,
+    pub interrupted_calls: usize,
     pub pull_acks: usize,
     pub replays: usize,
     pub reloads: usize,
@@ -93,7 +94,7 @@ impl Totals {
     pub fn add(&mut self, history: &History) {
         self.acknowledged += history.acknowledged.len();
         self.removed += history.removed.len();
-        self.answered_calls += history.runs_when_answered.len();
+        self.answered_calls += history.answered_calls.len();
         self.pull_acks += history.pull_acks.len();
         self.replays += history.replays.len();
         self.reloads += history.reloads;
@@ -116,10 +117,11 @@ impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(
             f,
-            "{} events acknowledged, {} removed by retention, {} tool answers, {} pull acks, {} replays, {} reloads",
+            "{} events acknowledged, {} removed by retention, {} tool answers, {} interrupted tools, {} pull acks, {} replays, {} reloads",
             self.acknowledged,
             self.removed,
             self.answered_calls,
+            self.interrupted_calls,
             self.pull_acks,
             self.replays,
             self.reloads

@@ -3,7 +3,8 @@
 //! Each store lives through ten crashes. After each one, a copy of its files is checked, and the next relay
 //! recovers from the files as the crash left them. After the tenth, every target must get every event.
 //!
-//! `SOAK_KILLS` and `SOAK_POWER_CUTS` set the number of crashes. `SOAK_SEED` sets the first store's random
+//! `SOAK_KILLS`, `SOAK_POWER_CUTS` and `SOAK_OUTAGES` set the number of crashes.
+//! `SOAK_SEED` sets the first store's random
 //! choices, but the timing of threads still differs from run to run.
 
 #[cfg(target_os = "linux")]
@@ -11,10 +12,12 @@ mod disk;
 mod history;
 mod kills;
 mod load;
+mod outages;
 #[cfg(target_os = "linux")]
 mod power_cuts;
 mod scene;
 mod snapshot;
+mod unreliable_tools;
 
 const CRASHES_PER_STORE: u64 = 10;
 

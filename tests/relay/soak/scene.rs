@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use super::history::{History, Totals};
 use super::load::{Client, Load};
 use super::snapshot::Snapshot;
+use super::unreliable_tools;
 use crate::support::omnara::{TIMELINE, TOKEN, id};
-use crate::support::{Receiver, Relay, Reply, Setup, until};
+use crate::support::{Receiver, Relay, Setup, until};
 
 /// The small `max_size` makes the write-ahead log small, so that there is a checkpoint every few commits.
 const CONFIG: &str = "
@@ -49,7 +50,7 @@ impl Scene {
         let plain = fails_at_times([410, 500]);
         let ordered = fails_at_times([500, 500]);
         let tools = Receiver::start();
-        tools.reply(|request| Reply::from(200).body(format!("the answer to {}", request.id())));
+        unreliable_tools::serve(&tools);
         let addresses = format!(
             "sources.omnara.events = {:?}
              targets.plain.url = '{}'
@@ -104,21 +105,12 @@ impl Scene {
             if memchr::memmem::find(body, b"tool_call_update").is_none() {
                 return true;
             }
-            let result = history
+            history
                 .omnara
-                .result(&serde_json::from_slice(body).unwrap());
-            result
-                .is_some_and(|it| it["content_blocks"][0]["text"] == format!("the answer to {id}"))
+                .result(&serde_json::from_slice(body).unwrap())
+                .is_some()
         });
         ids
-    }
-
-    fn tool_runs(&self) -> HashMap<String, usize> {
-        let mut runs = HashMap::new();
-        for request in self.tools.requests() {
-            *runs.entry(request.id().to_owned()).or_default() += 1;
-        }
-        runs
     }
 
     /// Those of the first `count` acknowledged events that are missing from the snapshot or differ in it.
@@ -133,18 +125,15 @@ impl Scene {
     }
 
     pub fn check_after_crash(&self, snapshot: &Snapshot) {
-        let runs = self.tool_runs();
         let mut history = self.history.lock();
         if self.has_short_retention {
             let mut removed = self.completed(&history);
             removed.retain(|id| !snapshot.bodies.contains_key(id));
             history.removed.extend(removed);
         }
-        for id in &snapshot.answered_calls {
-            if let Some(&runs) = runs.get(id) {
-                history.runs_when_answered.entry(id.clone()).or_insert(runs);
-            }
-        }
+        history
+            .answered_calls
+            .extend(snapshot.answered_calls.iter().cloned());
         drop(history);
         let lost = self.lost_events(snapshot, usize::MAX);
         assert!(lost.is_empty(), "acknowledged events were lost: {lost:?}");
@@ -186,9 +175,16 @@ impl Scene {
         assert!(missing.is_empty(), "a target lacks {missing:?}: {status}");
         self.check_order();
         self.check_replays(&history);
-        let runs = self.tool_runs();
-        for (id, &expected) in &history.runs_when_answered {
-            assert_eq!(runs[id], expected, "{id} ran after its answer was stored");
+        totals.interrupted_calls += unreliable_tools::check(&self.tools, &history.omnara);
+        for id in &history.answered_calls {
+            let result = history
+                .omnara
+                .result(&serde_json::from_slice(&history.events[id].body).unwrap());
+            assert_eq!(
+                result.unwrap()["outcome"],
+                "succeeded",
+                "the stored answer of {id} was lost"
+            );
         }
         totals.add(&history);
     }

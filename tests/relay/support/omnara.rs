@@ -79,6 +79,8 @@ pub struct Project {
     pub stalls_agent_lists: bool,
     /// While this is set, posting a result is answered with this status and code.
     pub result_fault: Option<(u16, &'static str)>,
+    /// The calls whose results are answered with 500.
+    pub failing_results: Vec<String>,
     outgoing: Vec<Outgoing>,
     /// The types that the webhook is subscribed to.
     pub subscribed: Vec<&'static str>,
@@ -112,6 +114,7 @@ impl Omnara {
             is_old: false,
             stalls_agent_lists: false,
             result_fault: None,
+            failing_results: Vec::new(),
             outgoing: Vec::new(),
             subscribed: [&TIMELINE[..], &["tool_call_update"]].concat(),
             throttled_until: 0,
@@ -206,6 +209,18 @@ impl Omnara {
     /// Completes the call that this webhook is about, as another worker or a person would.
     pub fn complete(&self, webhook: &Value) {
         self.project().complete(call_id(webhook), "succeeded");
+    }
+
+    /// Completes the call with this result, which the agent's timeline then shows.
+    pub fn complete_with(&self, webhook: &Value, outcome: &str, text: &str) {
+        let mut project = self.project();
+        project.complete(call_id(webhook), outcome);
+        let timeline = project.timeline(webhook["data"]["agent_id"].as_str().unwrap());
+        let sequence = timeline.events.len() + 1;
+        timeline.events.push(json!({
+            "id": id("evt", sequence), "sequence": sequence, "event_kind": "tool_result", "tool_call_id": call_id(webhook),
+            "outcome": outcome, "content_blocks": [{ "type": "text", "text": text }],
+        }));
     }
 
     /// The result that Omnara has taken for the call that this webhook is about.

@@ -1,7 +1,6 @@
 //! A mock receiver that records every request, and responds as the test tells it to.
 
 use std::collections::HashSet;
-use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -73,6 +72,11 @@ impl From<u16> for Reply {
 }
 
 impl Reply {
+    /// Closes the connection without a response.
+    pub fn hang_up() -> Self {
+        Self::from(0)
+    }
+
     pub fn header(mut self, name: &'static str, value: impl ToString) -> Self {
         self.headers.push((name, value.to_string()));
         self
@@ -95,6 +99,9 @@ impl Reply {
 
 struct Shared {
     received: Vec<Received>,
+    /// An OPTIONS request runs no handler, so it is only counted, and is answered with this status.
+    probe_status: u16,
+    probes: usize,
     reply: Box<dyn FnMut(&Received) -> Reply + Send>,
 }
 
@@ -123,6 +130,8 @@ impl Receiver {
             tls: None,
             shared: Arc::new(Mutex::new(Shared {
                 received: Vec::new(),
+                probe_status: 405,
+                probes: 0,
                 reply,
             })),
             serving: None,
@@ -160,6 +169,21 @@ impl Receiver {
 
     pub fn reply_with(&self, status: u16) {
         self.reply(move |_| status);
+    }
+
+    /// Answers every request with this status, as a proxy does for an app that is down.
+    pub fn go_down_behind_proxy(&self, status: u16) {
+        self.shared.lock().probe_status = status;
+        self.reply_with(status);
+    }
+
+    pub fn come_back(&self, reply: Reply) {
+        self.reply(move |_| reply.clone());
+        self.shared.lock().probe_status = 405;
+    }
+
+    pub fn probe_count(&self) -> usize {
+        self.shared.lock().probes
     }
 
     /// Every request so far, in order of arrival.
@@ -233,7 +257,7 @@ async fn handle(
     request: Request<Incoming>,
     peer: SocketAddr,
     shared: Arc<Mutex<Shared>>,
-) -> Result<Response<Full<Bytes>>, Infallible> {
+) -> http::Result<Response<Full<Bytes>>> {
     let (head, body) = request.into_parts();
     let Ok(body) = body.collect().await else {
         return Ok(Response::builder()
@@ -249,7 +273,11 @@ async fn handle(
         peer,
         status: 0,
     };
-    let reply = {
+    let reply = if received.method == http::Method::OPTIONS {
+        let mut shared = shared.lock();
+        shared.probes += 1;
+        Reply::from(shared.probe_status)
+    } else {
         let mut shared = shared.lock();
         let reply = (shared.reply)(&received);
         shared.received.push(Received {
@@ -267,8 +295,6 @@ async fn handle(
         .fold(Response::builder(), |response, (name, value)| {
             response.header(*name, value)
         });
-    Ok(response
-        .status(reply.status)
-        .body(reply.body.into())
-        .unwrap())
+    // An invalid status is an error, on which hyper closes the connection.
+    response.status(reply.status).body(reply.body.into())
 }

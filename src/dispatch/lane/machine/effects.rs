@@ -99,6 +99,8 @@ impl Lane {
     fn start_sends(&mut self, now: Now, effects: &mut Vec<Effect>) -> Later {
         let window = match self.breaker.permit() {
             _ if !self.is_active() => return None,
+            // A tool can take minutes, so a window that grows with each answer would keep agents waiting.
+            _ if self.policy.retry.runs_tools => self.policy.concurrency,
             Permit::Window(window) => window.min(self.policy.concurrency),
             // While the lane is holding, only a probe is ever ready.
             Permit::Connect { .. } | Permit::Probe { .. } => self.policy.concurrency,
@@ -219,7 +221,9 @@ impl Lane {
             (Mode::Holding, Permit::Probe { at, probe, overlap }) => {
                 let free = !self.prefetch.has_ready()
                     && self.in_flight.len() < self.policy.concurrency
-                    && (overlap || self.in_flight.values().all(|sent| !sent.is_probe));
+                    && (overlap
+                        || self.policy.retry.runs_tools
+                        || self.in_flight.values().all(|sent| !sent.is_probe));
                 return free.then_some((FetchMode::Probe(probe), at));
             }
             _ => return None,

@@ -244,7 +244,10 @@ impl Lane {
     }
 
     pub(super) fn on_stop(&mut self, now: Now, effects: &mut Vec<Effect>) {
-        if !self.in_flight.is_empty() {
+        // Running tools outlive their lane, so that another replica can take over the new calls at once.
+        if self.policy.retry.runs_tools {
+            self.abort_requests(now, effects);
+        } else if !self.in_flight.is_empty() {
             effects.push(Effect::Report(Report::Draining {
                 in_flight: self.in_flight.len(),
             }));

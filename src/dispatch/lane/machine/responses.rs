@@ -1,14 +1,12 @@
 //! How the target's responses change a lane: its breaker, and the deliveries that were sent.
 
 use super::state::{Lane, Mode};
-use crate::dispatch::lane::breaker::History;
+use crate::dispatch::lane::breaker::{History, Permit};
 use crate::dispatch::lane::fetcher::Need;
 use crate::dispatch::lane::prefetch::Group;
 use crate::dispatch::lane::protocol::{Effect, Now, Report, RequestId};
 use crate::dispatch::lane::retry::EndedAttempt;
-use crate::model::{
-    Attempt, AttemptResult, CallProgress, Completion, Delivery, Outcome, SendResult, Transition,
-};
+use crate::model::{Attempt, AttemptResult, Completion, Delivery, Outcome, SendResult, Transition};
 use crate::target::Connection;
 
 impl Lane {
@@ -25,6 +23,9 @@ impl Lane {
         self.bytes_in_flight -= sent.deliveries.iter().map(Delivery::bytes).sum::<usize>();
         // This comes first so that the parts of a rejected batch go ahead of it.
         self.resend(result.unsent, Connection::Any, sent.is_probe);
+        for event in result.stale {
+            self.prefetch.release(event, true);
+        }
         for result in result.results {
             self.on_attempt_result(now, result, sent.is_probe, effects);
         }
@@ -38,6 +39,14 @@ impl Lane {
     ) {
         self.connects_in_flight -= 1;
         match result {
+            // The probe of a tools target is a whole request, so no call has to serve as one.
+            Ok(()) if self.policy.retry.runs_tools => {
+                if let Permit::Connect { .. } = self.breaker.permit() {
+                    self.update_breaker(now, Outcome::Delivered, History::default());
+                    self.completer.on_success(now.wall);
+                }
+                self.fetcher.require(Need::Backlog);
+            }
             Ok(()) => {
                 self.breaker.on_connected(now.uptime);
                 self.fetcher.require(Need::Backlog);
@@ -67,7 +76,7 @@ impl Lane {
             mut deliveries,
             mut attempt,
             mut outcome,
-            mut call,
+            is_recorded,
         } = result;
         // One event may be the cause, so the others must not become dead with it.
         let is_last_try = |it: &Delivery| {
@@ -112,7 +121,9 @@ impl Lane {
                     transition,
                     holding: self.breaker.is_open(),
                 }));
-                self.record_attempt(now, delivery, attempt.clone(), transition, call.take());
+                if !is_recorded {
+                    self.record_attempt(now, delivery, attempt.clone(), transition);
+                }
             }
             if transition != Some(Transition::Unchanged) {
                 let finished = matches!(
@@ -143,12 +154,9 @@ impl Lane {
         delivery: &mut Delivery,
         attempt: Attempt,
         transition: Transition,
-        call: Option<CallProgress>,
     ) {
-        self.completer.push(Completion {
-            call,
-            ..Completion::new(delivery, attempt, transition, now.wall)
-        });
+        self.completer
+            .push(Completion::new(delivery, attempt, transition, now.wall));
         self.prefetch.on_attempt_queued(delivery.stored.id);
         delivery.attempts += 1;
     }
@@ -185,7 +193,7 @@ impl Lane {
         }
     }
 
-    /// Gives up on the requests in flight. Each is recorded as an attempt.
+    /// Gives up on the requests in flight. Each is recorded as an attempt, unless it is a tool's, which goes on without the lane.
     pub(super) fn abort_requests(&mut self, now: Now, effects: &mut Vec<Effect>) {
         effects.push(Effect::AbortRequests);
         for sent in std::mem::take(&mut self.in_flight).into_values() {
@@ -194,13 +202,10 @@ impl Lane {
                 ..Attempt::failed(sent.sent_at, "the relay stopped before the target answered")
             };
             for mut delivery in sent.deliveries {
-                self.record_attempt(
-                    now,
-                    &mut delivery,
-                    attempt.clone(),
-                    self.policy.retry.on_aborted(),
-                    None,
-                );
+                if !self.policy.retry.runs_tools {
+                    self.record_attempt(now, &mut delivery, attempt.clone(), Transition::Unchanged);
+                }
+                self.prefetch.release(delivery.stored.id, true);
             }
         }
     }

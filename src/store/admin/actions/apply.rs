@@ -59,6 +59,10 @@ pub struct ActionResult {
     pub excluded: usize,
     /// Those of `deliveries` that had been delivered.
     pub resent: usize,
+    /// Those of `deliveries` that are tool calls, whose agents are told that they were canceled.
+    pub calls_failed: usize,
+    /// The tool calls that were not replayed, because Omnara has completed them.
+    pub calls_left: usize,
     /// From the first to the last event that the action concerned.
     pub span: Option<RangeInclusive<EventId>>,
     /// The ids that have not been searched yet.
@@ -174,7 +178,7 @@ async fn apply_batches(backend: &Backend, request: &Arc<ActionRequest>) -> Resul
             _ => QueueHold::Keep,
         };
         let applied = if request.dry_run || steps.is_empty() {
-            vec![true; steps.len()]
+            steps.iter().map(Step::would_apply).collect()
         } else {
             let args = (steps.clone(), hold);
             backend
@@ -199,7 +203,10 @@ impl ActionResult {
             if step.is_filtered_out() {
                 self.filtered_out += 1;
                 self.excluded += usize::from(applied && step.cancels_excluded());
+            } else if let StepKind::LeaveCall = step.kind {
+                self.calls_left += 1;
             } else if applied {
+                self.calls_failed += usize::from(matches!(step.kind, StepKind::FailCall(_)));
                 self.deliveries += 1;
                 self.resent += usize::from(step.resends());
                 self.events += usize::from(last_counted.replace(event) != Some(event));

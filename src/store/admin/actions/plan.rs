@@ -1,7 +1,7 @@
 //! Decides which deliveries of an event a cancel or a replay changes, and how.
 
 use super::steps::{Step, StepKind};
-use crate::model::{Destination, Event, State, UNKNOWN_TYPE};
+use crate::model::{Destination, Event, GiveUp, State, UNKNOWN_TYPE};
 use crate::route::{Route, Router};
 use crate::store::admin::search::by_columns::{Filter, StateFilter};
 use crate::store::rules::delivery::{DeliveryId, DeliveryRow, Routing};
@@ -58,9 +58,14 @@ impl Planner<'_> {
                 let open = self
                     .selected(record)
                     .filter(|row| matches!(row.state.group(), State::Pending | State::Dead));
-                return open
-                    .map(|row| step(&row.id.target, StepKind::Cancel))
-                    .collect();
+                let cancel = |row: &DeliveryRow| {
+                    let runs_tools = self.router.runs_tools(&row.id.target);
+                    step(
+                        &row.id.target,
+                        StepKind::cancel(row, runs_tools, GiveUp::Canceled),
+                    )
+                };
+                return open.map(cancel).collect();
             }
             &Action::Restore { dead } => {
                 let restore = |row: &DeliveryRow| {
@@ -76,6 +81,12 @@ impl Planner<'_> {
         };
         let replay = |destination: Destination, routing| {
             let target = destination.target.clone();
+            if record
+                .delivery_to(&target)
+                .is_some_and(|delivery| delivery.row.is_closed)
+            {
+                return step(&target, StepKind::LeaveCall);
+            }
             step(
                 &target,
                 StepKind::Replay {

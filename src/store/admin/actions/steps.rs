@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 
-use crate::model::{Attempt, Destination, EventId, Order, State, random_id};
+use crate::model::{Attempt, Destination, EventId, GiveUp, Order, State, random_id};
 use crate::store::admin::handle::Admin;
 use crate::store::driver::Growth;
 use crate::store::error::Result;
@@ -57,6 +57,10 @@ pub struct Step {
 
 pub enum StepKind {
     Cancel,
+    /// Cancels a pending tool call, whose agent must first be told.
+    FailCall(GiveUp),
+    /// A replay found a tool call that Omnara has completed.
+    LeaveCall,
     Restore {
         dead: bool,
         order: Option<Order>,
@@ -71,7 +75,23 @@ pub enum StepKind {
     Exclude,
 }
 
+impl StepKind {
+    /// The step that cancels this delivery. `cause` is what the agent is told, if its target runs tools.
+    pub fn cancel(row: &DeliveryRow, runs_tools: bool, cause: GiveUp) -> Self {
+        match runs_tools && row.state.is_pending() {
+            true => Self::FailCall(cause),
+            false => Self::Cancel,
+        }
+    }
+}
+
 impl Step {
+    /// Whether the step would change the delivery as it was when the step was planned.
+    pub fn would_apply(&self) -> bool {
+        self.apply(self.planned_from.as_ref(), Timestamp::EPOCH)
+            .is_some()
+    }
+
     /// Whether the step makes the delivery pending.
     pub fn replays(&self) -> bool {
         matches!(&self.kind, StepKind::Replay { destination, .. } if destination.filter_error.is_none())
@@ -84,10 +104,7 @@ impl Step {
 
     /// Whether the step cancels a dead delivery because the target's filters exclude its event.
     pub fn cancels_excluded(&self) -> bool {
-        matches!(self.kind, StepKind::Exclude)
-            && self
-                .apply(self.planned_from.as_ref(), Timestamp::EPOCH)
-                .is_some()
+        matches!(self.kind, StepKind::Exclude) && self.would_apply()
     }
 
     /// Whether the step sends an event to a target that has received it.
@@ -116,6 +133,11 @@ impl Step {
                 let mut row = current?.clone();
                 row.cancel(now).then_some((row, None))
             }
+            StepKind::FailCall(cause) => {
+                let mut row = current?.clone();
+                row.fail_call(*cause, now).then_some((row, None))
+            }
+            StepKind::LeaveCall => None,
             StepKind::Restore { dead, order } => {
                 let mut row = current?.clone();
                 row.restore(*dead, &self.event, *order, now)
@@ -146,7 +168,7 @@ impl Step {
                     if current.is_some_and(|row| row.routing != Routing::FilterFailed) {
                         return None;
                     }
-                    let attempt = row.fail_filter(error, now);
+                    let attempt = row.fail_filter(error, false, now);
                     return Some((row, Some(attempt)));
                 }
                 let first_attempt = row.replay(&self.event, destination.order, now);

@@ -8,6 +8,7 @@ use futures_util::FutureExt;
 
 use super::content;
 use crate::model::EventId;
+use crate::route::Router;
 use crate::store::admin::handle::Admin;
 use crate::store::admin::search::by_columns::{Direction, Filter};
 use crate::store::admin::search::by_content::search;
@@ -23,6 +24,7 @@ const LOG_POLL: Duration = Duration::from_millis(25);
 
 pub struct EraseRequest {
     pub filter: Filter,
+    pub router: Router,
     pub within: RangeInclusive<EventId>,
     pub limit: usize,
     pub dry_run: bool,
@@ -75,7 +77,10 @@ pub async fn erase(backend: &Backend, request: EraseRequest) -> Result<Erased> {
                 content::count(&records)
             } else {
                 backend
-                    .write(found.events, |txn, ids| content::erase(txn, ids).boxed())
+                    .write(
+                        (found.events, request.router.clone()),
+                        |txn, (ids, router)| content::erase(txn, ids, router).boxed(),
+                    )
                     .await?
             };
             result.events += counts.events;

@@ -1,9 +1,10 @@
 //! Removes the content of events for good.
 //!
 //! An erased event keeps its row and its dedupe keys, so a repeat of it is still dropped. Its open deliveries are
-//! canceled in the same transaction, and no action makes them pending again.
+//! canceled in the same transaction, and no action makes them pending again. A tool call first tells its agent so.
 
-use crate::model::{EventId, State};
+use crate::model::{EventId, GiveUp, State};
+use crate::route::Router;
 use crate::store::admin::actions::steps::{self, Step, StepKind};
 use crate::store::admin::rejections::keep;
 use crate::store::error::Result;
@@ -33,7 +34,7 @@ pub fn count(events: &[EventRecord]) -> Counts {
 }
 
 /// An event's stored duplicates have nearly the same content, so they are erased with it, and are not counted.
-pub async fn erase(txn: &mut Txn<'_>, selected: &[EventId]) -> Result<Counts> {
+pub async fn erase(txn: &mut Txn<'_>, selected: &[EventId], router: &Router) -> Result<Counts> {
     let mut unlocked = events::records(txn.sql(), selected, History::None).await?;
     let mut duplicates = events::duplicates_of(txn.sql(), &unlocked).await?;
     duplicates.retain(|id| !selected.contains(id));
@@ -56,7 +57,7 @@ pub async fn erase(txn: &mut Txn<'_>, selected: &[EventId]) -> Result<Counts> {
             event: event.summary(),
             id: row.id.clone(),
             planned_from: Some(row.clone()),
-            kind: StepKind::Cancel,
+            kind: StepKind::cancel(row, router.runs_tools(&row.id.target), GiveUp::Erased),
         }));
     }
     steps::apply_steps(txn, &steps, QueueHold::Keep).await?;

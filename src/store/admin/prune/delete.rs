@@ -33,6 +33,7 @@ pub async fn prune_events(
     for (table, column) in [
         ("attempts", "event"),
         ("tool_results", "event"),
+        ("missed_calls", "event"),
         ("other_keys", "event"),
         ("contents", "event"),
         ("events", "id"),

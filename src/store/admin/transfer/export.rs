@@ -93,6 +93,7 @@ pub async fn events_after(sql: &mut Sql, after: EventId) -> Result<Vec<ExportedE
             .filter(|key| stored.event.urgent && key.starts_with("ready\n"));
         let unique = named.max_by_key(|key| key.len()).cloned();
         let new = NewEvent {
+            unserved_tool: None,
             compressed_body: codec::compress(&stored.event.body),
             event: stored.event,
             keys: DedupeKeys {

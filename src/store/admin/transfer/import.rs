@@ -156,6 +156,7 @@ fn copy_delivery(
             key: from.order_key,
         }),
         filter_error: None,
+        answers_call: false,
     };
     let id = DeliveryId {
         event: event.id,
@@ -185,7 +186,7 @@ fn copy_delivery(
         .tool_results
         .iter()
         .filter(|(target, ..)| *target == id.target);
-    results.try_for_each(|(_, record, body)| tool_results::save(txn, &id, record, body.as_ref()))
+    results.try_for_each(|(_, record, body)| tool_results::import(txn, &id, record, body.as_ref()))
 }
 
 /// Marks as received what the other store had received. Events that its retention had removed were not

@@ -107,6 +107,11 @@ impl Project {
         let repeats = query.0.len() < pairs.len();
         let segments = Vec::from_iter(path.strip_prefix(&project).ok_or(404_u16)?.split('/'));
         let answer = match (request.method.as_str(), &segments[..]) {
+            (_, ["agents", agent, "tool-calls", call, ..])
+                if !is_id("agt_", agent) || !is_id("tcl_", call) =>
+            {
+                return Ok(error(400, code(400)));
+            }
             ("GET", ["agents"]) => self.agents(&mut query),
             ("GET", ["agents", agent, "events"]) if is_id("agt_", agent) => {
                 self.events(agent, &mut query)
@@ -120,7 +125,13 @@ impl Project {
             ("GET", ["agents", agent, "tool-calls", call]) => self.tool_call(agent, call),
             ("GET", ["tool-calls"]) => self.tool_calls(None, &mut query),
             ("GET", ["interactions"]) => {
-                query.page(self.interactions.iter().enumerate(), Value::clone)
+                let profile = query.profile()?;
+                let listed = self
+                    .interactions
+                    .iter()
+                    .enumerate()
+                    .filter(|(_, open)| self.is_in_profile(open, &profile));
+                query.page(listed, Value::clone)
             }
             ("POST", ["agents", agent, "tool-calls", call, "result"]) if pairs.is_empty() => {
                 return Ok(self.take_result(&self.tool_call(agent, call)?, request));
@@ -198,22 +209,23 @@ impl Project {
         let state = query.choice("state", &states)?;
         let profile = query.profile()?;
         let call_type = query.choice("type", &["built_in", "custom", "mcp"])?;
-        let in_profile = |call: &Value| {
-            self.timelines
-                .iter()
-                .any(|it| call["agent_id"] == it.id && it.agent.profile == profile)
-        };
         query.page(
             self.calls.iter().enumerate().filter(|(_, call)| {
                 state.as_ref().is_none_or(|state| call["state"] == *state)
                     && call_type
                         .as_ref()
                         .is_none_or(|call_type| call["type"] == *call_type)
-                    && (profile.is_none() || in_profile(call))
+                    && self.is_in_profile(call, &profile)
                     && agent.is_none_or(|agent| call["agent_id"] == agent)
             }),
             Value::clone,
         )
+    }
+
+    fn is_in_profile(&self, item: &Value, profile: &Option<String>) -> bool {
+        let is_its_agent =
+            |it: &Timeline| item["agent_id"] == it.id && it.agent.profile == *profile;
+        profile.is_none() || self.timelines.iter().any(is_its_agent)
     }
 
     pub(super) fn tool_call(&self, agent: &str, call: &str) -> Answer {

@@ -7,11 +7,17 @@ use super::api::error;
 use crate::support::Received;
 
 const MAX_BYTES_WITHOUT_MEDIA: usize = 1 << 20;
+const MAX_MEDIA_BLOCKS: usize = 20;
+const MAX_MEDIA_BYTES: usize = 10 << 20;
+const MAX_MEDIA_BYTES_IN_ALL: usize = 24 << 20;
 
 impl Project {
     pub(super) fn take_result(&mut self, call: &Value, request: &Received) -> (u16, Value) {
         if let Some((status, code)) = self.result_fault {
             return error(status, code);
+        }
+        if self.failing_results.iter().any(|id| call["id"] == *id) {
+            return error(500, "internal_error");
         }
         let is_json = request.header("content-type") == Some("application/json");
         let result = serde_json::from_slice(&request.body)
@@ -24,6 +30,14 @@ impl Project {
         let counted = blocks.iter().filter(|it| it["type"] != "media");
         if counted.map(|it| it.to_string().len()).sum::<usize>() > MAX_BYTES_WITHOUT_MEDIA {
             return error(413, "request_too_large");
+        }
+        let media = blocks.iter().filter_map(|it| it["data"].as_str());
+        let sizes: Vec<_> = media.map(|base64| base64.len() / 4 * 3).collect();
+        if sizes.len() > MAX_MEDIA_BLOCKS
+            || sizes.iter().any(|&size| size > MAX_MEDIA_BYTES)
+            || sizes.iter().sum::<usize>() > MAX_MEDIA_BYTES_IN_ALL
+        {
+            return error(400, "invalid_request");
         }
         if result.to_string().contains("\\u0000") {
             return error(422, "unprocessable");

@@ -1,4 +1,4 @@
-//! An `omnara-tools` target runs each custom tool call once, and its agent always gets a result.
+//! An app's answer becomes the call's result, which is posted until Omnara has it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
+use super::scene::*;
 use crate::support::omnara::{Agent, Omnara, TOKEN, call_id, id};
 use crate::support::*;
 
@@ -18,85 +19,6 @@ on_both_stores!(
     a_result_that_omnara_refuses_becomes_a_failure,
     calls_are_held_while_the_app_is_down_and_skipped_if_completed_meanwhile,
 );
-
-/// Omnara with one agent, an app, and the config of a relay whose target `app` runs the agent's tools.
-struct Scene {
-    omnara: Omnara,
-    agent: String,
-    app: Receiver,
-    setup: Setup,
-}
-
-impl Scene {
-    fn new(store: &Store, more: &str) -> Self {
-        let omnara = Omnara::start();
-        let app = Receiver::start();
-        let api = format!(
-            "api_url = 'http://{}/api/v1', token = '{TOKEN}', org = '{}', project = '{}'",
-            omnara.api.address,
-            id("org", 1),
-            id("proj", 1)
-        );
-        let target = format!(
-            "[targets.app]\nkind = 'omnara-tools'\nomnara = {{ {api} }}\nretry = {{ first_delay = '20ms', max_delay = '50ms' }}"
-        );
-        Self {
-            agent: omnara.agent(Agent::default()),
-            setup: Setup::to(&app).on(store).with(&target).with(more),
-            omnara,
-            app,
-        }
-    }
-
-    /// Makes a call and sends its webhook. Returns the webhook's body and the event's id.
-    async fn call(&self, relay: &Relay, input: Value) -> (Value, String) {
-        let call = self.omnara.call(&self.agent, "custom", input);
-        let event = relay.accept(&Webhook::new(call.to_string())).await;
-        (call, event)
-    }
-
-    async fn assert_failed(&self, call: &Value, reason: &str) {
-        let result = self.omnara.wait_for_result(call).await;
-        let text = result["content_blocks"][0]["text"].as_str().unwrap();
-        assert!(
-            result["outcome"] == "failed" && text.contains(reason),
-            "{result}"
-        );
-    }
-
-    /// How often a result has been posted, whether or not it was taken.
-    fn posts(&self) -> usize {
-        let project = self.omnara.project();
-        project
-            .requests
-            .iter()
-            .filter(|(_, uri)| uri.ends_with("/result"))
-            .count()
-    }
-}
-
-fn with_text(outcome: &str, text: &str) -> Value {
-    json!({ "outcome": outcome, "content_blocks": [{ "type": "text", "text": text }] })
-}
-
-async fn steps(relay: &Relay, event: &str) -> Vec<String> {
-    let event = relay.api_get(&format!("events/{event}")).await;
-    let steps = event["deliveries"][0]["steps"].as_array().unwrap();
-    steps
-        .iter()
-        .map(|it| it["name"].as_str().unwrap().to_owned())
-        .collect()
-}
-
-async fn submit(relay: &Relay, call: &str, result: Value) -> http::HttpResponse {
-    relay
-        .call(
-            "POST",
-            &format!("/api/v1/tool-calls/{call}/result"),
-            Some(result),
-        )
-        .await
-}
 
 async fn each_kind_of_answer_becomes_its_result(store: Store) {
     let scene = Scene::new(&store, "");
@@ -115,6 +37,12 @@ async fn each_kind_of_answer_becomes_its_result(store: Store) {
             200,
             "it has shipped".into(),
             with_text("succeeded", "it has shipped"),
+        ),
+        (400, "bad input".into(), with_text("failed", "bad input")),
+        (
+            409,
+            "refunded already".into(),
+            with_text("failed", "refunded already"),
         ),
         (
             422,
@@ -157,7 +85,7 @@ async fn each_kind_of_answer_becomes_its_result(store: Store) {
     }
     assert_eq!(scene.app.requests().len(), cases.len());
     let posts = r#"hookhold_tool_result_posts_total{target="app",outcome="answered"}"#;
-    assert_eq!(relay.metric(posts).await, Some(4.0));
+    assert_eq!(relay.metric(posts).await, Some(6.0));
 }
 
 async fn a_stored_answer_survives_an_outage_of_omnara_and_a_crash(store: Store) {
@@ -234,7 +162,7 @@ async fn when_retries_end_the_agent_is_told_nothing_of_the_apps_answer() {
     let scene = Scene::new(&Store::Sqlite, "");
     scene
         .app
-        .reply(|_| Reply::from(500).body("Traceback: password=hunter2"));
+        .reply(|_| Reply::from(403).body("Traceback: password=hunter2"));
     let relay = scene.setup.start().await;
     let (call, _) = scene.call(&relay, json!({})).await;
     let result = scene.omnara.wait_for_result(&call).await;
@@ -533,8 +461,8 @@ async fn a_call_that_is_canceled_and_replayed_while_it_runs_does_not_run_again()
     for action in ["cancel", "replay"] {
         relay.api_post(action, json!({ "ids": [event] })).await;
     }
+    scene.assert_failed(&call, MAY_HAVE_RUN).await;
     gate.add_permits(2);
-    scene.omnara.wait_for_result(&call).await;
     relay.drain().await;
     relay.api_post("replay", json!({ "ids": [event] })).await;
     relay.drain().await;
@@ -544,22 +472,8 @@ async fn a_call_that_is_canceled_and_replayed_while_it_runs_does_not_run_again()
             .cli(&["show", &event])
             .await
             .ok()
-            .contains("Omnara took the result")
+            .contains("Omnara took the failure")
     );
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_call_that_outlasts_a_shutdown_counts_as_timed_out() {
-    let scene = Scene::new(&Store::Sqlite, "targets.app.timeout = '10m'");
-    let never = Arc::new(Semaphore::new(0));
-    scene.app.reply(move |_| Reply::from(200).gated_by(&never));
-    let relay = scene.setup.start().await;
-    let (call, _) = scene.call(&relay, json!({})).await;
-    scene.app.wait_for_requests(1).await;
-    relay.stop().await;
-    let _relay = scene.setup.start().await;
-    scene.assert_failed(&call, "timed out").await;
-    assert_eq!(scene.app.requests().len(), 1);
 }
 
 #[tokio::test]

@@ -1,0 +1,129 @@
+//! Finds the results that Omnara has yet to take, and records what became of each post.
+
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+
+use super::handle::Agents;
+use super::tool_runs::lock;
+use crate::model::{GiveUp, Posted, Transition};
+use crate::omnara::tool_calls::CallId;
+use crate::omnara::webhook::call_in_key;
+use crate::store::error::Result;
+use crate::store::rules::delivery::{DeliveryId, DeliveryRow};
+use crate::store::sql::{Row, Sql, params};
+use crate::store::tables::deliveries::{self, Table};
+use crate::store::transaction::{Change, QueueHold, Txn};
+
+/// A call for which Omnara must be sent a result: its row's failure, or else the app's stored answer.
+pub struct UnpostedCall {
+    pub row: DeliveryRow,
+    /// This is missing if the event is a stored duplicate that was replayed and never ran.
+    pub call: Option<CallId>,
+}
+
+/// The ids come from the event's agent and keys, because an erased event has no body.
+async fn unposted(sql: &mut Sql, target: &str, limit: usize) -> Result<Vec<UnpostedCall>> {
+    let mut calls = Vec::new();
+    for posted_before in ["due_at IS NULL", "due_at IS NOT NULL"] {
+        let statement = format!(
+            "SELECT {}, (SELECT name FROM events JOIN agents ON agents.id = agent WHERE events.id = queue.event),
+                    (SELECT call FROM tool_results r WHERE r.event = queue.event AND r.target = $1),
+                    (SELECT min(key) FROM other_keys k WHERE k.event = queue.event AND key LIKE 'ready\n%')
+             FROM queue WHERE target = $1 AND state = 'awaiting_post' AND {posted_before} ORDER BY due_at, event LIMIT $2",
+            Table::Queue.columns()
+        );
+        calls.extend(
+            sql.all(&statement, &params![target, limit], read_unposted)
+                .await?,
+        );
+    }
+    Ok(calls)
+}
+
+fn read_unposted(row: &mut Row) -> Result<UnpostedCall> {
+    let delivery = deliveries::read(row)?;
+    let (agent, call, key): (Option<String>, Option<String>, Option<&str>) =
+        (row.take()?, row.take()?, row.take()?);
+    let call = call.or(key.and_then(call_in_key).map(Into::into));
+    Ok(UnpostedCall {
+        row: delivery,
+        call: agent.zip(call).map(|(agent, call)| CallId { agent, call }),
+    })
+}
+
+async fn record_post(
+    txn: &mut Txn<'_>,
+    id: &DeliveryId,
+    gave_up: Option<GiveUp>,
+    posted: &Posted,
+) -> Result<()> {
+    let mut change = lock(txn, id).await?;
+    change.take_if(|change| !change.after.on_posted(gave_up, posted, txn.now));
+    if let Some(Change { after, .. }) = &change {
+        let note = match posted {
+            Posted::Taken => None,
+            Posted::NotNeeded(note) | Posted::Refused(note) => Some(note),
+        };
+        let failure = gave_up.map(|cause| cause.message_for_agent(after.runs > 0));
+        // The note about a result that Omnara refused is kept when it takes the failure.
+        txn.db.execute(
+            "INSERT INTO tool_results (event, target, posted_at, note, failure) VALUES ($1, $2, $3, $4, $5)
+             ON CONFLICT (event, target) DO UPDATE SET posted_at = $3, note = coalesce($4, tool_results.note), failure = $5, body = NULL",
+            &params![id.event, &id.target, (!after.state.is_pending()).then_some(txn.now), note, failure.as_ref()],
+        )?;
+    }
+    txn.update_deliveries(change.into_iter().collect())?;
+    txn.advance_queues(QueueHold::Keep).await
+}
+
+async fn record_failed_post(
+    txn: &mut Txn<'_>,
+    id: &DeliveryId,
+    transition: Transition,
+) -> Result<()> {
+    let mut change = lock(txn, id).await?;
+    if let Some(change) = &mut change {
+        change.after.on_post_failed(transition, txn.now);
+    }
+    txn.update_deliveries(change.into_iter().collect())?;
+    txn.advance_queues(QueueHold::Keep).await
+}
+
+impl Agents {
+    /// Up to `limit` calls whose results have never been posted, and then as many of the others, by when they are due.
+    pub async fn unposted_calls(
+        &self,
+        target: Arc<str>,
+        limit: usize,
+    ) -> Result<Vec<UnpostedCall>> {
+        let read = self.backend.read((target, limit), |sql, (target, limit)| {
+            unposted(sql, target, *limit).boxed()
+        });
+        read.await
+    }
+
+    /// Records what Omnara did with a call's result, or with the failure for the reason `gave_up`.
+    pub async fn record_post(
+        &self,
+        id: DeliveryId,
+        gave_up: Option<GiveUp>,
+        posted: Posted,
+    ) -> Result<()> {
+        let write = self
+            .backend
+            .write((id, gave_up, posted), |txn, (id, gave_up, posted)| {
+                record_post(txn, id, *gave_up, posted).boxed()
+            });
+        write.await
+    }
+
+    pub async fn record_failed_post(&self, id: DeliveryId, transition: Transition) -> Result<()> {
+        let write = self
+            .backend
+            .write((id, transition), |txn, (id, transition)| {
+                record_failed_post(txn, id, *transition).boxed()
+            });
+        write.await
+    }
+}

@@ -1,0 +1,68 @@
+//! Decides from an app's answer whether its tool has run, and what the agent is told.
+
+use super::transport::{Exchange, redact};
+use crate::json;
+use crate::model::{Attempt, GiveUp, Outcome, RunEnd};
+use crate::omnara::result::{self, MAX_RESULT_BYTES};
+use crate::payload::MediaType;
+
+/// One request to run a tool, once it has ended.
+pub struct EndedRun {
+    pub attempt: Attempt,
+    /// What the request says about the app, for the lane.
+    pub outcome: Outcome,
+    pub end: RunEnd,
+}
+
+/// Whether an answer with this status becomes the call's result, so that all of its body is needed.
+pub fn is_result(status: u16) -> bool {
+    matches!(status, 200 | 201 | 203..300 | 400 | 409 | 422)
+}
+
+/// `secrets` are hidden in a refusal, which often echoes the request, and in the summary of any result.
+pub fn interpret(exchange: Exchange, secrets: &[String]) -> EndedRun {
+    let Exchange {
+        mut attempt,
+        outcome,
+        body,
+        content_type,
+        timed_out,
+    } = exchange;
+    let content_type = content_type.unwrap_or_default();
+    // The tool has run, so its answer is passed on even if its character set is unknown.
+    let answer = || match MediaType(&content_type).decode(&body) {
+        Ok(decoded) => decoded.text,
+        Err(_) => json::text(&body),
+    };
+    let end = match attempt.status {
+        None if outcome == Outcome::Unreachable => RunEnd::NotRun,
+        Some(401 | 403 | 404 | 405 | 429 | 503) => RunEnd::NotRun,
+        Some(202) => RunEnd::Accepted,
+        Some(status) if is_result(status) && body.len() > MAX_RESULT_BYTES => {
+            attempt.error = Some("the answer is over 48 MiB, which Omnara cannot take".into());
+            RunEnd::NoResult(GiveUp::ResultRefused)
+        }
+        Some(200..300) => {
+            let mut result = result::succeeded(&answer(), content_type.starts_with("text/"));
+            result.summary = redact(secrets, result.summary.as_bytes());
+            RunEnd::Answered(result)
+        }
+        Some(status) if is_result(status) => {
+            attempt.error = None;
+            RunEnd::Answered(result::failed(&redact(secrets, answer().as_bytes())))
+        }
+        status if timed_out || status == Some(504) => RunEnd::NoResult(GiveUp::TimedOut),
+        _ => RunEnd::NoResult(GiveUp::NoAnswer),
+    };
+    let outcome = match end {
+        RunEnd::Answered(_) | RunEnd::Accepted => Outcome::Delivered,
+        RunEnd::NotRun => outcome,
+        // The tool itself may be at fault, so this does not hold the other calls. Their probes will, if the app is down.
+        RunEnd::NoResult(_) => Outcome::Rejected,
+    };
+    EndedRun {
+        attempt,
+        outcome,
+        end,
+    }
+}
