@@ -143,14 +143,23 @@ impl Committer {
         Txn::new(&mut self.writer.driver, self.context.clock.timestamp())
     }
 
-    fn take_inserts(&mut self, beside: &[InsertRequest]) -> Vec<InsertRequest> {
-        let requests = self.inbox.take_inserts(beside);
-        // An event that is written into a damaged file may never be delivered, so none is acknowledged.
-        let Some(damage) = self.context.health.damage() else {
-            return requests;
-        };
-        insert_queue::answer_all(requests, Err(damage));
-        Vec::new()
+    /// Stores the requests, and those that arrive meanwhile, so that a burst is read and written on two cores at once.
+    fn insert_until_idle(&mut self, inserts: &mut Inserts) -> Result<PendingNotifications> {
+        let Self {
+            writer,
+            inbox,
+            context,
+            ..
+        } = self;
+        let mut txn = Txn::new(&mut writer.driver, context.clock.timestamp());
+        while inserts.results.len() < inserts.requests.len() {
+            inserts.run(&mut txn)?;
+            inbox.receive(Duration::ZERO);
+            let more = take_inserts(inbox, context, &inserts.requests);
+            inserts.requests.extend(more);
+            txn.now = context.clock.timestamp();
+        }
+        txn.finish()
     }
 
     fn run_job(&mut self, job: &mut dyn Job) -> Result<PendingNotifications> {
@@ -162,7 +171,7 @@ impl Committer {
     fn commit_batch(&mut self, is_busy: bool) -> usize {
         let insert = self.context.insert;
         let mut jobs = std::mem::take(&mut self.inbox.jobs);
-        let mut inserts = Inserts::new(insert, self.take_inserts(&[]));
+        let mut inserts = Inserts::new(insert, take_inserts(&mut self.inbox, &self.context, &[]));
         if jobs.is_empty() && inserts.requests.is_empty() {
             return 0;
         }
@@ -171,15 +180,9 @@ impl Committer {
             let mut notifications = done.collect::<Result<Vec<_>>>()?;
             if is_busy && inserts.requests.is_empty() {
                 committer.inbox.receive(WAIT_WHILE_BUSY);
-                inserts.requests = committer.take_inserts(&[]);
+                inserts.requests = take_inserts(&mut committer.inbox, &committer.context, &[]);
             }
-            // The requests that arrive meanwhile join the transaction, so they are read and written on two cores at once.
-            while inserts.results.len() < inserts.requests.len() {
-                notifications.push(committer.run_job(&mut inserts)?);
-                committer.inbox.receive(Duration::ZERO);
-                let more = committer.take_inserts(&inserts.requests);
-                inserts.requests.extend(more);
-            }
+            notifications.push(committer.insert_until_idle(&mut inserts)?);
             Ok(notifications)
         });
         let requests = inserts.requests.len();
@@ -259,4 +262,18 @@ impl Committer {
             .set_usage(self.writer.driver.space.usage());
         self.context.health.on_write_error(cause);
     }
+}
+
+fn take_inserts(
+    inbox: &mut Inbox,
+    context: &Context,
+    beside: &[InsertRequest],
+) -> Vec<InsertRequest> {
+    let requests = inbox.take_inserts(beside);
+    // An event that is written into a damaged file may never be delivered, so none is acknowledged.
+    let Some(damage) = context.health.damage() else {
+        return requests;
+    };
+    insert_queue::answer_all(requests, Err(damage));
+    Vec::new()
 }
