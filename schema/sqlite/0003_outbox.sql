@@ -165,8 +165,10 @@ UPDATE queue SET runs = (
     SELECT nullif(count(*), 0) FROM attempts a
     WHERE a.event = queue.event AND a.target = queue.target AND coalesce(status, 0) NOT IN (401, 403, 404, 405, 429, 503)
 ) WHERE urgent = 1 AND attempts > 0;
-UPDATE outcomes SET runs = 1 WHERE urgent = 1 AND attempts > 0 AND coalesce(stage, 0) <> 3 AND coalesce(routing, 0) <> 1
-    AND coalesce(gave_up, -1) <> 0;
+UPDATE outcomes SET runs = (
+    SELECT nullif(count(*), 0) FROM attempts a
+    WHERE a.event = outcomes.event AND a.target = outcomes.target AND coalesce(status, 0) NOT IN (401, 403, 404, 405, 429, 503)
+) WHERE urgent = 1 AND state <> 'delivered' AND coalesce(routing, 0) <> 1 AND coalesce(gave_up, -1) <> 0;
 UPDATE outcomes SET is_closed = 1 WHERE urgent = 1 AND (stage = 3 OR coalesce(gave_up, -1) <> 0 AND EXISTS (
     SELECT 1 FROM tool_results r WHERE r.event = outcomes.event AND r.target = outcomes.target AND posted_at IS NOT NULL));
 UPDATE queue SET heard_at = coalesce((SELECT max(at) FROM attempts a WHERE a.event = queue.event AND a.target = queue.target), 0)
@@ -175,6 +177,15 @@ WHERE state = 'awaiting_result';
 -- The id of the call, while this delivery may have run it. The index keeps a second delivery of that call from running.
 ALTER TABLE tool_results ADD COLUMN call TEXT;
 CREATE UNIQUE INDEX tool_results_by_call ON tool_results (call) WHERE call IS NOT NULL;
+INSERT INTO tool_results (event, target, call)
+SELECT event, target, substr(key, 7) FROM (
+    SELECT ran.event, ran.target, key, row_number() OVER (PARTITION BY key ORDER BY ran.event, ran.target) AS place
+    FROM (SELECT event, target FROM queue WHERE runs > 0
+          UNION ALL SELECT event, target FROM outcomes WHERE state <> 'delivered' AND runs > 0 AND is_closed IS NULL) ran
+    JOIN metadata ON name = 'results ' || ran.target
+    JOIN other_keys k ON k.event = ran.event AND key LIKE 'ready' || char(10) || '%' AND key NOT LIKE '%' || char(10) || '%' || char(10) || '%'
+) owners WHERE place = 1
+ON CONFLICT (event, target) DO UPDATE SET call = excluded.call;
 -- The words of the failure that was posted. Format 2 did not store them.
 ALTER TABLE tool_results ADD COLUMN failure TEXT;
 UPDATE tool_results SET failure = (

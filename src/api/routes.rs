@@ -260,7 +260,7 @@ async fn tool_result(
     PathParam(id): PathParam,
     body: std::result::Result<Bytes, BytesRejection>,
 ) -> Result<Json<ResultStored>> {
-    let targets = caller.own_targets(ops.tools_targets())?;
+    let targets = ops.answerable_targets(&caller).await?;
     let body = body.map_err(|rejection| {
         let message = format!(
             "a result must be at most 48 MiB, and arrive whole: {}",
@@ -281,7 +281,7 @@ async fn tool_progress(
     PathParam(id): PathParam,
     OptionalJsonBody(progress): OptionalJsonBody<Option<Progress>>,
 ) -> Result<Json<ResultStored>> {
-    let targets = caller.own_targets(ops.tools_targets())?;
+    let targets = ops.answerable_targets(&caller).await?;
     ops.submit_progress(&id, targets, &progress.unwrap_or_default())
         .await
         .map(Json)

@@ -10,7 +10,7 @@ use super::fixture::Fixture;
 use super::fixture_file;
 use super::lists::agent_cell;
 use super::output::{ago, bytes, outln, sanitize, sanitize_lines, table};
-use crate::ops::views::{Delivery, Event};
+use crate::ops::views::{Delivery, Event, Status};
 use crate::text;
 
 pub async fn run(
@@ -93,7 +93,25 @@ pub async fn run(
             sanitize(&it.id)
         )?;
     }
-    it.deliveries.iter().try_for_each(print_delivery)
+    for delivery in &it.deliveries {
+        print_delivery(delivery)?;
+        if delivery.state == "pending" && !delivery.steps.is_empty() {
+            print_omnara_error(&api, &delivery.target).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn print_omnara_error(api: &Api, target: &str) -> Result<()> {
+    let mut status = api.get::<Status>("status", &()).await?.value;
+    let calls = status
+        .targets
+        .remove(target)
+        .and_then(|target| target.tool_calls);
+    if let Some(error) = calls.and_then(|calls| calls.omnara_error) {
+        outln!("It may be waiting because {}.", sanitize(&error))?;
+    }
+    Ok(())
 }
 
 fn print_delivery(it: &Delivery) -> Result<()> {

@@ -130,13 +130,16 @@ fn print_targets(status: &Status) -> Result<()> {
             )?;
         }
         if let Some(calls) = target.tool_calls.as_ref().filter(|it| it.under_way() > 0) {
-            outln!(
-                "{}: the app has yet to answer {}, and is running {}. Omnara has yet to take {}.",
-                sanitize(name),
-                counted(calls.in_flight, "call"),
-                counted(calls.running, "accepted call"),
-                counted(calls.unposted, "result")
-            )?;
+            let parts = [
+                (calls.in_flight, "the app has yet to answer", "call"),
+                (calls.running, "the app is running", "accepted call"),
+                (calls.unposted, "Omnara has yet to take", "result"),
+            ];
+            let parts = parts.into_iter().filter(|&(count, ..)| count > 0);
+            let parts: Vec<_> = parts
+                .map(|(count, words, noun)| format!("{words} {}", counted(count, noun)))
+                .collect();
+            outln!("{}: {}.", sanitize(name), parts.join(", and "))?;
         }
     }
     Ok(())

@@ -142,35 +142,6 @@ pub(super) fn is_refusal_of_client(cause: &str) -> bool {
     })
 }
 
-/// nginx and Go's server report a mistake with TLS as a response of their own, and do not pass the request on.
-/// Returns the cause and the remedy. Only their own pages count, because an app's answer could quote an event.
-pub fn refusal_in_response(
-    uses_tls: bool,
-    status: http::StatusCode,
-    body: &[u8],
-) -> Option<String> {
-    const NGINX_PAGE: &[u8] = b"<html>\r\n<head><title>400 ";
-    const GO_PAGE: &[u8] = b"Client sent an HTTP request to an HTTPS server.\n";
-    let nginx_says = |title: &str| {
-        body.strip_prefix(NGINX_PAGE)
-            .is_some_and(|it| it.starts_with(title.as_bytes()))
-    };
-    if status != http::StatusCode::BAD_REQUEST {
-        None
-    } else if uses_tls {
-        let is_refused = nginx_says("No required SSL certificate was sent")
-            || nginx_says("The SSL certificate error");
-        is_refused.then(|| {
-            format!("the server answered 400 with a certificate error. {NEEDS_CLIENT_CERT}")
-        })
-    } else {
-        let is_refused =
-            body == GO_PAGE || nginx_says("The plain HTTP request was sent to HTTPS port");
-        is_refused
-            .then(|| "the server answered 400, because this port serves HTTPS: use https://".into())
-    }
-}
-
 /// Adds the remedy to the message of a TLS error. `plain_scheme` is what a URL has for a server without TLS.
 ///
 /// It works on text, because HTTP/2 and the NATS client pass these errors on as text.
@@ -244,25 +215,4 @@ pub fn resolving_server(
     config.alpn_protocols = HTTP_PROTOCOLS.map(Vec::from).into();
     config.alpn_protocols.push(protocol.into());
     Ok(Arc::new(config))
-}
-
-#[cfg(test)]
-mod tests {
-    use http::StatusCode;
-
-    use super::*;
-
-    #[test]
-    fn only_gos_own_page_means_that_the_port_serves_https() {
-        let page = "Client sent an HTTP request to an HTTPS server.\n";
-        let refusal = |status, body: &str| refusal_in_response(false, status, body.as_bytes());
-        assert!(
-            refusal(StatusCode::BAD_REQUEST, page).is_some_and(|it| it.ends_with("use https://"))
-        );
-        assert_eq!(refusal(StatusCode::OK, page), None);
-        assert_eq!(
-            refusal(StatusCode::BAD_REQUEST, &format!("bad event: {page}")),
-            None
-        );
-    }
 }

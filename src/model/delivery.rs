@@ -39,7 +39,6 @@ pub enum GiveUp {
     NoAnswer,
     /// The replica that sent a tool's request stopped before it could store the answer.
     Interrupted,
-    NoSpace,
     /// The config has changed, and the call's target no longer serves its tool.
     Unserved,
     Canceled,
@@ -51,7 +50,7 @@ pub enum GiveUp {
 
 impl GiveUp {
     /// A reason is stored as its index in this list.
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 14] = [
         Self::Permanent,
         Self::Status,
         Self::FailedTooLong,
@@ -61,7 +60,6 @@ impl GiveUp {
         Self::ResultRefused,
         Self::NoAnswer,
         Self::Interrupted,
-        Self::NoSpace,
         Self::Unserved,
         Self::Canceled,
         Self::Erased,
@@ -82,7 +80,6 @@ impl GiveUp {
                 "the tool may have run without giving a result, and must not run again"
             }
             Self::Interrupted => "the relay stopped while the tool may have been running",
-            Self::NoSpace => "the tool's result does not fit into the store",
             Self::Unserved => "the target no longer serves the tool",
             Self::Canceled => "the call was canceled",
             Self::Erased => "the call was erased",
@@ -102,9 +99,7 @@ impl GiveUp {
             Self::TimedOut => "The tool timed out.",
             Self::NoAnswer => "The tool's server failed before it gave a result.",
             Self::Interrupted => "The call was interrupted before the tool gave a result.",
-            Self::ResultRefused | Self::NoSpace | Self::NotPosted => {
-                "The tool's result is too large or not valid."
-            }
+            Self::ResultRefused | Self::NotPosted => "The tool's result is too large or not valid.",
             Self::Unserved => "The tool is no longer available.",
             Self::Canceled | Self::Erased => "An operator canceled the call.",
         };

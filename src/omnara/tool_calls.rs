@@ -92,14 +92,16 @@ impl ToolCalls {
         &self.project.id
     }
 
-    /// Returns `None` if the project has no such call. The error is `Invalid` only if the call itself is at fault.
+    /// Returns `None` if the project has no such call. The error is `Invalid` or `Refused` only if other requests succeed.
     pub async fn fetch(&self, id: &CallId, clock: &Clock) -> Result<Option<CurrentCall>, Error> {
         match self.get(&id.path(), &[], clock).await {
             Ok(body) => CurrentCall::parse(&json::text(&body))
                 .map(Some)
                 .ok_or_else(|| Error::unexpected("a tool call")),
             Err(Error::NotFound(_)) => self.find_in_list(id, clock).await,
-            Err(error @ Error::Invalid(_)) => self.check_project(clock).await.and(Err(error)),
+            Err(error @ (Error::Invalid(_) | Error::Refused(_))) => {
+                self.check_project(clock).await.and(Err(error))
+            }
             Err(error) => Err(error),
         }
     }
@@ -110,6 +112,7 @@ impl ToolCalls {
             Err(Error::Invalid(answer)) => {
                 Err(Error::Failed(format!("{answer}: check org and project")))
             }
+            Err(Error::Refused(answer)) => Err(Error::Failed(answer)),
             agents => agents.map(drop),
         }
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use http::StatusCode;
 
+use super::access::Caller;
 use super::error::{Error, Result};
 use super::handle::Ops;
 use super::requests::Progress;
@@ -16,7 +17,16 @@ use crate::time::Timestamp;
 use crate::{json, text};
 
 impl Ops {
-    pub fn tools_targets(&self) -> Vec<Arc<str>> {
+    /// The targets whose calls the caller may answer. No token can name a target that has left the config, so any
+    /// worker of a tools target may answer the calls of those.
+    pub async fn answerable_targets(&self, caller: &Caller) -> Result<Vec<Arc<str>>> {
+        let current = self.tools_targets();
+        let mut retired = self.store.agents.tools_targets().await?;
+        retired.retain(|target| !current.contains(target));
+        Ok([caller.own_targets(current)?, retired].concat())
+    }
+
+    fn tools_targets(&self) -> Vec<Arc<str>> {
         let settings = self.settings.load();
         let tools = settings.targets.iter().filter(|it| it.kind == TOOLS_KIND);
         tools.map(|it| it.name.clone()).collect()
@@ -103,11 +113,6 @@ fn answer(call: &str, submitted: Submitted) -> Result<ResultStored> {
             StatusCode::CONFLICT,
             "too_late",
             "the call is no longer running: it has failed, or it was skipped or canceled",
-        )),
-        Submitted::TooLarge => Err(Error::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            "invalid_request",
-            "the result does not fit into the relay's store, so the call has failed: raise max_size, or free some disk space",
         )),
         Submitted::UnknownCall => Err(Error::not_found(format!(
             "no tools target has the call {call:?}: use the id in the request's idempotency-key header"

@@ -54,7 +54,7 @@ pub use agents::timelines::{Gap, Progress, Swept};
 pub use agents::tool_calls::Overdue;
 pub use agents::tool_posts::UnpostedCall;
 pub use agents::tool_results::Submitted;
-pub use agents::tool_runs::NewRun;
+pub use agents::tool_runs::{NewRun, Unserved};
 pub use error::{Error, Result};
 pub use handles::{Location, Store};
 pub use health::Health;
@@ -62,7 +62,7 @@ pub use insert_queue::Inserted;
 pub use lease::{LaneLease, Lease};
 #[cfg(test)]
 pub use notifier::Notifications;
-pub use notifier::{Notification, RESULTS_PREFIX, results_subject};
+pub use notifier::{Notification, results_subject};
 pub use outbox::claim::{Claim, ClaimRequest};
 pub use outbox::complete::CompletionBatch;
 pub use outbox::expiry::Expiry;

@@ -28,7 +28,7 @@ const CLOSE: HeaderValue = HeaderValue::from_static("close");
 
 /// A call that can be sent now.
 pub struct PreparedCall {
-    pub id: String,
+    pub id: CallId,
     pub is_idempotent: bool,
     pub body: Bytes,
 }
@@ -138,7 +138,7 @@ impl Tools for HttpTools {
         Ok(PreparedCall {
             is_idempotent: self.idempotent.includes(&current.name),
             body: call.body_with(&current).into(),
-            id: call.id.call,
+            id: call.id,
         })
     }
 
@@ -185,6 +185,11 @@ fn failed(cause: GiveUp, error: String) -> Unprepared {
 
 fn on_api_error(error: Error) -> Unprepared {
     match error {
+        // Other calls can be read, so only this one backs off.
+        Error::Refused(_) => Unprepared::Failed {
+            outcome: Outcome::Unavailable { retry_after: None },
+            error: error.to_string(),
+        },
         Error::Invalid(_) | Error::TooLarge => failed(GiveUp::Permanent, error.to_string()),
         _ => Unprepared::Failed {
             outcome: Outcome::DependencyUnavailable,
@@ -260,7 +265,7 @@ impl HttpTools {
         headers.remove(CONTENT_ENCODING);
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert(CONNECTION, CLOSE);
-        if let Ok(key) = HeaderValue::from_str(&call.id) {
+        if let Ok(key) = HeaderValue::from_str(&call.id.call) {
             headers.insert("idempotency-key", key);
         }
         headers

@@ -6,7 +6,6 @@ use bytes::Bytes;
 use http::{HeaderMap, Method, Request, Uri};
 
 use crate::http::client::{Client, Connection, Failure, Response};
-use crate::http::tls;
 use crate::model::{Attempt, Outcome};
 use crate::text;
 use crate::time::Clock;
@@ -119,11 +118,6 @@ impl HttpTransport {
                     .read(&mut body, LONGEST_BODY, BODY_TIMEOUT.min(self.timeout))
                     .await
             }
-        }
-        if let Some(failure) =
-            tls::refusal_in_response(self.client.endpoint.is_https(), response.head.status, &body)
-        {
-            return failed(&Failure::NotSent(format!("cannot connect: {failure}")));
         }
         let start = self.redact(&body[..body.len().min(LONGEST_BODY)]);
         let media_type = response.head.headers.get(http::header::CONTENT_TYPE);

@@ -54,14 +54,15 @@ struct Schedule {
     next_retry: Option<Uptime>,
 }
 
+enum Admission {
+    Now,
+    At(Uptime),
+    AfterAnotherPost,
+}
+
 impl Schedule {
-    /// Takes the result, or says when to ask again. `due_at` is set for a retry.
-    fn admit(
-        &mut self,
-        event: EventId,
-        due_at: Option<Uptime>,
-        now: Uptime,
-    ) -> Result<(), Option<Uptime>> {
+    /// `due_at` is set for a retry.
+    fn admit(&mut self, event: EventId, due_at: Option<Uptime>, now: Uptime) -> Admission {
         let is_retry = due_at.is_some();
         let alike = self
             .in_flight
@@ -69,16 +70,16 @@ impl Schedule {
             .filter(|&&other| other == is_retry)
             .count();
         if self.in_flight.contains_key(&event) || alike >= POSTS_AT_ONCE {
-            return Err(None);
+            return Admission::AfterAnotherPost;
         }
         if is_retry {
             if let Some(later) = due_at.max(self.next_retry).filter(|&at| at > now) {
-                return Err(Some(later));
+                return Admission::At(later);
             }
             self.next_retry = self.next_retry.map(|_| now + RETRY_SPACING);
         }
         self.in_flight.insert(event, is_retry);
-        Ok(())
+        Admission::Now
     }
 
     fn on_ended(&mut self, event: EventId, has_failed: bool, now: Uptime) {
@@ -136,8 +137,9 @@ impl Poster<'_> {
             }
             for call in read.unwrap_or_default() {
                 match schedule.admit(call.row.id.event, self.due_at(&call), clock.uptime()) {
-                    Ok(()) => start(call),
-                    Err(later) => wake_at = wake_at.into_iter().chain(later).min(),
+                    Admission::Now => start(call),
+                    Admission::AfterAnotherPost => {}
+                    Admission::At(later) => wake_at = wake_at.into_iter().chain([later]).min(),
                 }
             }
             if saved_error.as_ref() != Some(&error) {
@@ -145,11 +147,11 @@ impl Poster<'_> {
                 saved_error = saved.is_ok().then(|| error.clone());
             }
             tokio::select! {
-                            biased;
-                            _ = ended.recv_many(&mut ended_posts, usize::MAX) => {}
-            Some(_) = notifications.recv() => {}
-                            () = clock.sleep_until(wake_at.unwrap_or_default()), if wake_at.is_some() => {}
-                        }
+                biased;
+                _ = ended.recv_many(&mut ended_posts, usize::MAX) => {}
+                Some(_) = notifications.recv() => {}
+                () = clock.sleep_until(wake_at.unwrap_or_default()), if wake_at.is_some() => {}
+            }
             // A post counts as in flight until just before a read, because an earlier read may still show it as due.
             for (event, recorded) in ended_posts.drain(..) {
                 health.record(&recorded);
@@ -201,6 +203,17 @@ impl Poster<'_> {
             }
         };
         let posted = match id.as_ref().zip(body) {
+            Some((id, _))
+                if row.gave_up.is_some()
+                    && row.runs == 0
+                    && agents
+                        .is_answered_elsewhere(row.id.clone(), id.call.clone())
+                        .await? =>
+            {
+                Ok(Posted::NotNeeded(
+                    "this was not posted, because another delivery answers the call".into(),
+                ))
+            }
             Some((id, body)) => self.tools.post_result(id, body, self.clock).await,
             None => Ok(Posted::NotNeeded("there is nothing left to post".into())),
         };

@@ -1,6 +1,6 @@
 //! Tells the agents of a target that no longer runs tools, because it was removed, renamed or given another kind.
 //!
-//! Its running tools may still answer, and its stored results are still posted. Its other calls fail.
+//! Its running tools may still answer, also those that were accepted, and its results are still posted. Its other calls fail.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use super::abandoned;
 use super::poster::Poster;
 use super::runs::Runs;
 use crate::dispatch::settings::{LaneSettings, Settings};
-use crate::store::{RESULTS_PREFIX, results_subject};
+use crate::store::{Unserved, results_subject};
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// A target that this replica has never had may be a new one, whose replicas are restarting.
@@ -77,7 +77,7 @@ async fn retired_targets(runs: &Runs, current: &Settings, known: &Settings) -> S
         .task_failures()
         .task("look for the tool calls of removed targets");
     let stored = loop {
-        let read = runs.store.metadata_with_prefix(RESULTS_PREFIX).await;
+        let read = runs.store.agents.tools_targets().await;
         health.record(&read);
         match read {
             Ok(stored) => break stored,
@@ -90,11 +90,8 @@ async fn retired_targets(runs: &Runs, current: &Settings, known: &Settings) -> S
         .collect();
     let mut retired = known.clone();
     if let (1, Some(&only)) = (projects.len(), projects.values().next()) {
-        for name in stored
-            .iter()
-            .filter_map(|(name, _)| name.strip_prefix(RESULTS_PREFIX))
-        {
-            retired.entry(name.into()).or_insert_with(|| only.clone());
+        for name in stored {
+            retired.entry(name).or_insert_with(|| only.clone());
         }
     }
     retired.retain(|name, _| {
@@ -130,9 +127,14 @@ async fn retire(
         .task_failures()
         .task(format!("fail the tool calls of {target}"));
     let fail_calls = async || {
+        let max_age = settings.retry.max_age.unwrap_or_default();
+        let which = Unserved {
+            includes_unsent: is_removed,
+            silent_since: clock.timestamp() - max_age,
+        };
         let has_more = store
             .agents
-            .fail_unserved_calls(target.clone(), is_removed)
+            .fail_unserved_calls(target.clone(), which)
             .await;
         health.record(&has_more);
         has_more.unwrap_or(true)

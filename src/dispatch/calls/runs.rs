@@ -15,12 +15,14 @@ use tokio_util::sync::CancellationToken;
 use super::tasks::run_all;
 use crate::dispatch::settings::LaneSettings;
 use crate::model::{Attempt, AttemptResult, Delivery, GiveUp, Outcome, RunEnd, RunId, SendResult};
+use crate::omnara::tool_calls::CallId;
 use crate::store::{self, DeliveryId, NewRun, StartedRun, Store};
 use crate::target::{EndedRun, PreparedCall, Tools, Unprepared};
 use crate::time::Clock;
 
 pub const RENEW_EVERY: Duration = Duration::from_secs(2);
 const RETRY_WRITE_AFTER: Duration = Duration::from_millis(250);
+const POST_FROM_MEMORY_EVERY: Duration = Duration::from_secs(3);
 /// How long a relay that is stopping waits for tools, and then for the writes that say that it gave up on them.
 const ANSWERS_WITHIN: Duration = Duration::from_secs(30);
 const LAST_WRITES_WITHIN: Duration = Duration::from_secs(3);
@@ -113,7 +115,7 @@ impl Runs {
                 let new = NewRun {
                     delivery: id,
                     id: RunId(fastrand::i64(..)),
-                    call: call.id.clone(),
+                    call: call.id.call.clone(),
                     allowed_runs,
                 };
                 self.spawn(tools.clone(), delivery, call, new).await.ok()
@@ -170,86 +172,32 @@ impl Runs {
         let runs = self.clone();
         let task = async move {
             runs.in_progress.lock().insert(new.id);
-            if let Some(run) = runs
-                .keep_writing(&new.delivery, || runs.store.agents.start_run(new.clone()))
-                .await
-            {
+            let start = || runs.store.agents.start_run(new.clone());
+            if let Some(started) = runs.keep_writing(&new.delivery, start).await {
+                let run = Run {
+                    runs: &runs,
+                    tools: &*tools,
+                    id: &new.delivery,
+                    call: call.id.clone(),
+                    started,
+                };
                 let work = async {
                     // If the lane has stopped during the start, the call is left for the next one.
-                    if lane.is_closed() {
-                        return runs
-                            .store_end(&new.delivery, run, None, &RunEnd::NotRun)
-                            .await;
+                    match lane.is_closed() {
+                        true => run.store_end(None, &RunEnd::NotRun).await,
+                        false => _ = lane.send(run.send(delivery, call).await),
                     }
-                    let (attempt, outcome, is_recorded) = runs
-                        .run_to_end(&*tools, &delivery, call, &new.delivery, run)
-                        .await;
-                    let _ = lane.send(AttemptResult {
-                        is_recorded,
-                        ..AttemptResult::new(delivery, attempt, outcome)
-                    });
                 };
                 tokio::select! {
                     biased;
                     () = work => {}
-                    () = runs.keep_renewing(&new.delivery, run.id), if runs.is_shared => {}
+                    () = runs.keep_renewing(&new.delivery, new.id), if runs.is_shared => {}
                 }
             }
             runs.in_progress.lock().remove(&new.id);
         };
         let _ = self.tasks.send(task.boxed());
         result
-    }
-
-    /// Also returns whether the attempt is recorded. The lane records one that may be followed by another, with its backoff.
-    async fn run_to_end(
-        &self,
-        tools: &dyn Tools,
-        delivery: &Delivery,
-        call: PreparedCall,
-        id: &DeliveryId,
-        run: StartedRun,
-    ) -> (Attempt, Outcome, bool) {
-        let sent_at = self.clock.timestamp();
-        let ended = self
-            .abort
-            .run_until_cancelled(tools.run(delivery, call, &self.clock))
-            .await;
-        let EndedRun {
-            attempt,
-            outcome,
-            end,
-        } = ended.unwrap_or_else(|| EndedRun {
-            attempt: Attempt {
-                duration: self.clock.timestamp().since(sent_at),
-                ..Attempt::failed(sent_at, "the relay stopped before the tool answered")
-            },
-            outcome: Outcome::Rejected,
-            end: RunEnd::NoResult(GiveUp::Interrupted),
-        });
-        let (outcome, is_final) = match end {
-            RunEnd::Answered(_) | RunEnd::Accepted => (outcome, true),
-            RunEnd::NoResult(cause) if run.is_last => (Outcome::PermanentFailure(cause), true),
-            RunEnd::NoResult(_) | RunEnd::NotRun => (outcome, false),
-        };
-        self.store_end(id, run, is_final.then_some(&attempt), &end)
-            .await;
-        (attempt, outcome, is_final)
-    }
-
-    async fn store_end(
-        &self,
-        id: &DeliveryId,
-        run: StartedRun,
-        attempt: Option<&Attempt>,
-        end: &RunEnd,
-    ) {
-        self.keep_writing(id, || {
-            self.store
-                .agents
-                .end_run(id.clone(), run, attempt.cloned(), end.clone())
-        })
-        .await;
     }
 
     async fn keep_renewing(&self, id: &DeliveryId, run: RunId) {
@@ -280,5 +228,85 @@ impl Runs {
                 Err(_) => self.clock.sleep(RETRY_WRITE_AFTER).await,
             }
         }
+    }
+}
+
+/// A run whose start is stored.
+struct Run<'a> {
+    runs: &'a Runs,
+    tools: &'a dyn Tools,
+    id: &'a DeliveryId,
+    call: CallId,
+    started: StartedRun,
+}
+
+impl Run<'_> {
+    /// An attempt that may be followed by another is left for the lane to record, together with its backoff.
+    async fn send(&self, delivery: Delivery, call: PreparedCall) -> AttemptResult {
+        let Runs { clock, abort, .. } = self.runs;
+        let sent_at = clock.timestamp();
+        let ended = abort
+            .run_until_cancelled(self.tools.run(&delivery, call, clock))
+            .await;
+        let EndedRun {
+            attempt,
+            outcome,
+            end,
+        } = ended.unwrap_or_else(|| EndedRun {
+            attempt: Attempt {
+                duration: clock.timestamp().since(sent_at),
+                ..Attempt::failed(sent_at, "the relay stopped before the tool answered")
+            },
+            outcome: Outcome::Rejected,
+            end: RunEnd::NoResult(GiveUp::Interrupted),
+        });
+        let (outcome, is_recorded) = match end {
+            RunEnd::Answered(_) | RunEnd::Accepted => (outcome, true),
+            RunEnd::NoResult(cause) if self.started.is_last => {
+                (Outcome::PermanentFailure(cause), true)
+            }
+            RunEnd::NoResult(_) | RunEnd::NotRun => (outcome, false),
+        };
+        self.store_end(is_recorded.then_some(&attempt), &end).await;
+        AttemptResult {
+            is_recorded,
+            ..AttemptResult::new(delivery, attempt, outcome)
+        }
+    }
+
+    /// An answer for which the store has no space is posted from memory, so that its agent does not wait for a backlog.
+    async fn store_end(&self, attempt: Option<&Attempt>, end: &RunEnd) {
+        let Self {
+            runs, id, started, ..
+        } = *self;
+        let agents = &runs.store.agents;
+        let write = || async {
+            let written = agents
+                .end_run(id.clone(), started, attempt.cloned(), end.clone())
+                .await;
+            let (Err(store::Error::OverMaxSize | store::Error::DiskFull), RunEnd::Answered(result)) =
+                (&written, end)
+            else {
+                return written;
+            };
+            let Ok(posted) = self
+                .tools
+                .post_result(&self.call, result.body.clone(), &runs.clock)
+                .await
+            else {
+                runs.clock.sleep(POST_FROM_MEMORY_EVERY).await;
+                return written;
+            };
+            agents
+                .end_posted_run(
+                    id.clone(),
+                    started,
+                    attempt.cloned(),
+                    result.summary.clone(),
+                    posted,
+                )
+                .await
+        };
+        runs.keep_writing(id, write).await;
     }
 }

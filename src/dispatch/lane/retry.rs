@@ -60,7 +60,7 @@ impl RetryPolicy {
         jittered.min(self.max_delay).max(Duration::from_millis(1))
     }
 
-    fn give_up(&self, cause: GiveUp) -> Transition {
+    pub fn give_up(&self, cause: GiveUp) -> Transition {
         match self.runs_tools && cause != GiveUp::OtherProject {
             true => Transition::ReportFailure(cause),
             false => Transition::Dead(cause),

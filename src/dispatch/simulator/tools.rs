@@ -131,7 +131,10 @@ impl Tools for SimulatedTools {
             error,
         })?;
         Ok(PreparedCall {
-            id,
+            id: CallId {
+                agent: String::new(),
+                call: id,
+            },
             is_idempotent,
             body: Bytes::new(),
         })
@@ -139,7 +142,7 @@ impl Tools for SimulatedTools {
 
     async fn run(&self, _: &Delivery, call: PreparedCall, clock: &Clock) -> EndedRun {
         self.pause(0..=30).await;
-        let index = call.id.parse().unwrap();
+        let index = call.id.call.parse().unwrap();
         let (status, was_sent) = self.receive(index);
         let is_slow = was_sent && self.scene.lock().random.u8(..3) == 0;
         self.pause(if is_slow { 1000..=22_000 } else { 0..=100 })

@@ -10,9 +10,12 @@ use super::handle::Agents;
 use crate::model::{EventId, ResultRecord};
 use crate::store::codec::Encoded;
 use crate::store::error::Result;
+use crate::store::metadata;
+use crate::store::notifier::RESULTS_PREFIX;
 use crate::store::rules::delivery::DeliveryId;
 use crate::store::sql::{Row, Sql, id_list, params};
 use crate::store::tables::rows;
+use crate::store::transaction::{Change, Txn};
 use crate::time::Timestamp;
 
 /// Counting stops here, so that a status never scans a large backlog.
@@ -118,6 +121,12 @@ async fn overdue(sql: &mut Sql, target: &str, silent_since: Timestamp) -> Result
         .await
 }
 
+/// Returns `None` if retention has removed the delivery.
+pub async fn lock(txn: &mut Txn<'_>, id: &DeliveryId) -> Result<Option<Change>> {
+    let mut locked = txn.lock_with_queues(&[id.clone()].into()).await?;
+    Ok(locked.pop().map(|locked| Change::new(locked.row)))
+}
+
 /// The ids that deliveries to these targets would have, for the events that have this dedupe key.
 pub async fn deliveries_by_key(
     sql: &mut Sql,
@@ -136,6 +145,21 @@ pub async fn deliveries_by_key(
 }
 
 impl Agents {
+    /// The targets that run tools on any replica, and those that did and may still have calls.
+    pub async fn tools_targets(&self) -> Result<Vec<Arc<str>>> {
+        let names = self
+            .backend
+            .read((), |sql, ()| {
+                metadata::with_prefix(sql, RESULTS_PREFIX).boxed()
+            })
+            .await?;
+        Ok(names
+            .iter()
+            .filter_map(|(name, _)| name.strip_prefix(RESULTS_PREFIX))
+            .map(Into::into)
+            .collect())
+    }
+
     pub async fn overdue_calls(
         &self,
         target: Arc<str>,

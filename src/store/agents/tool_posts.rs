@@ -5,15 +5,16 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 
 use super::handle::Agents;
-use super::tool_runs::lock;
+use super::tool_calls::lock;
 use crate::model::{GiveUp, Posted, Transition};
 use crate::omnara::tool_calls::CallId;
 use crate::omnara::webhook::call_in_key;
 use crate::store::error::Result;
+use crate::store::notifier::RESULTS_PREFIX;
 use crate::store::rules::delivery::{DeliveryId, DeliveryRow};
 use crate::store::sql::{Row, Sql, params};
 use crate::store::tables::deliveries::{self, Table};
-use crate::store::transaction::{Change, QueueHold, Txn};
+use crate::store::transaction::{QueueHold, Txn};
 
 /// A call for which Omnara must be sent a result: its row's failure, or else the app's stored answer.
 pub struct UnpostedCall {
@@ -52,6 +53,21 @@ fn read_unposted(row: &mut Row) -> Result<UnpostedCall> {
     })
 }
 
+/// A call can have two deliveries, as after `replay --to`. One that never ran must not fail it while the other may.
+async fn is_answered_elsewhere(sql: &mut Sql, id: &DeliveryId, call: &str) -> Result<bool> {
+    let statement = "
+        SELECT (SELECT count(*) FROM tool_results WHERE call = $3 AND (event <> $1 OR target <> $2))
+             + (SELECT count(*) FROM queue_by_event other JOIN metadata ON metadata.name = $4 || other.target
+                WHERE event = $1 AND target <> $2 AND state <> 'awaiting_post')";
+    Ok(sql
+        .value(
+            statement,
+            &params![id.event, &id.target, call, RESULTS_PREFIX],
+        )
+        .await?
+        .unwrap_or_default())
+}
+
 async fn record_post(
     txn: &mut Txn<'_>,
     id: &DeliveryId,
@@ -59,22 +75,33 @@ async fn record_post(
     posted: &Posted,
 ) -> Result<()> {
     let mut change = lock(txn, id).await?;
-    change.take_if(|change| !change.after.on_posted(gave_up, posted, txn.now));
-    if let Some(Change { after, .. }) = &change {
-        let note = match posted {
-            Posted::Taken => None,
-            Posted::NotNeeded(note) | Posted::Refused(note) => Some(note),
-        };
-        let failure = gave_up.map(|cause| cause.message_for_agent(after.runs > 0));
-        // The note about a result that Omnara refused is kept when it takes the failure.
-        txn.db.execute(
-            "INSERT INTO tool_results (event, target, posted_at, note, failure) VALUES ($1, $2, $3, $4, $5)
-             ON CONFLICT (event, target) DO UPDATE SET posted_at = $3, note = coalesce($4, tool_results.note), failure = $5, body = NULL",
-            &params![id.event, &id.target, (!after.state.is_pending()).then_some(txn.now), note, failure.as_ref()],
-        )?;
+    if let Some(change) = &mut change {
+        apply_post(txn, &mut change.after, gave_up, posted)?;
     }
     txn.update_deliveries(change.into_iter().collect())?;
     txn.advance_queues(QueueHold::Keep).await
+}
+
+pub fn apply_post(
+    txn: &mut Txn,
+    row: &mut DeliveryRow,
+    gave_up: Option<GiveUp>,
+    posted: &Posted,
+) -> Result<()> {
+    if !row.on_posted(gave_up, posted, txn.now) {
+        return Ok(());
+    }
+    let note = match posted {
+        Posted::Taken => None,
+        Posted::NotNeeded(note) | Posted::Refused(note) => Some(note),
+    };
+    let failure = gave_up.map(|cause| cause.message_for_agent(row.runs > 0));
+    // The note about a result that Omnara refused is kept when it takes the failure.
+    txn.db.execute(
+        "INSERT INTO tool_results (event, target, posted_at, note, failure) VALUES ($1, $2, $3, $4, $5)
+         ON CONFLICT (event, target) DO UPDATE SET posted_at = $3, note = coalesce($4, tool_results.note), failure = $5, body = NULL",
+        &params![row.id.event, &row.id.target, (!row.state.is_pending()).then_some(txn.now), note, failure.as_ref()],
+    )
 }
 
 async fn record_failed_post(
@@ -101,6 +128,14 @@ impl Agents {
             unposted(sql, target, *limit).boxed()
         });
         read.await
+    }
+
+    pub async fn is_answered_elsewhere(&self, id: DeliveryId, call: String) -> Result<bool> {
+        self.backend
+            .read((id, call), |sql, (id, call)| {
+                is_answered_elsewhere(sql, id, call).boxed()
+            })
+            .await
     }
 
     /// Records what Omnara did with a call's result, or with the failure for the reason `gave_up`.

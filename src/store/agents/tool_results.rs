@@ -10,10 +10,10 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::handle::Agents;
 use super::tool_calls;
-use crate::model::{GiveUp, ResultRecord, Stage, ToolResult};
+use crate::model::{ResultRecord, Stage, ToolResult};
 use crate::store::codec::Encoded;
 use crate::store::driver::Growth;
-use crate::store::error::{Error, Result};
+use crate::store::error::Result;
 use crate::store::rules::delivery::{DeliveryId, DeliveryRow};
 use crate::store::sql::params;
 use crate::store::transaction::{Change, QueueHold, Txn};
@@ -29,8 +29,6 @@ pub enum Submitted {
     Duplicate,
     /// The call has failed, or was skipped or canceled.
     TooLate,
-    /// The result can never fit into the store, so the call has failed.
-    TooLarge,
     UnknownCall,
 }
 
@@ -56,40 +54,31 @@ pub fn import(
     )
 }
 
-/// Stores the result of a call that takes one. In a full store it fails for as long as the target has other results to
-/// post, because posting those frees space. After that the call fails, so that its agent still hears back.
-pub async fn store(txn: &mut Txn<'_>, row: &mut DeliveryRow, answer: &Answer) -> Result<Submitted> {
-    let Answer { summary, body, .. } = answer;
-    let is_small = body.bytes.len() <= SMALL_RESULT;
-    let may_use_reserve = is_small && (row.stage == Stage::Accepted || txn.db.keeps_history());
-    if !may_use_reserve {
-        match txn.db.reserve(Growth {
-            body_bytes: body.bytes.len(),
+/// Stores the result of a call that takes one. An app that has accepted a call can always store a small result.
+pub fn store(txn: &mut Txn, row: &mut DeliveryRow, answer: &Answer) -> Result<()> {
+    let body_bytes = answer.body.bytes.len();
+    if body_bytes > SMALL_RESULT || row.stage != Stage::Accepted && !txn.db.keeps_history() {
+        txn.db.reserve(Growth {
+            body_bytes,
             rows: 1,
             ..Growth::default()
-        }) {
-            Err(full @ (Error::OverMaxSize | Error::DiskFull)) => {
-                if tool_calls::count_waiting(txn.sql(), &row.id.target)
-                    .await?
-                    .unposted
-                    > 0
-                {
-                    return Err(full);
-                } else if !is_small {
-                    row.fail_call(GiveUp::NoSpace, txn.now);
-                    return Ok(Submitted::TooLarge);
-                }
-            }
-            reserved => reserved?,
-        }
+        })?;
     }
+    save(txn, row, &answer.summary, Some(&answer.body))
+}
+
+pub fn save(
+    txn: &mut Txn,
+    row: &mut DeliveryRow,
+    summary: &str,
+    body: Option<&Encoded>,
+) -> Result<()> {
     row.set_answered();
     txn.db.execute(
         "INSERT INTO tool_results (event, target, stored_at, summary, body, encoding) VALUES ($1, $2, $3, $4, $5, $6)
          ON CONFLICT (event, target) DO UPDATE SET stored_at = $3, summary = $4, body = $5, encoding = $6",
-        &params![row.id.event, &row.id.target, txn.now, summary, &body.bytes, body.encoding],
-    )?;
-    Ok(Submitted::Stored)
+        &params![row.id.event, &row.id.target, txn.now, summary, body.map(|body| &body.bytes), body.and_then(|body| body.encoding)],
+    )
 }
 
 /// A call, by the dedupe key of its ready event, and the targets that may have it.
@@ -109,19 +98,24 @@ async fn submit(txn: &mut Txn<'_>, call: &Call, report: &Report) -> Result<Submi
     let rows: Vec<_> = locked.into_iter().map(|locked| locked.row).collect();
     let open = rows.iter().filter(|row| row.takes_result());
     let submitted = match open.max_by_key(|row| row.runs) {
-        Some(row) => apply(txn, Change::new(row.clone()), report).await?,
+        Some(row) => apply(txn, Change::new(row.clone()), report)?,
         None if rows.is_empty() => Submitted::UnknownCall,
-        None if rows.iter().any(|row| row.stage == Stage::Answered) => Submitted::Duplicate,
+        None if rows
+            .iter()
+            .any(|row| row.stage == Stage::Answered && row.gave_up.is_none()) =>
+        {
+            Submitted::Duplicate
+        }
         None => Submitted::TooLate,
     };
     txn.advance_queues(QueueHold::Keep).await?;
     Ok(submitted)
 }
 
-async fn apply(txn: &mut Txn<'_>, mut change: Change, report: &Report) -> Result<Submitted> {
+fn apply(txn: &mut Txn<'_>, mut change: Change, report: &Report) -> Result<Submitted> {
     let Change { before, after } = &mut change;
     let submitted = match report {
-        Report::Result(answer) => store(txn, after, answer).await?,
+        Report::Result(answer) => store(txn, after, answer).map(|()| Submitted::Stored)?,
         Report::Progress(_) if !after.report_progress(txn.now) => Submitted::TooLate,
         Report::Progress(message) => {
             txn.db.execute(

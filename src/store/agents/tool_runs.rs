@@ -9,15 +9,17 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 
 use super::handle::Agents;
-use super::missed_calls;
+use super::tool_calls::{self, lock};
 use super::tool_results::{self, Answer};
-use crate::model::{Attempt, EventId, GiveUp, Miss, Run, RunEnd, RunId};
+use super::{missed_calls, tool_posts};
+use crate::model::{Attempt, EventId, GiveUp, Miss, Posted, Run, RunEnd, RunId};
 use crate::store::error::Result;
 use crate::store::rules::delivery::{AttemptRow, DeliveryId};
 use crate::store::rules::tool_call::StartedRun;
 use crate::store::sql::{Row, Sql, params};
 use crate::store::tables::deliveries::{self, PENDING, Table};
 use crate::store::transaction::{Change, Txn};
+use crate::time::Timestamp;
 
 const FAILED_AT_ONCE: usize = 500;
 const RUN_ELSEWHERE: &str = "another delivery of this call has run it, so the app was not called";
@@ -35,15 +37,14 @@ pub struct NewRun {
 /// A [`RunEnd`] whose result is encoded.
 enum End {
     Answered(Answer),
+    /// The answer did not fit into the store, so it has been posted without that.
+    Posted {
+        summary: String,
+        posted: Posted,
+    },
     Accepted,
     NotRun,
     NoResult(GiveUp),
-}
-
-/// Returns `None` if retention has removed the delivery.
-pub(super) async fn lock(txn: &mut Txn<'_>, id: &DeliveryId) -> Result<Option<Change>> {
-    let mut locked = txn.lock_with_queues(&[id.clone()].into()).await?;
-    Ok(locked.pop().map(|locked| Change::new(locked.row)))
 }
 
 async fn save(
@@ -109,10 +110,12 @@ async fn end(
         attempt_row =
             attempt.and_then(|attempt| after.add_attempt(run.attempt_number, attempt.clone()));
         match end {
-            End::Answered(answer) if after.takes_result() => {
-                _ = tool_results::store(txn, after, answer).await?
+            End::Answered(_) | End::Posted { .. } if !after.takes_result() => {}
+            End::Answered(answer) => tool_results::store(txn, after, answer)?,
+            End::Posted { summary, posted } => {
+                tool_results::save(txn, after, summary, None)?;
+                tool_posts::apply_post(txn, after, None, posted)?;
             }
-            End::Answered(_) => {}
             End::Accepted => after.accept(run.id, txn.now),
             End::NotRun => after.undo_run(run.id),
             End::NoResult(cause) => after.end_run_without_result(run.id, *cause, txn.now),
@@ -182,21 +185,31 @@ async fn started(sql: &mut Sql, target: &str) -> Result<Vec<(EventId, Run)>> {
         .collect())
 }
 
+/// Which calls of a target that no longer runs tools are to fail.
+#[derive(Clone, Copy)]
+pub struct Unserved {
+    pub includes_unsent: bool,
+    /// An accepted call fails if nothing has been heard of it after this time.
+    pub silent_since: Timestamp,
+}
+
 /// Returns whether the target still has calls that are owed a result.
-async fn fail_unserved(
-    txn: &mut Txn<'_>,
-    target: &Arc<str>,
-    includes_unsent: bool,
-) -> Result<bool> {
-    let calls = match includes_unsent {
-        true => &format!("{PENDING} AND urgent = 1 AND state NOT IN ('started', 'awaiting_post')"),
-        false => "FROM queue WHERE target = $1 AND state = 'awaiting_result'",
-    };
-    let statement = format!("SELECT event {calls} LIMIT $2");
-    let events = txn
+async fn fail_unserved(txn: &mut Txn<'_>, target: &Arc<str>, which: Unserved) -> Result<bool> {
+    let silent = "SELECT event FROM queue WHERE target = $1 AND state = 'awaiting_result' AND heard_at <= $3 LIMIT $2";
+    let mut events = txn
         .sql()
-        .column(&statement, &params![target, FAILED_AT_ONCE])
+        .column(silent, &params![target, FAILED_AT_ONCE, which.silent_since])
         .await?;
+    if which.includes_unsent {
+        let unsent = format!(
+            "SELECT event {PENDING} AND urgent = 1 AND state IN ('urgent', 'backing_off', 'blocked') LIMIT $2"
+        );
+        events.extend(
+            txn.sql()
+                .column::<EventId>(&unsent, &params![target, FAILED_AT_ONCE])
+                .await?,
+        );
+    }
     let ids: BTreeSet<_> = events
         .into_iter()
         .map(|event| DeliveryId {
@@ -213,7 +226,7 @@ async fn fail_unserved(
         before.state.run().is_none() && after.fail_call(GiveUp::Unserved, txn.now)
     });
     txn.record_attempts(changes, &[]).await?;
-    let left = super::tool_calls::count_waiting(txn.sql(), target).await?;
+    let left = tool_calls::count_waiting(txn.sql(), target).await?;
     Ok(left.started + left.accepted + left.unposted > 0)
 }
 
@@ -246,6 +259,29 @@ impl Agents {
             RunEnd::NotRun => End::NotRun,
             RunEnd::NoResult(cause) => End::NoResult(cause),
         };
+        self.write_end(id, run, attempt, how).await
+    }
+
+    /// Ends a run whose answer Omnara was given directly, because the store had no space for it.
+    pub async fn end_posted_run(
+        &self,
+        id: DeliveryId,
+        run: StartedRun,
+        attempt: Option<Attempt>,
+        summary: String,
+        posted: Posted,
+    ) -> Result<()> {
+        self.write_end(id, run, attempt, End::Posted { summary, posted })
+            .await
+    }
+
+    async fn write_end(
+        &self,
+        id: DeliveryId,
+        run: StartedRun,
+        attempt: Option<Attempt>,
+        how: End,
+    ) -> Result<()> {
         let write = self
             .backend
             .write((id, run, attempt, how), |txn, (id, run, attempt, how)| {
@@ -283,17 +319,12 @@ impl Agents {
         write.await
     }
 
-    /// Fails some of the calls of a target that no longer runs tools: those that its app has accepted, and with
-    /// `includes_unsent` those that are waiting. Returns whether the target still has calls that are owed a result.
-    pub async fn fail_unserved_calls(
-        &self,
-        target: Arc<str>,
-        includes_unsent: bool,
-    ) -> Result<bool> {
-        let write = self.backend.write(
-            (target, includes_unsent),
-            |txn, (target, includes_unsent)| fail_unserved(txn, target, *includes_unsent).boxed(),
-        );
-        write.await
+    /// Fails some of the calls of a target that no longer runs tools. Returns whether it still has any that are owed a result.
+    pub async fn fail_unserved_calls(&self, target: Arc<str>, which: Unserved) -> Result<bool> {
+        self.backend
+            .write((target, which), |txn, (target, which)| {
+                fail_unserved(txn, target, *which).boxed()
+            })
+            .await
     }
 }

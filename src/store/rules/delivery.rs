@@ -198,7 +198,10 @@ impl DeliveryRow {
     pub fn give_up(&mut self, cause: GiveUp, reports_failure: bool, now: Timestamp) {
         self.gave_up = Some(cause);
         match reports_failure {
-            true => self.clear_backoff(),
+            true => {
+                (self.backoff, self.scheduled_at) = Default::default();
+                self.settle(false);
+            }
             false => self.set_dead(now),
         }
     }
@@ -272,7 +275,9 @@ impl DeliveryRow {
         }
         let first_attempt = self.first_attempt_row();
         self.abandon_lease();
-        self.gave_up = None;
+        // A result that Omnara refused is gone, so only the failure can be posted again.
+        self.gave_up
+            .take_if(|cause| *cause != GiveUp::ResultRefused);
         self.generation += 1;
         self.new_id = None;
         self.enqueue(event, order);

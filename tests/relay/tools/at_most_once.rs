@@ -142,7 +142,8 @@ async fn calls_are_held_through_a_deploy_behind_a_proxy(store: Store) {
 }
 
 async fn a_call_is_not_run_again_for_another_target(store: Store) {
-    let scene = Scene::new(&store, "targets.app.tools = ['look_up']");
+    let mut scene = Scene::new(&store, "targets.app.tools = ['look_up']");
+    scene.setup = scene.with_another_target("third", "tools = ['shell']");
     let setup = scene.with_another_target("other", "tools = ['refund']");
     let gate = scene.gate_answers();
     let relay = setup.start().await;
@@ -155,6 +156,11 @@ async fn a_call_is_not_run_again_for_another_target(store: Store) {
         .api_post("replay", json!({ "ids": [event], "to": "other" }))
         .await;
     relay.wait_for("/targets/other/pending", 0).await;
+    // This target does not serve the tool, and must not tell the agent so.
+    relay
+        .api_post("replay", json!({ "ids": [event], "to": "third" }))
+        .await;
+    relay.wait_for("/targets/third/dead", 1).await;
     gate.add_permits(2);
     scene.assert_answered(&call).await;
     assert_eq!(scene.runs(&call), 1);

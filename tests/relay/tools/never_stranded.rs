@@ -194,26 +194,75 @@ async fn results_stay_within_max_size_and_a_small_one_always_fits(store: Store) 
 }
 
 #[tokio::test]
-async fn a_result_that_can_never_fit_into_the_store_fails_its_call() {
+async fn an_answer_that_does_not_fit_into_the_store_is_posted_from_memory() {
     let scene = Scene::new(&Store::Sqlite, "store.max_size = '8MB'");
     let mut random = fastrand::Rng::with_seed(1);
-    scene.app.come_back(
-        Reply::from(200).body(
-            (0..6_000_000)
-                .map(|_| random.alphanumeric())
-                .collect::<String>(),
-        ),
-    );
+    let data: String = (0..6_000_000).map(|_| random.alphanumeric()).collect();
+    let result = json!({ "outcome": "succeeded", "content_blocks": [{ "type": "media", "media_type": "image/png", "data": data }] });
+    scene.app.come_back(Reply::from(200).body(&result));
     let relay = scene.setup.start().await;
     let (call, event) = scene.call(&relay, json!({})).await;
-    scene.assert_failed(&call, MAY_HAVE_RUN).await;
-    assert!(
-        relay
-            .cli(&["show", &event])
-            .await
-            .ok()
-            .contains("does not fit into the store")
+    assert!(scene.omnara.wait_for_result(&call).await == result);
+    relay.wait_for("/targets/app/delivered", 1).await;
+    assert_eq!(
+        steps(&relay, &event).await,
+        ["ready", "ran", "result", "posted"]
     );
+}
+
+#[tokio::test]
+async fn a_replay_keeps_a_refused_result_dead_and_reports_a_filter_that_fails() {
+    let scene = Scene::new(&Store::Sqlite, "targets.app.tools = ['look_up']");
+    scene.omnara.project().result_fault = Some((400, "invalid_request"));
+    let relay = scene.setup.start().await;
+    let (refused, event) = scene.call(&relay, json!({})).await;
+    relay.wait_for("/targets/app/dead", 1).await;
+    scene.omnara.project().result_fault = None;
+    relay.api_post("replay", json!({ "ids": [event] })).await;
+    scene.assert_failed(&refused, MAY_HAVE_RUN).await;
+    relay.wait_for("/targets/app/dead", 1).await;
+
+    let unserved = scene
+        .omnara
+        .call_of("refund", &scene.agent, "custom", json!({ "amount": [] }));
+    let event = relay.accept(&Webhook::new(unserved.to_string())).await;
+    relay
+        .reload(
+            &scene
+                .setup
+                .clone()
+                .with("targets.app = { tools = ['*'], when = 'data.input.amount + 1 > 0' }"),
+        )
+        .await;
+    relay.api_post("replay", json!({ "ids": [event] })).await;
+    scene.assert_failed(&unserved, NOT_RUN).await;
+    assert_eq!(scene.app.request_count(), 1);
+}
+
+#[tokio::test]
+async fn a_call_that_was_accepted_takes_its_result_after_its_target_is_renamed() {
+    let scene = Scene::new(&Store::Sqlite, "");
+    scene.app.reply_with(202);
+    let relay = scene.setup.start().await;
+    let (accepted, _) = scene.call(&relay, json!({})).await;
+    relay.wait_for("/targets/app/tool_calls/running", 1).await;
+    relay.api_post("targets/app/pause", json!({})).await;
+    let (unsent, _) = scene.call(&relay, json!({})).await;
+    relay
+        .reload(
+            &scene
+                .with_another_target("renamed", "")
+                .without("targets.app"),
+        )
+        .await;
+    scene.assert_failed(&unsent, NOT_RUN).await;
+    assert_eq!(
+        submit(&relay, call_id(&accepted), with_text("succeeded", "done"))
+            .await
+            .status,
+        200
+    );
+    scene.assert_answered(&accepted).await;
 }
 
 #[tokio::test]
@@ -252,6 +301,13 @@ async fn the_page_of_a_call_names_omnara_while_its_token_is_refused() {
         .call("GET", &format!("/events/{event}"), None)
         .await
         .text();
+    assert!(
+        relay
+            .cli(&["show", &event])
+            .await
+            .ok()
+            .contains("Omnara's API answered 401")
+    );
     assert!(
         page.contains("It is waiting, because Omnara") && !page.contains("is down"),
         "{page}"

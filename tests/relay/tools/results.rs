@@ -30,6 +30,7 @@ async fn each_kind_of_answer_becomes_its_result(store: Store) {
     let relay = scene.setup.start().await;
     let media = json!({ "outcome": "failed", "content_blocks": [{ "type": "media", "media_type": "image/png", "data": "A".repeat(3 << 20) }] });
     let data = json!({ "outcome": "succeeded", "content_blocks": [{ "type": "structured_data", "value": { "a": 1 } }] });
+    let upstream_error = "Client sent an HTTP request to an HTTPS server.\n";
     let cases = [
         (200, media.to_string(), media),
         (200, r#"{"a": 1}"#.into(), data),
@@ -38,7 +39,11 @@ async fn each_kind_of_answer_becomes_its_result(store: Store) {
             "it has shipped".into(),
             with_text("succeeded", "it has shipped"),
         ),
-        (400, "bad input".into(), with_text("failed", "bad input")),
+        (
+            400,
+            upstream_error.into(),
+            with_text("failed", upstream_error),
+        ),
         (
             409,
             "refunded already".into(),

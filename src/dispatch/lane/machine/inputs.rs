@@ -7,7 +7,7 @@ use crate::dispatch::lane::breaker::Breaker;
 use crate::dispatch::lane::fetcher::{FetchState, Need, RunningFetch};
 use crate::dispatch::lane::protocol::{Effect, Now, Policy, Report};
 use crate::dispatch::lane::rate_limiter::RateLimiter;
-use crate::model::{Delivery, EventId};
+use crate::model::{Delivery, EventId, GiveUp};
 use crate::store::{self, FetchMode, Fetched, LaneRow, LaneTask, Notification};
 
 /// How long a lane that is stopping waits for responses.
@@ -177,7 +177,8 @@ impl Lane {
                 self.prefetch.push(delivery);
             }
         }
-        for completion in fetched.unreadable {
+        for mut completion in fetched.unreadable {
+            completion.transition = self.policy.retry.give_up(GiveUp::Permanent);
             let event = completion.event;
             if self.prefetch.reserve_unsendable(event) {
                 self.prefetch.on_attempt_queued(event);

@@ -168,7 +168,7 @@ impl Step {
                     if current.is_some_and(|row| row.routing != Routing::FilterFailed) {
                         return None;
                     }
-                    let attempt = row.fail_filter(error, false, now);
+                    let attempt = row.fail_filter(error, destination.answers_call, now);
                     return Some((row, Some(attempt)));
                 }
                 let first_attempt = row.replay(&self.event, destination.order, now);
