@@ -13,7 +13,7 @@ use crate::ops::error::{Error, Result};
 use crate::ops::views::{AlertsTested, Diagnostic, Severity};
 use crate::ops::{Intent, Ops};
 use crate::signature::{self, standard};
-use crate::target::{BodyLimit, Connection};
+use crate::targets::{BodyLimit, Connection};
 
 pub struct Alert {
     /// The `webhook-id`, which is the same for each try.

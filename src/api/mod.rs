@@ -3,11 +3,11 @@
 //! Handlers only translate between HTTP and [`crate::ops`]. The middleware in [`auth`] protects the
 //! dashboard as well, and [`crate::relay`] applies it to both.
 
+mod actions;
 pub mod auth;
 mod error;
 mod extract;
 mod metrics;
-mod on_call;
 mod pull;
 mod routes;
 mod stream;
@@ -29,7 +29,7 @@ pub fn routes() -> Vec<Route> {
         Route::get("/readyz", PUBLIC, health_check),
     ];
     routes.extend(routes::routes());
-    routes.extend(on_call::routes());
+    routes.extend(actions::routes());
     routes.extend(pull::routes());
     routes
 }

@@ -310,14 +310,14 @@ mod tests {
     use utoipa::openapi::{Content, Ref, RefOr, Required, ResponseBuilder};
 
     use super::*;
-    use crate::api::{on_call, pull};
+    use crate::api::{actions, pull};
     use crate::ops::views::ErrorBody;
 
     #[derive(OpenApi)]
     #[openapi(
         info(title = "hookhold admin API", description = "Inspect and control a hookhold relay."),
         paths(status, events, event, body, copy, stream::stream, rejections, gaps, pause, resume, replay, cancel, drain, resume_ingest, backfill, tool_result, tool_progress, backup,
-            on_call::audit, on_call::recover, on_call::alert_test, on_call::erase, on_call::reload,
+            actions::audit, actions::recover, actions::alert_test, actions::erase, actions::reload,
             pull::pull, pull::ack, pull::nack, pull::extend),
         components(schemas(ErrorBody)),
         security(("token" = []), ()),

@@ -21,7 +21,7 @@ use crate::model::{Delivery, Event, EventId, HeaderUse, KeptHeader, KeptRequest,
 use crate::ops::views::EventCopy;
 use crate::payload;
 use crate::source::{Signing, is_reserved_header};
-use crate::target::Forwarding;
+use crate::targets::Forwarding;
 use crate::time::Timestamp;
 
 /// Twilio signs a JSON body by putting its hash in this query parameter.

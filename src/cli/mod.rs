@@ -3,34 +3,19 @@
 //! The commands that inspect or control a relay are clients of its admin API, so they work the same for a
 //! local relay and a remote one. Results go to standard output, and everything else to standard error.
 
-mod actions;
+mod admin;
 mod args;
-mod backup;
 mod banner;
-mod bulk;
-mod check;
 mod client;
-mod demo;
-mod editor;
+mod dev;
 mod error;
 mod filters;
 pub(crate) mod fixture;
 mod fixture_file;
-mod init;
-mod listen;
-mod lists;
-mod local_secret;
-mod migrate;
-mod on_call;
+mod offline;
 mod output;
-mod salvage;
-mod samples;
-mod send;
 mod serve;
-mod show;
-mod status;
 mod stream;
-mod tail;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -71,31 +56,31 @@ pub fn main() -> ExitCode {
 async fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Serve(args) => serve::run(args).await,
-        Command::Demo => demo::run().await,
-        Command::Send(args) => send::run(args).await,
-        Command::Init(args) => init::run(&args),
-        Command::Check(args) => check::run(&args),
-        Command::Status(args) => status::run(args).await,
-        Command::Events(args) => lists::events(args).await,
-        Command::Show(args) => show::run(args).await,
-        Command::Tail(args) => tail::run(args).await,
-        Command::Listen(args) => listen::run(args).await,
-        Command::Rejections(args) => lists::rejections(args).await,
-        Command::Gaps(args) => lists::gaps(args).await,
-        Command::Pause(args) => actions::pause(args).await,
-        Command::Resume(args) => actions::resume(args).await,
-        Command::Replay(args) => bulk::replay(args).await,
-        Command::Cancel(args) => bulk::cancel(args).await,
-        Command::Erase(args) => bulk::erase(args).await,
-        Command::Recover(args) => on_call::recover(args).await,
-        Command::Reload(remote) => on_call::reload(remote).await,
-        Command::AlertTest(remote) => on_call::alert_test(remote).await,
-        Command::Audit(args) => lists::audit(args).await,
-        Command::Drain(args) => actions::drain(args).await,
-        Command::Backup(args) => backup::run(args).await,
-        Command::Backfill(args) => actions::backfill(args).await,
-        Command::Migrate(args) => migrate::run(args).await,
-        Command::Salvage(args) => salvage::run(&args),
+        Command::Demo => dev::demo::run().await,
+        Command::Send(args) => dev::send::run(args).await,
+        Command::Init(args) => offline::init::run(&args),
+        Command::Check(args) => offline::check::run(&args),
+        Command::Status(args) => admin::status::run(args).await,
+        Command::Events(args) => admin::lists::events(args).await,
+        Command::Show(args) => admin::show::run(args).await,
+        Command::Tail(args) => admin::tail::run(args).await,
+        Command::Listen(args) => dev::listen::run(args).await,
+        Command::Rejections(args) => admin::lists::rejections(args).await,
+        Command::Gaps(args) => admin::lists::gaps(args).await,
+        Command::Pause(args) => admin::control::pause(args).await,
+        Command::Resume(args) => admin::control::resume(args).await,
+        Command::Replay(args) => admin::bulk::replay(args).await,
+        Command::Cancel(args) => admin::bulk::cancel(args).await,
+        Command::Erase(args) => admin::bulk::erase(args).await,
+        Command::Recover(args) => admin::actions::recover(args).await,
+        Command::Reload(remote) => admin::actions::reload(remote).await,
+        Command::AlertTest(remote) => admin::actions::alert_test(remote).await,
+        Command::Audit(args) => admin::lists::audit(args).await,
+        Command::Drain(args) => admin::control::drain(args).await,
+        Command::Backup(args) => admin::backup::run(args).await,
+        Command::Backfill(args) => admin::control::backfill(args).await,
+        Command::Migrate(args) => offline::migrate::run(args).await,
+        Command::Salvage(args) => offline::salvage::run(&args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Args::command(), "hookhold", &mut script);

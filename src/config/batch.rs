@@ -1,9 +1,9 @@
 //! Validates an `http` target's `batch` table.
 
 use super::file;
-use super::reader::{Reader, duration};
 use crate::error::Error;
-use crate::target::BatchLimit;
+use crate::settings::reader::{Reader, duration};
+use crate::targets::BatchLimit;
 
 /// A lane keeps no more than this in memory, so a batch cannot be larger.
 const MAX_EVENTS: usize = 1000;

@@ -2,12 +2,12 @@
 
 use super::file::{self, TargetKind};
 use super::ineffective;
-use super::reader::Reader;
-use super::values::At;
 use crate::error::Error;
 use crate::http::connector::Options;
-use crate::target::broker::{self, Broker, BrokerSender, BrokerUrl};
-use crate::target::{Forwarding, Transport};
+use crate::settings::reader::Reader;
+use crate::settings::values::At;
+use crate::targets::broker::{self, Broker, BrokerSender, BrokerUrl};
+use crate::targets::{Forwarding, Transport};
 use crate::template::NameTemplate;
 
 /// The template for the stream, the subject or the routing key. It is `None` if the target is not a broker.

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
-use super::references::{resolve, resolve_path};
 use crate::ops::views::Reloaded;
+use crate::settings::references::{resolve, resolve_path};
 
 /// The keys whose values name a file that is read.
 const FILE_KEYS: [&str; 3] = ["ca_file", "cert", "key"];

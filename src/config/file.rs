@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::connection::with_connection_options;
-use super::values::{At, OneOrMore, Size, Span, Time, WrittenAddress};
+use crate::settings::connection::with_connection_options;
+use crate::settings::values::{At, OneOrMore, Size, Span, Time, WrittenAddress};
 
 /// hookhold's settings. `${NAME}` in any string is replaced from the environment. A secret, token, URL, address or
 /// header value may also be written `env:NAME` or `file:PATH`.

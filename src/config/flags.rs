@@ -3,9 +3,10 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::values::{Address, DEFAULT_INGEST};
-use super::{file, references};
+use super::file;
 use crate::error::Error;
+use crate::settings::references;
+use crate::settings::values::{Address, DEFAULT_INGEST};
 use crate::signature::{self, SecretFormat};
 use crate::source::OMNARA;
 

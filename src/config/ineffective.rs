@@ -1,11 +1,11 @@
 //! Refuses settings that cannot do what they say: a key with no effect, and a value that can match nothing.
 
 use super::file::{self, TargetKind};
-use super::reader::Reader;
-use super::values::At;
 use crate::error::Error;
 use crate::model::{self, UNKNOWN_TYPE};
 use crate::route::Route;
+use crate::settings::reader::Reader;
+use crate::settings::values::At;
 use crate::source::Source;
 use crate::template::{ATTRIBUTES, MetadataUse};
 use crate::text;

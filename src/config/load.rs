@@ -7,17 +7,16 @@ use std::time::Duration;
 
 use super::changes::Outline;
 use super::flags::{self, Overrides};
-use super::reader::{Reader, Secrets, duration};
-use super::references::read_text;
-use super::{
-    acme, alerts, file, ineffective, labels, listeners, omnara, sources, storage, targets, warnings,
-};
+use super::sections::{acme, alerts, listeners, storage};
+use super::{file, ineffective, labels, omnara, sources, targets, warnings};
 use crate::backfill;
 use crate::dispatch;
 use crate::error::Error;
 use crate::ingest;
 use crate::ops;
 use crate::route::Router;
+use crate::settings::reader::{Reader, Secrets, duration};
+use crate::settings::references::read_text;
 use crate::source::{OMNARA, Source};
 use crate::store::Location;
 
@@ -228,7 +227,11 @@ impl SenderSettings {
         };
         let source = sources::source(&Reader::of_flags(), &OMNARA.to_owned().into(), &table)?;
         Ok(Self {
-            url: format!("http://{}{}", super::values::DEFAULT_INGEST, source.path),
+            url: format!(
+                "http://{}{}",
+                crate::settings::values::DEFAULT_INGEST,
+                source.path
+            ),
             source,
         })
     }
@@ -252,7 +255,7 @@ pub fn sender_settings(path: &Path, name: Option<&str>) -> Result<SenderSettings
     let source = sources::source(&reader, name, table)?;
     let mut address = reader
         .address(file.ingest.listen.as_ref())?
-        .map_or(super::values::DEFAULT_INGEST, |listen| listen.0);
+        .map_or(crate::settings::values::DEFAULT_INGEST, |listen| listen.0);
     if address.ip().is_unspecified() {
         address.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
     }

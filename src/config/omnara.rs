@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use super::file;
-use super::reader::{Reader, duration};
 use super::sources::Tables;
-use super::values::At;
 use crate::backfill;
 use crate::error::Error;
 use crate::omnara::project::Project;
 use crate::route::{Route, Router};
+use crate::settings::reader::{Reader, duration};
+use crate::settings::values::At;
 use crate::source::{OMNARA, Source};
 
 const UNREAD_ID: &str = "unread";

@@ -3,9 +3,9 @@
 use http::HeaderName;
 
 use super::file::{self, Encoding, Hash, TimeUnit};
-use super::reader::Reader;
-use super::values::{At, OneOrMore};
 use crate::error::Error;
+use crate::settings::reader::Reader;
+use crate::settings::values::{At, OneOrMore};
 use crate::signature::{self, Algorithm, Field, Part, Scheme, SignedContent, standard};
 use crate::source::{HMAC, Kind, Locator, Protocol, TOKEN, TokenLocation, find_kind, kind_names};
 

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use secrecy::ExposeSecret;
 
-use super::reader::Reader;
-use super::values::At;
-use super::{file, ineffective, secrets, senders, warnings};
+use super::{file, ineffective, senders, warnings};
 use crate::error::Error;
 use crate::model::{TIMELINE_TYPES, TOOL_CALL_UPDATE};
+use crate::settings::reader::Reader;
+use crate::settings::secrets;
+use crate::settings::values::At;
 use crate::signature::Key;
 use crate::source::{Kind, Source, is_reserved_header};
 

@@ -4,16 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::file::{self, TargetKind};
-use super::reader::{Reader, duration};
 use super::transports::TargetTable;
-use super::values::At;
 use super::{brokers, ineffective, warnings};
 use crate::dispatch::{self, LaneSettings, RetryPolicy};
 use crate::error::Error;
 use crate::omnara::ready_call::ServedTools;
 use crate::route::{Ordering, Route};
+use crate::settings::reader::{Reader, duration};
+use crate::settings::values::At;
 use crate::source::Source;
-use crate::target::{Target, Transport};
+use crate::targets::{Target, Transport};
 use crate::template::{Filter, NameTemplate, Template};
 use crate::text;
 

@@ -60,7 +60,8 @@ fn the_defaults_are_the_documented_ones() {
     );
     assert_eq!((lane.concurrency, lane.rate_limit), (32, None));
     let text = valid();
-    let reader = reader::Reader::of_file(Path::new("hookhold.toml"), &text, Secrets::Read);
+    let reader =
+        crate::settings::reader::Reader::of_file(Path::new("hookhold.toml"), &text, Secrets::Read);
     let (name, table) = reader
         .parse::<file::File>()
         .unwrap()

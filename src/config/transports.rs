@@ -8,18 +8,19 @@ use http::{HeaderMap, HeaderValue};
 
 use super::brokers::BrokerTable;
 use super::file::{self, TargetKind};
-use super::reader::Reader;
-use super::values::At;
-use super::{batch, omnara, secrets, sources, warnings};
+use super::{batch, omnara, sources, warnings};
 use crate::error::Error;
 use crate::http::client::Client;
 use crate::model::{ao, is_credential_name};
 use crate::omnara::ready_call::ServedTools;
 use crate::omnara::tool_calls::ToolCalls;
 use crate::route::Route;
+use crate::settings::reader::Reader;
+use crate::settings::secrets;
+use crate::settings::values::At;
 use crate::signature::{Key, Secret, SecretFormat};
 use crate::source::{Source, is_reserved_header};
-use crate::target::{
+use crate::targets::{
     AoSender, ArraySender, Forwarding, HttpTools, HttpTransport, Transport, WebhookSender,
 };
 use crate::template::{NameTemplate, Template};

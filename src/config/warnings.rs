@@ -4,10 +4,10 @@
 //! prints them.
 
 use super::file;
-use super::reader::Reader;
-use super::values::At;
 use crate::model::{TIMELINE_TYPES, TOOL_CALL_UPDATE};
 use crate::route::Route;
+use crate::settings::reader::Reader;
+use crate::settings::values::At;
 use crate::signature::Secret;
 use crate::source::{ForwardedSignature, Protocol, Source};
 use crate::{model, text};

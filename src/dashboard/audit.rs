@@ -4,11 +4,11 @@ use askama::Template;
 use axum::extract::State;
 use serde_json::Value;
 
-use super::error::PageResult;
-use super::format;
-use super::page::{Layout, OpsState, render};
-use super::pager::{Pager, Position};
-use super::params::Params;
+use super::ui::error::PageResult;
+use super::ui::format;
+use super::ui::page::{Layout, OpsState, render};
+use super::ui::pager::{Pager, Position};
+use super::ui::params::Params;
 use crate::ops::views::AuditEntry;
 
 #[derive(Template)]

@@ -7,11 +7,11 @@ use http::header::SET_COOKIE;
 use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 
-use super::error::PageResult;
-use super::format;
-use super::notice::{self, Notice};
-use super::page::{Layout, OpsState, local_path, new_nonce, render};
-use super::params::Params;
+use super::ui::error::PageResult;
+use super::ui::format;
+use super::ui::notice::{self, Notice};
+use super::ui::page::{Layout, OpsState, local_path, new_nonce, render};
+use super::ui::params::Params;
 
 /// The last segment of each form's path, which names its action.
 const ACTIONS: [&str; 10] = [

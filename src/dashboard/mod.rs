@@ -4,39 +4,13 @@
 //! a form's POST, followed by a redirect. Templates escape all values, because senders and targets control much
 //! of the text.
 
-mod agent;
 mod agents;
 mod audit;
-mod body;
-mod button;
-mod charts;
-mod confirm;
-mod curl;
-mod erase;
-mod error;
-mod event;
-mod event_actions;
 mod events;
-mod filters;
-mod find;
-mod form;
-mod format;
-mod gaps;
-mod history;
-mod listing;
 mod login;
-mod missing;
-mod notice;
 mod overview;
-mod overview_actions;
-mod page;
-mod pager;
-mod params;
-mod prose;
 mod rejections;
-mod timeline;
-mod tool_calls;
-mod transcript;
+mod ui;
 
 use std::sync::Arc;
 
@@ -44,8 +18,8 @@ use http::header::CONTENT_TYPE;
 
 use crate::ops::access::Permission::{Admin, Operate, Read};
 use crate::ops::route::{PUBLIC, Route};
-pub use error::{PageError, no_such_page, wrong_method};
-pub use history::History;
+pub use overview::history::History;
+pub use ui::error::{PageError, no_such_page, wrong_method};
 
 /// `ingest_url` is the scheme and the address of the ingest listener.
 pub fn routes(history: Arc<History>, ingest_url: String) -> Vec<Route> {
@@ -55,29 +29,29 @@ pub fn routes(history: Arc<History>, ingest_url: String) -> Vec<Route> {
     let script = |path, text| asset(path, "text/javascript; charset=utf-8", text);
     vec![
         Route::get("/", Read, |ops, layout| {
-            overview::show(ops, layout, history, ingest_url)
+            overview::home::show(ops, layout, history, ingest_url)
         }),
-        Route::post("/targets/{name}/pause", Operate, overview_actions::pause),
-        Route::post("/targets/{name}/resume", Operate, overview_actions::resume),
-        Route::post("/ingest/resume", Admin, overview_actions::resume_ingest),
-        Route::post("/config/reload", Admin, overview_actions::reload),
-        Route::post("/alerts/test", Operate, overview_actions::test_alerts),
-        Route::get("/events", Read, events::list),
-        Route::get("/find", Read, find::find),
-        Route::get("/events/{id}", Read, event::show),
-        Route::post("/events/{id}/{action}", Operate, event_actions::apply),
-        Route::get("/events/{id}/erase", Admin, erase::confirm),
-        Route::post("/events/{id}/erase", Admin, erase::apply),
-        Route::get("/dead", Read, events::list_dead),
-        Route::get("/dead/{action}", Operate, confirm::show),
-        Route::post("/dead/{action}", Operate, confirm::apply),
+        Route::post("/targets/{name}/pause", Operate, overview::actions::pause),
+        Route::post("/targets/{name}/resume", Operate, overview::actions::resume),
+        Route::post("/ingest/resume", Admin, overview::actions::resume_ingest),
+        Route::post("/config/reload", Admin, overview::actions::reload),
+        Route::post("/alerts/test", Operate, overview::actions::test_alerts),
+        Route::get("/events", Read, events::list::list),
+        Route::get("/find", Read, events::find::find),
+        Route::get("/events/{id}", Read, events::detail::show),
+        Route::post("/events/{id}/{action}", Operate, events::actions::apply),
+        Route::get("/events/{id}/erase", Admin, events::erase::confirm),
+        Route::post("/events/{id}/erase", Admin, events::erase::apply),
+        Route::get("/dead", Read, events::list::list_dead),
+        Route::get("/dead/{action}", Operate, events::confirm::show),
+        Route::post("/dead/{action}", Operate, events::confirm::apply),
         Route::get("/rejections", Read, rejections::list),
         Route::get("/rejections/recover", Operate, rejections::confirm),
         Route::post("/rejections/recover", Operate, rejections::recover),
-        Route::get("/gaps", Read, gaps::list),
-        Route::post("/gaps/dismiss", Operate, gaps::dismiss),
-        Route::get("/agents", Read, agents::list),
-        Route::get("/agent", Read, agent::show),
+        Route::get("/gaps", Read, agents::gaps::list),
+        Route::post("/gaps/dismiss", Operate, agents::gaps::dismiss),
+        Route::get("/agents", Read, agents::list::list),
+        Route::get("/agent", Read, agents::detail::show),
         Route::get("/audit", Read, audit::list),
         Route::get("/session", Read, login::check_session),
         Route::get("/login", PUBLIC, login::show),

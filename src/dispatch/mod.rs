@@ -5,10 +5,10 @@
 //! pull target are taken by workers, through `pull`, and those of a tools target are run by `calls`.
 
 mod calls;
-mod driver;
 mod expiry;
 mod lane;
 mod pull;
+mod runner;
 mod settings;
 #[cfg(test)]
 mod simulator;

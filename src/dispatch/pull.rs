@@ -20,7 +20,7 @@ use crate::model::{
 use crate::store::{
     self, Chosen, Claim, ClaimRequest, FailedLease, LaneLease, LaneTask, LeaseUpdate, Limit, Store,
 };
-use crate::target::PulledRequest;
+use crate::targets::PulledRequest;
 use crate::time::{Clock, Timestamp};
 use crate::{telemetry, text};
 

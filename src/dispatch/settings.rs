@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::lane::{Policy, RetryPolicy};
 use crate::route::Route;
-use crate::target::Target;
+use crate::targets::Target;
 
 pub struct LaneSettings {
     pub target: Target,

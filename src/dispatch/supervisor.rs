@@ -8,10 +8,9 @@ use tokio::task::{JoinError, JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use super::calls::{self, Runs};
-use super::driver;
-use super::expiry;
 use super::pull::PullQueue;
 use super::settings::{LaneSettings, Settings};
+use super::{expiry, runner};
 use crate::store::{LaneLease, Store};
 use crate::time::Clock;
 
@@ -106,7 +105,7 @@ pub async fn run_lane(
     finish: CancellationToken,
 ) {
     // Both futures are large, and the callers would each hold a copy on the stack.
-    let lane = Box::pin(driver::run(
+    let lane = Box::pin(runner::run(
         lease.clone(),
         runs.clone(),
         settings.clone(),

@@ -5,7 +5,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::json;
 use crate::store::PostgresSettings;
-use crate::target::broker::{BrokerUrl, Scheme};
+use crate::targets::broker::{BrokerUrl, Scheme};
 
 /// This is put into a password, to find the password in a message.
 const MARKER: &str = "hidden";

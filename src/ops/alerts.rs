@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::views::AlertStatus;
 use crate::signature::Key;
-use crate::target::HttpTransport;
+use crate::targets::HttpTransport;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum AlertFormat {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::debounce::{Change, Debouncer, Delays};
+use super::diagnostics::debounce::{Change, Debouncer, Delays};
 use super::handle::{Check, Ops};
 use super::views::{Diagnostic, Severity};
 

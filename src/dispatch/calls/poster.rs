@@ -20,7 +20,7 @@ use crate::model::{Attempt, EventId, Outcome, Posted, Transition};
 use crate::omnara::project::Error;
 use crate::omnara::result;
 use crate::store::{self, Store, UnpostedCall};
-use crate::target::Tools;
+use crate::targets::Tools;
 use crate::time::{Clock, Uptime};
 
 /// This many new results can be on their way at once, and as many retries.

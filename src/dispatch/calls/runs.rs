@@ -17,7 +17,7 @@ use crate::dispatch::settings::LaneSettings;
 use crate::model::{Attempt, AttemptResult, Delivery, GiveUp, Outcome, RunEnd, RunId, SendResult};
 use crate::omnara::tool_calls::CallId;
 use crate::store::{self, DeliveryId, NewRun, StartedRun, Store};
-use crate::target::{EndedRun, PreparedCall, Tools, Unprepared};
+use crate::targets::{EndedRun, PreparedCall, Tools, Unprepared};
 use crate::time::Clock;
 
 pub const RENEW_EVERY: Duration = Duration::from_secs(2);

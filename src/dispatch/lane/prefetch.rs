@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use crate::model::{Delivery, EventId, OrderKey};
 use crate::store::Limit;
-use crate::target::{BatchLimit, Connection};
+use crate::targets::{BatchLimit, Connection};
 use crate::time::Timestamp;
 
 /// Each of the two queues takes no further delivery once it has this many, or this many bytes.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::retry::RetryPolicy;
 use crate::model::{Attempt, Delivery, OrderRule, Outcome, SendResult, StoredEvent, Transition};
 use crate::store::{self, CompletionBatch, FetchRequest, Fetched, LaneTask, Notification};
-use crate::target::{BatchLimit, Connection};
+use crate::targets::{BatchLimit, Connection};
 use crate::time::{Clock, Timestamp, Uptime};
 
 /// Times that are stored use the wall clock. Everything that the lane itself waits for uses the uptime.

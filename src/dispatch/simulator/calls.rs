@@ -32,7 +32,7 @@ use crate::omnara::ready_call::ServedTools;
 use crate::omnara::{result, webhook};
 use crate::route::{Route, Router};
 use crate::store::{self, ActionRequest, EraseRequest, Filter, LaneLease, SimulatedFault, Store};
-use crate::target::{Target, Transport};
+use crate::targets::{Target, Transport};
 use crate::time::{Clock, Uptime};
 
 const MAX_AGE: Duration = Duration::from_secs(90);

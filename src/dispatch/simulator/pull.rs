@@ -23,7 +23,7 @@ use super::scenario::{Config, EventPlan, MAX_DELAY, Order, TARGET, millis, rando
 use crate::dispatch::{LaneSettings, PullQueue, RetryPolicy};
 use crate::model::{LeaseAction, Receipt, State};
 use crate::store::{CompletionBatch, LaneLease, LaneState, Store};
-use crate::target::{Forwarding, Target, Transport};
+use crate::targets::{Forwarding, Target, Transport};
 use crate::time::{Clock, Timestamp};
 
 const MAX_ATTEMPTS: i64 = 6;

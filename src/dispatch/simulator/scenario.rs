@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::target::{Condition, Treatment};
 use crate::dispatch::lane::{Policy, RetryPolicy};
 use crate::route::{Ordering, Route};
-use crate::target::BatchLimit;
+use crate::targets::BatchLimit;
 
 pub const TARGET: &str = "app";
 pub const MAX_DELAY: Duration = Duration::from_secs(8);

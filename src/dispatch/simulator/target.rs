@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::model::Outcome;
-use crate::target::Connection;
+use crate::targets::Connection;
 
 /// How the target treats one event while it is up.
 #[derive(Clone, Copy, Debug, PartialEq)]

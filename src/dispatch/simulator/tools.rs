@@ -12,7 +12,7 @@ use super::scenario::millis;
 use crate::model::{Attempt, Delivery, Outcome, Posted};
 use crate::omnara::project::Error;
 use crate::omnara::tool_calls::CallId;
-use crate::target::{EndedRun, Exchange, PreparedCall, Tools, Unprepared, interpret_tool_answer};
+use crate::targets::{EndedRun, Exchange, PreparedCall, Tools, Unprepared, interpret_tool_answer};
 use crate::time::{Clock, Uptime};
 
 pub const MAX_ATTEMPTS: i64 = 3;

@@ -13,13 +13,13 @@ use super::checker::{Checker, NOTIFIED_WITHIN, Request};
 use super::operations::{self, run_to_end};
 use super::scenario::{self, Action, GONE, LONGEST_RETRY_AFTER, MAX_DELAY, Scenario, TARGET};
 use super::target::{Condition, Response, Target};
-use crate::dispatch::driver;
 use crate::dispatch::lane::{Effect, Input, Lane, Now, RequestId};
+use crate::dispatch::runner;
 use crate::model::{Attempt, AttemptResult, Delivery, EventId, Outcome};
 use crate::store::{
     self, CompletionBatch, Inserted, LaneLease, Notification, Notifications, Store,
 };
-use crate::target::Connection;
+use crate::targets::Connection;
 use crate::time::{Clock, Uptime};
 
 /// A store operation. Each poll runs one of its transactions.
@@ -343,7 +343,7 @@ impl World {
                     lease: Default::default(),
                 };
                 self.start_for_lane(
-                    driver::write(flush, store, lease, self.checker.config.route()),
+                    runner::write(flush, store, lease, self.checker.config.route()),
                     batch,
                 );
             }

@@ -4,6 +4,7 @@
 //! The rules are pure functions of the state, in a file for each subject.
 
 mod condition;
+pub mod debounce;
 mod relay;
 mod sources;
 mod targets;

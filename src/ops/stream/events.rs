@@ -8,10 +8,10 @@ use tokio::sync::watch;
 
 use super::message::{Message, Sink};
 use crate::model::{EventId, State};
-use crate::ops::copies::LARGEST_INLINE_BODY;
 use crate::ops::error::{Error, Result};
 use crate::ops::handle::Ops;
-use crate::ops::queries::event_view;
+use crate::ops::queries::copies::LARGEST_INLINE_BODY;
+use crate::ops::queries::events::event_view;
 use crate::ops::requests::Content;
 use crate::store::{EventRecord, Filter, Position, StateFilter};
 

@@ -15,7 +15,7 @@ use super::notifications::{self, Publisher};
 use super::pool::{self, Pool};
 use super::settings::PostgresSettings;
 use super::space::Space;
-use super::{backup, migrate, monitor, watermark};
+use super::{backup, monitor, upgrade, watermark};
 use crate::model::{EventId, NewEvent};
 use crate::store::context::Context;
 use crate::store::error::{Error, Result};
@@ -49,7 +49,7 @@ impl Database {
     async fn start(settings: &PostgresSettings, context: &Context) -> Result<Self> {
         let connector = Connector::new(settings)?;
         let connections = pool::connections(connector.clone())?;
-        let schema = migrate::migrate(&connections).await?;
+        let schema = upgrade::migrate(&connections).await?;
         let pool = Pool {
             connections,
             schema: schema.quoted.into(),

@@ -14,7 +14,6 @@ mod deliveries;
 mod group_commit;
 mod insert;
 mod leases;
-mod migrate;
 mod monitor;
 mod notifications;
 mod order;
@@ -25,6 +24,7 @@ mod settings;
 mod space;
 mod statement;
 mod trust;
+mod upgrade;
 mod url;
 mod watermark;
 

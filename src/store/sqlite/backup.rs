@@ -9,8 +9,8 @@ use tempfile::TempDir;
 
 use super::connection;
 use super::directory::{self, SCRATCH_PREFIX};
-use super::migrate::{self, CURRENT_FORMAT};
 use super::settings::{FILE_NAME, SqliteSettings};
+use super::upgrade::{self, CURRENT_FORMAT};
 use crate::store::error::{Error, Result};
 use crate::store::health::Usage;
 use crate::store::sql::Value;
@@ -80,8 +80,8 @@ impl TableWriter {
     pub fn create(file: &Path, format: usize) -> Result<Self> {
         directory::open_private(file).map_err(|error| Error::Failed(error.to_string()))?;
         let mut connection = connection::open(file, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
-        migrate::initialize(&connection)?;
-        migrate::migrate_to(&mut connection, format)?;
+        upgrade::initialize(&connection)?;
+        upgrade::migrate_to(&mut connection, format)?;
         connection.execute_batch("PRAGMA journal_mode = OFF; BEGIN")?;
         Ok(Self(connection))
     }
@@ -160,7 +160,7 @@ pub fn verify_backup(file: &Path) -> Result<()> {
         let connection = connection::open(file, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
         let application_id: i64 =
             connection.query_row("PRAGMA application_id", [], |row| row.get(0))?;
-        if application_id != migrate::APPLICATION_ID {
+        if application_id != upgrade::APPLICATION_ID {
             return Ok("it is not a hookhold database".to_owned());
         }
         Ok(connection.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))?)

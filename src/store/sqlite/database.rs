@@ -14,9 +14,9 @@ use super::committer::{Call, Committer};
 use super::connection::{self, SqliteConnection, run_now};
 use super::inbox::{Inbox, ScrubRequest, Work};
 use super::key_index::RecentKeys;
-use super::migrate::{self, CURRENT_FORMAT};
 use super::scrub::Scrub;
 use super::settings::SqliteSettings;
+use super::upgrade::{self, CURRENT_FORMAT};
 use super::writer::Writer;
 use super::{backup, directory};
 use crate::model::{EventId, NewEvent};
@@ -222,7 +222,7 @@ pub fn undelivered_in(dir: &Path) -> Option<i64> {
         )?;
         let statement =
             "SELECT coalesce(sum(value), 0) FROM counters WHERE counter IN ('pending', 'dead')";
-        let is_current = migrate::format_of(&connection)? == CURRENT_FORMAT;
+        let is_current = upgrade::format_of(&connection)? == CURRENT_FORMAT;
         Ok::<_, Error>(
             is_current
                 .then(|| connection.query_row(statement, [], |row| row.get(0)))

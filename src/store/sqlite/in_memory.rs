@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use super::connection::{SqliteConnection, run_now};
 use super::driver::SqliteDriver;
 use super::key_index::KeyIndex;
-use super::migrate::{self, CURRENT_FORMAT};
 use super::space::Space;
+use super::upgrade::{self, CURRENT_FORMAT};
 use crate::model::NewEvent;
 use crate::store::context::Context;
 use crate::store::error::{Error, Result};
@@ -21,7 +21,7 @@ thread_local! {
     /// Copying an empty store is much quicker than running the migrations again for each seed.
     static EMPTY: Vec<u8> = {
         let mut connection = rusqlite::Connection::open_in_memory().unwrap();
-        migrate::migrate_to(&mut connection, CURRENT_FORMAT).unwrap();
+        upgrade::migrate_to(&mut connection, CURRENT_FORMAT).unwrap();
         connection.serialize("main").unwrap().to_vec()
     };
 }

@@ -293,7 +293,7 @@ pub fn mark_deleted(connection: &SqliteConnection, newest: EventId) -> Result<()
 
 #[cfg(test)]
 mod tests {
-    use super::super::migrate::{CURRENT_FORMAT, migrate_to};
+    use super::super::upgrade::{CURRENT_FORMAT, migrate_to};
     use super::*;
 
     #[test]

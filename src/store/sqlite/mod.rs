@@ -16,12 +16,12 @@ mod in_memory;
 mod inbox;
 mod insert;
 mod key_index;
-mod migrate;
 mod order;
 mod salvage;
 mod scrub;
 mod settings;
 mod space;
+mod upgrade;
 mod writer;
 
 pub use backup::verify_backup;

@@ -9,10 +9,9 @@ use std::path::Path;
 use rusqlite::{Connection, OpenFlags};
 
 use super::backup::{self, TableWriter};
-use super::connection;
-use super::directory;
-use super::migrate::{self, CURRENT_FORMAT};
 use super::settings::{FILE_NAME, SqliteSettings};
+use super::upgrade::{self, CURRENT_FORMAT};
+use super::{connection, directory};
 use crate::store::error::{Error, Result};
 use crate::store::sql::Row;
 
@@ -75,7 +74,7 @@ pub fn salvage(from: &Path, to: &Path) -> Result<Salvaged> {
     };
     let source =
         connection::open(&from.file(), OpenFlags::SQLITE_OPEN_READ_ONLY).map_err(unreadable)?;
-    let format = migrate::format_of(&source).map_err(unreadable)?;
+    let format = upgrade::format_of(&source).map_err(unreadable)?;
 
     let io_failed = |error: std::io::Error| {
         Error::Failed(format!("cannot write to {}: {error}", to.dir.display()))
@@ -115,7 +114,7 @@ fn rebuild(source: &Connection, format: usize, file: &Path) -> Result<Salvaged> 
         copy_skipped_queue_rows(source, &mut copy)?;
     }
     copy.0.execute_batch("COMMIT")?;
-    migrate::migrate_to(&mut copy.0, CURRENT_FORMAT)?;
+    upgrade::migrate_to(&mut copy.0, CURRENT_FORMAT)?;
     copy.0
         .execute_batch(include_str!("../../../schema/sqlite/salvage.sql"))?;
     let report = copy.0.query_row("SELECT * FROM report", [], |row| {

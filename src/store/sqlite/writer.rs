@@ -10,9 +10,9 @@ use super::checkpointer::Checkpointer;
 use super::connection::{self, BUSY_TIMEOUT, SqliteConnection};
 use super::driver::SqliteDriver;
 use super::key_index::KeyIndex;
-use super::migrate;
 use super::settings::SqliteSettings;
 use super::space::{Size, Space};
+use super::upgrade;
 use crate::store::error::{Error, Result};
 use crate::store::health::SharedHealth;
 
@@ -73,7 +73,7 @@ impl Writer {
     pub fn open(settings: &SqliteSettings, health: SharedHealth) -> Result<Self> {
         let connect = || connection::open(&settings.file(), OpenFlags::SQLITE_OPEN_READ_WRITE);
         let mut inner = connect()?;
-        migrate::prepare(&mut inner, &settings.dir)?;
+        upgrade::prepare(&mut inner, &settings.dir)?;
         let page_size: u64 = inner
             .query_row("PRAGMA page_size", [], |row| row.get::<_, u32>(0))?
             .into();

@@ -7,7 +7,7 @@ use crate::dispatch::lane::prefetch::Group;
 use crate::dispatch::lane::protocol::{Effect, Now, Report, RequestId};
 use crate::dispatch::lane::retry::EndedAttempt;
 use crate::model::{Attempt, AttemptResult, Completion, Delivery, Outcome, SendResult, Transition};
-use crate::target::Connection;
+use crate::targets::Connection;
 
 impl Lane {
     pub(super) fn on_response(

@@ -1,0 +1,380 @@
+//! The `replay`, `cancel` and `erase` commands.
+//!
+//! Each counts the matching events with a dry run, and then changes at most that many, within the range that
+//! it counted. Events that arrive in the meantime are therefore not affected.
+
+use std::io::{IsTerminal, Write, stderr, stdin};
+
+use anyhow::{Result, bail, ensure};
+
+use crate::cli::args::{self, Bulk};
+use crate::cli::client::{Api, path_segment, print_json};
+use crate::cli::error::usage_error;
+use crate::cli::output::{COUNT_TEMPLATE, outln, progress_bar, sanitize, sanitize_lines, spinner};
+use crate::ops::requests::Selection;
+use crate::ops::views::{Event, LaneState, Matched, Status};
+use crate::text::counted;
+
+/// The action is sent in batches of this size, so that the progress bar moves.
+const EVENTS_PER_REQUEST: usize = 2000;
+/// A cursor whose range holds no event.
+const NO_EVENTS: &str = "0.0";
+const NOT_ERASED: &str = "Erasing does not reach backups, what targets and listeners have received, the filters of \
+                          earlier actions in the audit log, or old copies that PostgreSQL, the filesystem or the disk \
+                          keep. A SQLite store that is over 32 MiB or nearly full can keep part of an erased event, \
+                          until you stop the relay and run `sqlite3 hookhold.db VACUUM`. An event's ids, type and \
+                          agent stay.";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Replay,
+    Cancel,
+    Erase,
+}
+
+impl Kind {
+    /// The command and its route, and the forms of the word for a progress bar and for a result.
+    fn words(self) -> [&'static str; 3] {
+        match self {
+            Self::Replay => ["replay", "Replaying", "Replayed"],
+            Self::Cancel => ["cancel", "Canceling", "Canceled"],
+            Self::Erase => ["erase", "Erasing", "Erased"],
+        }
+    }
+}
+
+/// A script is asked only before events that were delivered are sent again in bulk.
+pub async fn replay(args::Replay { new_id, to, bulk }: args::Replay) -> Result<()> {
+    let mut action = BulkAction::count(Kind::Replay, bulk, new_id, to).await?;
+    let Selection {
+        all, ids, state, ..
+    } = &action.selection;
+    let found = &action.found;
+    let resends_unasked = found.resent > 0 && !all && ids.is_none() && state.is_none();
+    if resends_unasked || (found.matched + found.canceled > 1 && stdin().is_terminal()) {
+        let mut question = vec![format!("Replay {}?", action.describe_found())];
+        question.extend((found.resent > 0).then(|| {
+            format!(
+                "{} of the deliveries succeeded before, and will be sent again.",
+                found.resent
+            )
+        }));
+        question.extend(found.side_effects(true));
+        let other_ways = if resends_unasked {
+            ". To select by state, add --state dead or --state delivered"
+        } else {
+            ""
+        };
+        action.confirm(&question.join(" "), other_ways).await?;
+    }
+    action.selection.all |= resends_unasked;
+    action.run().await?;
+    action.warn_of_stopped_targets().await
+}
+
+pub async fn cancel(bulk: Bulk) -> Result<()> {
+    let mut action = BulkAction::count(Kind::Cancel, bulk, false, None).await?;
+    if action.found.matched > 1 {
+        let events = counted(action.found.matched, "event");
+        action
+            .confirm(
+                &format!("Cancel {events}? They will not be delivered unless replayed."),
+                "",
+            )
+            .await?;
+    }
+    action.run().await
+}
+
+pub async fn erase(bulk: Bulk) -> Result<()> {
+    let mut action = BulkAction::count(Kind::Erase, bulk, false, None).await?;
+    let total = action.found.matched + action.found.refused_requests.unwrap_or(0);
+    if total > usize::from(!stdin().is_terminal()) {
+        let events = action.describe_found();
+        let open = action.found.deliveries;
+        action
+            .confirm(
+                &format!(
+                    "Erase {events}, and cancel {open} of their deliveries? This cannot be undone."
+                ),
+                "",
+            )
+            .await?;
+    }
+    action.run().await?;
+    if total > 0 {
+        writeln!(stderr(), "{NOT_ERASED}")?;
+    }
+    action
+        .found
+        .warning
+        .map_or(Ok(()), |warning| bail!(sanitize(&warning)))
+}
+
+/// An action whose events have been counted.
+struct BulkAction {
+    api: Api,
+    kind: Kind,
+    selection: Selection,
+    yes: bool,
+    found: Matched,
+}
+
+impl BulkAction {
+    async fn count(kind: Kind, bulk: Bulk, new_id: bool, to: Option<String>) -> Result<Self> {
+        let Bulk {
+            ids,
+            all,
+            dry_run,
+            yes,
+            remote,
+            filters,
+        } = bulk;
+        if !filters.any() && to.is_none() && ids.is_empty() && !all && !dry_run {
+            let [verb, ..] = kind.words();
+            return Err(usage_error(format!(
+                "say what to {verb}: give ids, or a filter such as --state dead, or --all"
+            )));
+        }
+        let selection = Selection {
+            ids: Some(ids).filter(|ids| !ids.is_empty()),
+            all: all && kind != Kind::Erase,
+            dry_run,
+            new_id,
+            to,
+            ..filters.into()
+        };
+        let mut action = Self {
+            api: remote.client()?,
+            kind,
+            selection,
+            yes,
+            found: Matched::default(),
+        };
+        action.found = action.dry_run().await?;
+        action.selection.cursor = action.found.span.clone();
+        Ok(action)
+    }
+
+    async fn dry_run(&self) -> Result<Matched> {
+        let _spinner = spinner("Searching");
+        let selection = Selection {
+            dry_run: true,
+            ..self.selection.clone()
+        };
+        let [route, ..] = self.kind.words();
+        Ok(self.api.post(route, &selection).await?.value)
+    }
+
+    /// `other_ways` continues the message for a refusal.
+    async fn confirm(&self, question: &str, other_ways: &str) -> Result<()> {
+        if self.yes || self.selection.dry_run {
+            return Ok(());
+        }
+        write!(stderr(), "{question} [y/N] ")?;
+        let answer = stdin().lines().next().transpose()?.unwrap_or_default();
+        if !stdin().is_terminal() {
+            // Piped input is not echoed, so nothing has ended the line of the prompt.
+            writeln!(stderr())?;
+        }
+        let done = self.kind.words()[2].to_lowercase();
+        let agreed = ["y", "yes"].contains(&&*answer.trim().to_lowercase());
+        ensure!(
+            agreed,
+            "nothing was {done}. Answer y, or pass --yes{other_ways}"
+        );
+        let matched_now = self.dry_run().await?.matched;
+        ensure!(
+            matched_now <= self.found.matched,
+            "nothing was {done}, because the number of matching events has grown to {matched_now}: run it again"
+        );
+        Ok(())
+    }
+
+    fn describe_found(&self) -> String {
+        let refused = self.found.refused_requests;
+        let refused = refused.map(|count| format!(" and {}", counted(count, "refused request")));
+        counted(self.found.matched, "event") + &refused.unwrap_or_default() + &self.to_targets()
+    }
+
+    /// Names the targets of a replay, as in ` to app (3), audit (1)`.
+    fn to_targets(&self) -> String {
+        let targets = &self.found.targets;
+        let describe = |(name, count): (&String, &usize)| match targets.len() {
+            1 => sanitize(name),
+            _ => format!("{} ({count})", sanitize(name)),
+        };
+        if targets.is_empty() || self.kind != Kind::Replay {
+            return String::new();
+        }
+        format!(
+            " to {}",
+            Vec::from_iter(targets.iter().map(describe)).join(", ")
+        )
+    }
+
+    async fn warn_of_stopped_targets(&self) -> Result<()> {
+        if self.found.targets.is_empty() {
+            return Ok(());
+        }
+        let status = self.api.get::<Status>("status", &()).await?.value;
+        for (name, target) in status
+            .targets
+            .iter()
+            .filter(|(name, _)| self.found.targets.contains_key(*name))
+        {
+            let name = sanitize(name);
+            match target.state {
+                LaneState::Paused => writeln!(
+                    stderr(),
+                    "{name} is paused, so nothing is sent to it until `hookhold resume {name}`."
+                )?,
+                LaneState::Holding if target.waits_for_omnara() => writeln!(
+                    stderr(),
+                    "{name} is waiting for Omnara, so its calls wait too."
+                )?,
+                LaneState::Holding => writeln!(
+                    stderr(),
+                    "{name} is down, so its events wait until it recovers."
+                )?,
+                LaneState::Healthy => {}
+            }
+        }
+        Ok(())
+    }
+
+    async fn apply(&mut self) -> Result<Matched> {
+        let [route, label, _] = self.kind.words();
+        let handled = |it: &Matched| it.matched + it.filtered_out + it.calls_left;
+        let total = handled(&self.found);
+        let mut done = Matched::default();
+        if total == 0 && self.found.refused_requests.is_some() {
+            self.selection.cursor = Some(NO_EVENTS.into());
+            return Ok(self.api.post(route, &self.selection).await?.value);
+        }
+        let bar = progress_bar(label, total as u64, COUNT_TEMPLATE);
+        while handled(&done) < total && self.selection.cursor.is_some() {
+            let remaining = total - handled(&done);
+            self.selection.limit = Some(EVENTS_PER_REQUEST.min(remaining));
+            self.selection.more_follows =
+                self.kind != Kind::Cancel && remaining > EVENTS_PER_REQUEST;
+            let batch = self
+                .api
+                .post::<Matched>(route, &self.selection)
+                .await?
+                .value;
+            bar.inc(handled(&batch) as u64);
+            done.matched += batch.matched;
+            done.deliveries += batch.deliveries;
+            done.filtered_out += batch.filtered_out;
+            done.canceled += batch.canceled;
+            done.resent += batch.resent;
+            done.calls_failed += batch.calls_failed;
+            done.calls_left += batch.calls_left;
+            done.refused_requests = batch.refused_requests;
+            done.warning = batch.warning;
+            for (target, count) in batch.targets {
+                *done.targets.entry(target).or_default() += count;
+            }
+            self.selection.cursor = batch.next_cursor;
+        }
+        Ok(Matched {
+            span: self.found.span.take(),
+            where_error: self.found.where_error.take(),
+            sender_id_kept: std::mem::take(&mut self.found.sender_id_kept),
+            ..done
+        })
+    }
+
+    async fn run(&mut self) -> Result<()> {
+        let [verb, _, past_tense] = self.kind.words();
+        let dry_run = self.selection.dry_run;
+        if !dry_run {
+            self.found = self.apply().await?;
+        }
+        let events = self.describe_found();
+        let mut sentences = self.found.side_effects(dry_run);
+        if dry_run && self.found.resent > 0 {
+            sentences.push(format!(
+                "{} of the deliveries succeeded before.",
+                self.found.resent
+            ));
+        }
+        if self.api.json {
+            print_json(&serde_json::to_string(&self.found)?)?;
+        } else {
+            let verb = if dry_run {
+                &format!("Would {verb}")
+            } else {
+                past_tense
+            };
+            sentences.insert(0, format!("{verb} {events}."));
+            outln!("{}", sanitize_lines(&sentences.join("\n")))?;
+        }
+        if let Some(error) = &self.found.where_error {
+            bail!(sanitize(error));
+        }
+        if self.found.filtered_out > 0 {
+            return Ok(writeln!(
+                stderr(),
+                "Left out {}, because a target's `events` or `when` excludes it or fails on it. \
+                 `replay --to TARGET` overrides the filters.",
+                counted(self.found.filtered_out, "event")
+            )?);
+        }
+        let ids = self.selection.ids.as_deref().unwrap_or_default();
+        let nothing = self.found.matched == 0;
+        if self.found.calls_left > 0 {
+            ensure!(
+                dry_run || !nothing || ids.is_empty(),
+                "there is nothing to replay: a tool call that Omnara has completed is not run again"
+            );
+            return Ok(());
+        }
+        if let Some(id) = ids.first().filter(|_| nothing && !dry_run) {
+            bail!(
+                "there is nothing to {verb} for that id: {}",
+                self.explain_no_match(id).await
+            );
+        }
+        if let Some(skipped @ 1..) = ids.len().checked_sub(self.found.matched) {
+            writeln!(
+                stderr(),
+                "{skipped} of the ids matched nothing to {verb}: see `hookhold show ID`."
+            )?;
+        } else if nothing
+            && self.kind == Kind::Replay
+            && self.selection.state.as_deref() == Some("unrouted")
+        {
+            writeln!(
+                stderr(),
+                "An unrouted event is replayed only if a configured target matches it."
+            )?;
+        }
+        Ok(())
+    }
+
+    async fn explain_no_match(&self, id: &str) -> String {
+        let event = match self
+            .api
+            .get::<Event>(&format!("events/{}", path_segment(id)), &())
+            .await
+        {
+            Ok(reply) => reply.value,
+            Err(error) => return error.to_string(),
+        };
+        let to = self.selection.to.as_ref();
+        let has_delivery =
+            |target: &&String| event.deliveries.iter().any(|it| it.target == **target);
+        let id = sanitize(&event.id);
+        if event.erased_at.is_some() {
+            "the event has been erased".into()
+        } else if let Some(target) = to.filter(has_delivery) {
+            format!(
+                "{target} already has a delivery of it. To send that again, use `hookhold replay {id} --target {target}`"
+            )
+        } else {
+            format!("see `hookhold show {id}`")
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! The `events`, `rejections`, `gaps` and `audit` commands, which each print one page of a list as a table.
+
+use std::io::Write;
+
+use anyhow::Result;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::cli::args::{Events, List};
+use crate::cli::client::{Api, print_json};
+use crate::cli::output::{COUNT_TEMPLATE, ago, outln, progress_bar, sanitize, table};
+use crate::ops::requests::{EventQuery, PageQuery};
+use crate::ops::views::{AuditEntry, Delivery, Event, Gap, Page, Rejection};
+use crate::text;
+use crate::time::format_duration;
+
+fn print_page<T, const N: usize>(
+    page: Option<Page<T>>,
+    if_empty: &str,
+    header: [&str; N],
+    row: fn(&T) -> [String; N],
+) -> Result<()> {
+    let Some(page) = page else { return Ok(()) };
+    outln!(
+        "{}",
+        if page.data.is_empty() {
+            if_empty.into()
+        } else {
+            table(header, page.data.iter().map(row))
+        }
+    )?;
+    if let Some(cursor) = page.next_cursor {
+        writeln!(
+            std::io::stderr(),
+            "There are more: add --cursor {}",
+            sanitize(&cursor)
+        )?;
+    }
+    Ok(())
+}
+
+pub async fn events(Events { list, filters }: Events) -> Result<()> {
+    let api = list.remote.client()?;
+    let if_empty = match filters.any() || list.cursor.is_some() {
+        true => "No stored event matches.",
+        false => "No event is stored. `hookhold send` posts a sample.",
+    };
+    let query = EventQuery {
+        limit: Some(list.limit),
+        cursor: list.cursor,
+        ..filters.into()
+    };
+    let header = ["ID", "RECEIVED", "SOURCE", "TYPE", "AGENT", "DELIVERIES"];
+    let page = search(&api, query).await?;
+    let failure = page
+        .where_error
+        .as_deref()
+        .map_or(Ok(()), |error| Err(anyhow::anyhow!(sanitize(error))));
+    if api.json {
+        print_json(&serde_json::to_string(&page)?)?;
+        return failure;
+    }
+    let events = page
+        .data
+        .iter()
+        .map(Event::deserialize)
+        .collect::<Result<_, _>>()?;
+    print_page(
+        Some(Page::new(events, page.next_cursor)),
+        if_empty,
+        header,
+        |it: &Event| {
+            [
+                it.id.clone(),
+                ago(&it.received_at),
+                it.source.clone(),
+                text::line(&it.event_type, 40),
+                agent_cell(it),
+                deliveries_cell(it),
+            ]
+        },
+    )?;
+    failure
+}
+
+/// Fills one page, and shows progress while a search of bodies goes on. The events stay JSON, so that `--json`
+/// prints the fields of a newer relay too.
+async fn search(api: &Api, mut query: EventQuery) -> Result<Page<Value>> {
+    let mut found = Vec::new();
+    let mut bar = None;
+    let mut where_error = None;
+    loop {
+        let page = api.get::<Page<Value>>("events", &query).await?.value;
+        query.limit = query
+            .limit
+            .map(|limit| limit.saturating_sub(page.data.len()));
+        query.cursor = page.next_cursor;
+        found.extend(page.data);
+        where_error = where_error.or(page.where_error);
+        let Some(unsearched) = page.unsearched.map(i64::cast_unsigned) else {
+            return Ok(Page {
+                where_error,
+                ..Page::new(found, query.cursor)
+            });
+        };
+        let bar = bar.get_or_insert_with(|| progress_bar("Searching", unsearched, COUNT_TEMPLATE));
+        bar.set_position(bar.length().unwrap_or(0).saturating_sub(unsearched));
+    }
+}
+
+/// Formats the agent and sequence of an event for one cell of a table.
+pub fn agent_cell(event: &Event) -> String {
+    let agent = text::line(event.agent.as_deref().unwrap_or("-"), 40);
+    event
+        .sequence
+        .map_or(agent.clone(), |sequence| format!("{agent} #{sequence}"))
+}
+
+/// Formats the state of each of an event's deliveries for one cell of a table.
+pub fn deliveries_cell(event: &Event) -> String {
+    let describe = |it: &Delivery| match it
+        .attempts
+        .last()
+        .filter(|_| it.state != "delivered")
+        .and_then(|last| last.error.as_ref())
+    {
+        Some(error) => format!("{} {} ({})", it.target, it.state, text::line(error, 50)),
+        None => format!("{} {}", it.target, it.state),
+    };
+    if event.deliveries.is_empty() {
+        event.state.clone()
+    } else {
+        Vec::from_iter(event.deliveries.iter().map(describe)).join(", ")
+    }
+}
+
+pub async fn rejections(
+    List {
+        limit,
+        cursor,
+        remote,
+    }: List,
+) -> Result<()> {
+    let api = remote.client()?;
+    let page = api.unless_json(
+        api.get(
+            "rejections",
+            &PageQuery {
+                limit: Some(limit),
+                cursor,
+            },
+        )
+        .await?,
+    )?;
+    print_page(
+        page,
+        "No refused request is kept, and none has been refused since this relay started.",
+        ["WHEN", "PATH", "FROM", "CODE", "KEPT", "LIKELY CAUSE"],
+        |it: &Rejection| {
+            [
+                ago(&it.at),
+                it.path.clone(),
+                it.from.clone(),
+                it.code.clone(),
+                if it.kept { "yes" } else { "no" }.into(),
+                it.hint.clone(),
+            ]
+        },
+    )
+}
+
+pub async fn gaps(
+    List {
+        limit,
+        cursor,
+        remote,
+    }: List,
+) -> Result<()> {
+    let api = remote.client()?;
+    let page = api.unless_json(
+        api.get(
+            "gaps",
+            &PageQuery {
+                limit: Some(limit),
+                cursor,
+            },
+        )
+        .await?,
+    )?;
+    let if_empty =
+        "No gaps. Gaps are detected only if a source's `events` lists all four timeline types.";
+    print_page(
+        page,
+        if_empty,
+        ["SOURCE", "AGENT", "FROM", "TO", "AGE", "STATE"],
+        |it: &Gap| {
+            let state = if it.lost {
+                "lost: only backfill can fill it"
+            } else {
+                "Omnara may still retry"
+            };
+            [
+                it.source.clone(),
+                it.agent.clone(),
+                it.from.to_string(),
+                it.to.to_string(),
+                format_duration(it.age_seconds),
+                state.into(),
+            ]
+        },
+    )
+}
+
+pub async fn audit(
+    List {
+        limit,
+        cursor,
+        remote,
+    }: List,
+) -> Result<()> {
+    let api = remote.client()?;
+    let page = api
+        .get(
+            "audit",
+            &PageQuery {
+                limit: Some(limit),
+                cursor,
+            },
+        )
+        .await?;
+    let header = ["AT", "ACTOR", "ACTION", "COUNT", "DETAILS"];
+    print_page(
+        api.unless_json(page)?,
+        "No action has been recorded.",
+        header,
+        |it: &AuditEntry| {
+            let filter = it
+                .filter
+                .iter()
+                .map(|(name, value)| format!("{name}={value}"));
+            let error = it.error.iter().map(|error| format!("failed: {error}"));
+            [
+                it.at.clone(),
+                it.actor.clone(),
+                it.action.clone(),
+                it.count.map_or("-".into(), |count| count.to_string())
+                    + &it
+                        .canceled
+                        .map(|count| format!(", and {count} canceled"))
+                        .unwrap_or_default(),
+                Vec::from_iter(filter.chain(error)).join(" "),
+            ]
+        },
+    )
+}

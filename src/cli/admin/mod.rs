@@ -1,0 +1,10 @@
+//! The commands that inspect or control a running relay, through its admin API.
+
+pub mod actions;
+pub mod backup;
+pub mod bulk;
+pub mod control;
+pub mod lists;
+pub mod show;
+pub mod status;
+pub mod tail;

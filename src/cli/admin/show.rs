@@ -1,0 +1,182 @@
+//! The `show` command, which prints one event with its headers and delivery attempts, or its body, or saves it.
+
+use std::io::{IsTerminal, Write};
+
+use anyhow::Result;
+
+use super::lists::agent_cell;
+use crate::cli::args::Show;
+use crate::cli::client::{Api, path_segment};
+use crate::cli::fixture::Fixture;
+use crate::cli::fixture_file;
+use crate::cli::output::{ago, bytes, outln, sanitize, sanitize_lines, table};
+use crate::ops::views::{Delivery, Event, Status};
+use crate::text;
+
+pub async fn run(
+    Show {
+        id,
+        body,
+        save,
+        remote,
+    }: Show,
+) -> Result<()> {
+    let api = remote.client()?;
+    let path = format!("events/{}", path_segment(&id));
+    if let Some(file) = save {
+        let fixture = Fixture::download(&api, &id).await?;
+        fixture_file::save(&fixture, &file)?;
+        return Ok(outln!(
+            "Saved {} to {}.",
+            sanitize(&fixture.event.id),
+            file.display()
+        )?);
+    }
+    if body {
+        return print_body(&api, &id).await;
+    }
+    let Some(it) = api.unless_json(api.get::<Event>(&path, &()).await?)? else {
+        return Ok(());
+    };
+    let flags = [
+        (!it.verified, ", unverified"),
+        (it.backfilled, ", backfilled"),
+    ]
+    .map(|(applies, flag)| if applies { flag } else { "" });
+    let metadata = [
+        ("webhook-id", it.webhook_id.clone()),
+        (
+            "type",
+            match &it.element_types[..] {
+                [] => it.event_type.clone(),
+                types => format!("{} of {}", it.event_type, types.join(", ")),
+            },
+        ),
+        ("source", format!("{}{}", it.source, flags.concat())),
+        ("agent", agent_cell(&it)),
+        (
+            "received",
+            format!("{} ({})", it.received_at, ago(&it.received_at)),
+        ),
+        ("duplicates", it.duplicates.to_string()),
+        (
+            "body",
+            match &it.erased_at {
+                Some(at) => format!("erased at {at}"),
+                None => format!("{} (add --body to print it)", bytes(it.bytes)),
+            },
+        ),
+    ];
+    outln!(
+        "{}",
+        table(
+            ["event", &sanitize(&it.id)],
+            metadata.map(|(name, value)| [name.into(), value])
+        )
+    )?;
+    if let Some(headers) = it.headers.as_ref().filter(|headers| !headers.is_empty()) {
+        let rows = headers
+            .iter()
+            .map(|(name, value)| [name.clone(), value.clone()]);
+        outln!("\n{}", table(["HEADER", "VALUE"], rows))?;
+    }
+    let can_be_routed = it.deliveries.is_empty() && it.erased_at.is_none();
+    if let Some(original) = it.duplicate_of.as_ref().filter(|_| can_be_routed) {
+        outln!(
+            "\nDuplicate: it repeats {} with a different body, and was not forwarded. `hookhold replay {}` sends it.",
+            sanitize(original),
+            sanitize(&it.id)
+        )?;
+    } else if can_be_routed {
+        outln!(
+            "\nUnrouted: no target matched it. After changing the config, `hookhold replay {}` routes it again.",
+            sanitize(&it.id)
+        )?;
+    }
+    for delivery in &it.deliveries {
+        print_delivery(delivery)?;
+        if delivery.state == "pending" && !delivery.steps.is_empty() {
+            print_omnara_error(&api, &delivery.target).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn print_omnara_error(api: &Api, target: &str) -> Result<()> {
+    let mut status = api.get::<Status>("status", &()).await?.value;
+    let calls = status
+        .targets
+        .remove(target)
+        .and_then(|target| target.tool_calls);
+    if let Some(error) = calls.and_then(|calls| calls.omnara_error) {
+        outln!("It may be waiting because {}.", sanitize(&error))?;
+    }
+    Ok(())
+}
+
+fn print_delivery(it: &Delivery) -> Result<()> {
+    let detail = match (&it.next_attempt_at, it.blocked) {
+        (Some(at), _) => format!(", next try {}", ago(at)),
+        (None, true) => ", waiting for an earlier event, to keep the order".into(),
+        (None, false) => String::new(),
+    };
+    outln!(
+        "\nTo {}: {}{detail}{}",
+        sanitize(&it.target),
+        sanitize(&it.state),
+        if it.replayed { " (replayed)" } else { "" }
+    )?;
+    if let Some(reason) = &it.gave_up {
+        outln!("The relay gave up, because {}.", sanitize(reason))?;
+    }
+    if !it.steps.is_empty() {
+        let steps = it.steps.iter().map(|it| {
+            [
+                it.name.clone(),
+                it.at.clone().unwrap_or_default(),
+                it.detail.clone(),
+            ]
+        });
+        outln!("{}", table(["STEP", "AT", "DETAIL"], steps))?;
+    }
+    let attempts = it.attempts.iter().map(|it| {
+        let result = it
+            .error
+            .clone()
+            .or(it.status.map(|status| status.to_string()))
+            .unwrap_or_default();
+        let response = text::line(it.answer.as_deref().unwrap_or_default(), 100);
+        [
+            it.number.to_string(),
+            it.at.clone(),
+            format!("{} ms", it.duration_ms),
+            result,
+            response,
+        ]
+    });
+    if it.attempts.is_empty() && it.state == "pending" && it.steps.len() < 2 {
+        outln!(
+            "Nothing has been sent yet. `hookhold status` says what the target is waiting for."
+        )?;
+    } else if !it.attempts.is_empty() {
+        outln!(
+            "{}",
+            table(["#", "AT", "DURATION", "RESULT", "RESPONSE"], attempts)
+        )?;
+    }
+    Ok(())
+}
+
+/// Writes the exact bytes to a file or a pipe, but sanitizes them for a terminal.
+async fn print_body(api: &Api, id: &str) -> Result<()> {
+    let body = api.event_body(id).await?;
+    if std::io::stdout().is_terminal() {
+        return Ok(outln!(
+            "{}",
+            sanitize_lines(&String::from_utf8_lossy(&body))
+        )?);
+    }
+    Ok(std::io::stdout()
+        .write_all(&body)
+        .and_then(|()| std::io::stdout().flush())?)
+}

@@ -1,0 +1,216 @@
+//! The `status` command. It prints problems first, each with the command that fixes it, and then the details.
+
+use anyhow::{Result, ensure};
+
+use crate::cli::args;
+use crate::cli::output::{ago, bytes, outln, sanitize, table};
+use crate::ops::views::{Caller, Status, StoreStatus};
+use crate::text::counted;
+use crate::time::format_duration;
+
+pub async fn run(args::Status { check, remote }: args::Status) -> Result<()> {
+    let api = remote.client()?;
+    let reply = api.get::<Status>("status", &()).await?;
+    let problems = reply.value.diagnostics.len();
+    if let Some(status) = api.unless_json(reply)? {
+        print(&status)?;
+    }
+    ensure!(
+        !check || problems == 0,
+        "{} to check",
+        counted(problems, "problem")
+    );
+    Ok(())
+}
+
+fn print(status: &Status) -> Result<()> {
+    if status.diagnostics.is_empty() {
+        outln!("All is well: the relay is accepting events, and nothing is stuck.")?;
+    }
+    for diagnostic in &status.diagnostics {
+        outln!("! {}", sanitize(&diagnostic.summary))?;
+        outln!("  {}", sanitize(&diagnostic.remedy))?;
+        outln!(
+            "  ({}, began {})",
+            diagnostic.severity.name(),
+            ago(&diagnostic.since)
+        )?;
+    }
+
+    print_targets(status)?;
+    print_sources(status)?;
+    print_store(&status.store)?;
+    if let Some(certificate) = &status.certificate
+        && let Some(expires_at) = &certificate.expires_at
+    {
+        outln!(
+            "Certificate: {}, valid until {}",
+            sanitize(&certificate.domains.join(", ")),
+            sanitize(expires_at)
+        )?;
+    }
+    for (name, alert) in &status.alerts {
+        let last_sent = alert
+            .last_sent_at
+            .as_deref()
+            .map_or("none sent since the relay started".into(), |at| {
+                format!("last sent {}", ago(at))
+            });
+        outln!(
+            "Alerts: {} at {}, {} firing, {last_sent}",
+            sanitize(name),
+            sanitize(&alert.origin),
+            alert.firing
+        )?;
+    }
+    if status.streams > 0 {
+        outln!(
+            "Streams: {} open, to listen, tail or dashboards",
+            status.streams
+        )?;
+    }
+    if let Some(Caller { name, role }) = &status.caller {
+        outln!(
+            "Token: {}, with the role {}",
+            sanitize(name),
+            sanitize(role)
+        )?;
+    }
+    Ok(())
+}
+
+fn print_targets(status: &Status) -> Result<()> {
+    let targets = status.targets.iter().map(|(name, it)| {
+        let oldest = if it.pending > 0 {
+            format_duration(it.oldest_pending_seconds as i64)
+        } else {
+            "-".into()
+        };
+        let failed = it.last_error_at.as_deref().map_or("-".into(), ago);
+        let state = if it.configured {
+            it.health.name()
+        } else {
+            "not in the config"
+        };
+        [
+            name.clone(),
+            state.into(),
+            it.pending.to_string(),
+            oldest,
+            it.dead.to_string(),
+            it.delivered.to_string(),
+            bytes(it.held_bytes),
+            failed,
+            it.address.clone().unwrap_or_else(|| "-".into()),
+        ]
+    });
+    outln!(
+        "\n{}",
+        table(
+            [
+                "TARGET",
+                "HEALTH",
+                "PENDING",
+                "OLDEST",
+                "DEAD",
+                "DELIVERED",
+                "HELD BYTES",
+                "LAST FAILURE",
+                "ADDRESS"
+            ],
+            targets
+        )
+    )?;
+    for (name, target) in &status.targets {
+        if let Some(leased) = target.leased.filter(|&leased| leased > 0) {
+            outln!(
+                "{}: workers hold {}.",
+                sanitize(name),
+                counted(leased, "event")
+            )?;
+        }
+        if let Some(calls) = target.tool_calls.as_ref().filter(|it| it.under_way() > 0) {
+            let parts = [
+                (calls.in_flight, "the app has yet to answer", "call"),
+                (calls.running, "the app is running", "accepted call"),
+                (calls.unposted, "Omnara has yet to take", "result"),
+            ];
+            let parts = parts.into_iter().filter(|&(count, ..)| count > 0);
+            let parts: Vec<_> = parts
+                .map(|(count, words, noun)| format!("{words} {}", counted(count, noun)))
+                .collect();
+            outln!("{}: {}.", sanitize(name), parts.join(", and "))?;
+        }
+    }
+    Ok(())
+}
+
+fn print_sources(status: &Status) -> Result<()> {
+    let sources = status.sources.iter().map(|(name, it)| {
+        let swept = it
+            .backfill
+            .as_ref()
+            .map(|sweep| sweep.finished_at.as_deref().map_or("not yet".into(), ago));
+        let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".into());
+        let duplicates = match it.kept_duplicates {
+            0 => it.duplicates.to_string(),
+            kept => format!("{} ({kept} kept)", it.duplicates),
+        };
+        [
+            name.clone(),
+            or_dash(it.path.clone()),
+            it.accepted.to_string(),
+            duplicates,
+            it.unrouted.to_string(),
+            or_dash(it.gaps.map(|gaps| gaps.to_string())),
+            or_dash(swept),
+            or_dash(it.kind.clone()),
+            or_dash(it.signature.clone()),
+        ]
+    });
+    outln!(
+        "\n{}",
+        table(
+            [
+                "SOURCE",
+                "PATH",
+                "ACCEPTED",
+                "DUPLICATES",
+                "UNROUTED",
+                "GAPS",
+                "BACKFILLED",
+                "KIND",
+                "SIGNATURE"
+            ],
+            sources
+        )
+    )?;
+    for (name, source) in status
+        .sources
+        .iter()
+        .filter(|(_, it)| it.kept_rejections > 0)
+    {
+        outln!(
+            "{}: {} kept for `hookhold recover`.",
+            sanitize(name),
+            counted(source.kept_rejections, "refused request")
+        )?;
+    }
+    Ok(())
+}
+
+fn print_store(store: &StoreStatus) -> Result<()> {
+    let limit = store
+        .usable_bytes
+        .map(|limit| format!(" of the {} that max_size leaves for events", bytes(limit)));
+    let limit = limit.unwrap_or_default();
+    let free = store
+        .disk_free_bytes
+        .map(|free| format!(", {} free on its disk", bytes(free)))
+        .unwrap_or_default();
+    Ok(outln!(
+        "\nStore: {}, {}{limit}{free}",
+        sanitize(&store.kind),
+        bytes(store.bytes + store.wal_bytes)
+    )?)
+}

@@ -1,0 +1,97 @@
+//! Validates the `[store]` section, which selects SQLite or PostgreSQL.
+
+use std::time::Duration;
+
+use crate::config::file;
+use crate::config::flags::{DEFAULT_DIR, Overrides};
+use crate::error::Error;
+use crate::settings::reader::{Reader, duration};
+use crate::store::{self, Location, PostgresSettings, SqliteSettings};
+
+const MIN_MAX_SIZE: u64 = 1_000_000;
+
+pub fn retention(reader: &Reader, store: &file::Store) -> Duration {
+    if let Some(zero) = store
+        .retention
+        .as_ref()
+        .filter(|period| period.duration.is_zero())
+    {
+        reader.warn_at(zero, "a retention of zero does not mean forever. Finished events are deleted at once, so they cannot be replayed or deduplicated");
+    }
+    duration(&store.retention, 7 * 86_400)
+}
+
+pub fn location(
+    reader: &Reader,
+    store: &file::Store,
+    overrides: &Overrides,
+) -> Result<Location, Error> {
+    if let Some(size) = store.max_size.filter(|size| size.0 < MIN_MAX_SIZE) {
+        return Err(reader.error_at(&size, "max_size must be at least \"1MB\""));
+    }
+    let max_size = store.max_size.map(|size| size.0);
+    if let Some(url) = &store.url {
+        if store.dir.is_some() || overrides.data_dir.is_some() {
+            let message = "the store has both a url and a dir: keep one. If the directory has undelivered events, \
+                           copy them into PostgreSQL first with `hookhold migrate`";
+            return Err(reader.error_at(url, message));
+        }
+        if store.allow_network_filesystem {
+            return Err(reader.error_at(
+                url,
+                "allow_network_filesystem has no effect on PostgreSQL: remove it",
+            ));
+        }
+        let ca_file = store
+            .ca_file
+            .as_ref()
+            .map(|file| reader.path(file, "ca_file"))
+            .transpose()?;
+        let resolved = reader.resolve_or(url, "the store's url", "postgres://unread.invalid")?;
+        let settings = PostgresSettings::new(&resolved, ca_file);
+        let mut settings = settings
+            .map_err(|problem| reader.error_at(url, format!("the store's url {problem}")))?;
+        settings.max_size = max_size;
+        return Ok(Location::Postgres(settings));
+    }
+    if let Some(file) = &store.ca_file {
+        return Err(reader.error_at(
+            file,
+            "the store's ca_file is for PostgreSQL: set url too, or remove it",
+        ));
+    }
+    let dir = match (&overrides.data_dir, &store.dir) {
+        (Some(dir), _) => dir.clone(),
+        (None, Some(dir)) if dir.contains("://") => {
+            return Err(reader.error_at(
+                dir,
+                "dir is a URL: for PostgreSQL, use `url` in place of `dir`",
+            ));
+        }
+        (None, Some(dir)) => reader.path(dir, "dir")?,
+        (None, None) => reader.base().join(DEFAULT_DIR),
+    };
+    Ok(Location::Sqlite(SqliteSettings {
+        dir,
+        max_size,
+        allow_network_filesystem: store.allow_network_filesystem,
+    }))
+}
+
+/// Warns if the relay uses PostgreSQL while the default SQLite directory still has events to deliver.
+pub fn warn_of_abandoned_directory(reader: &Reader, settings: &file::Store) {
+    if settings.url.is_none() {
+        return;
+    }
+    let dir = reader.base().join(DEFAULT_DIR);
+    let problem = match store::undelivered_in(&dir) {
+        Some(0) => return,
+        Some(count) => format!("still has pending or dead deliveries ({count})"),
+        None => "has an older store that may hold pending or dead deliveries".into(),
+    };
+    reader.warn(format!(
+        "the store is PostgreSQL, but {dir} {problem}, which will not be sent. Copy them with \
+         `hookhold migrate --from {dir} --to URL`, and then remove the directory",
+        dir = dir.display()
+    ));
+}

@@ -1,0 +1,102 @@
+//! The page that lists the ranges missing from agents' timelines, and dismisses those that are lost.
+
+use askama::Template;
+use axum::Extension;
+use axum::extract::State;
+use serde::Deserialize;
+
+use crate::dashboard::ui::button::Button;
+use crate::dashboard::ui::error::PageResult;
+use crate::dashboard::ui::form::Form;
+use crate::dashboard::ui::format;
+use crate::dashboard::ui::notice::Notice;
+use crate::dashboard::ui::page::{Layout, OpsState, agent_link, render};
+use crate::dashboard::ui::pager::{Pager, Position};
+use crate::dashboard::ui::params::Params;
+use crate::ops::access::Caller;
+use crate::ops::views::Gap;
+
+#[derive(Template)]
+#[template(path = "gaps.html")]
+struct GapsPage {
+    layout: Layout,
+    gaps: Vec<Gap>,
+    /// The number of gaps on all pages. It is `None` unless a source subscribes to all the timeline types,
+    /// because gaps cannot be detected otherwise.
+    total: Option<i64>,
+    pager: Pager,
+}
+
+impl GapsPage {
+    /// The focus returns to the next row, or else to the one before, since this one will be gone.
+    fn dismiss_one(&self, index: &usize) -> Button {
+        let gap = &self.gaps[*index];
+        let neighbour = self.gaps.get(index + 1).or(self.gaps[..*index].last());
+        let fragment = neighbour
+            .map(|it| format!("#gap-{}", it.key))
+            .unwrap_or_default();
+        let subject = format!("{} from {}", format::line(&gap.agent), gap.from);
+        let button = Button {
+            id: format!("dismiss-{}", gap.key),
+            ..Button::new("Dismiss", &subject, "/gaps/dismiss".into())
+        };
+        button
+            .field("gaps", &gap.key)
+            .field("back", format!("{}{fragment}", self.layout.url))
+    }
+
+    fn dismiss_all(&self) -> Option<Button> {
+        let lost = Vec::from_iter(self.gaps.iter().filter(|it| it.lost).map(|it| &*it.key));
+        let label = format!("Dismiss the {} lost gaps on this page", lost.len());
+        let button = Button::new(&label, "", "/gaps/dismiss".into());
+        (lost.len() > 1).then(|| {
+            button
+                .field("gaps", lost.join(","))
+                .field("back", &self.layout.url)
+        })
+    }
+}
+
+pub async fn list(
+    State(ops): OpsState,
+    layout: Layout,
+    Params(position): Params<Position>,
+) -> PageResult {
+    let page = ops.gaps(&position.query()).await?;
+    let sources = ops.status().await?.sources;
+    Ok(render(&GapsPage {
+        layout,
+        gaps: page.data,
+        total: sources
+            .values()
+            .filter_map(|it| it.gaps)
+            .reduce(|a, b| a + b),
+        pager: position.pager("/gaps", page.next_cursor),
+    }))
+}
+
+#[derive(Deserialize)]
+pub struct Fields {
+    /// The keys of the gaps, joined by commas.
+    gaps: String,
+}
+
+pub async fn dismiss(
+    State(ops): OpsState,
+    caller: Extension<Caller>,
+    Form(submit, fields): Form<Fields>,
+) -> PageResult {
+    let run = async move {
+        let keys = Vec::from_iter(fields.gaps.split(','));
+        let dismissed = ops.dismiss_gaps(&caller, &keys).await?;
+        let done = format!("Dismissed {}.", format::counted(dismissed, "gap"));
+        Ok(match keys.len() - dismissed {
+            0 => Notice::done(done),
+            rest => Notice::warning(format!(
+                "{done} The other {} had been filled or dismissed, or may still be filled.",
+                format::counted(rest, "gap")
+            )),
+        })
+    };
+    submit.apply("/gaps", run).await
+}

@@ -1,0 +1,148 @@
+//! The page of one event, with its deliveries and their attempts, its body and its headers.
+
+use askama::Template;
+use axum::extract::{Path, State};
+
+use super::actions;
+use super::curl::Curl;
+use crate::dashboard::ui::body::FormattedBody;
+use crate::dashboard::ui::button::Button;
+use crate::dashboard::ui::error::PageResult;
+use crate::dashboard::ui::page::{Layout, OpsState, agent_link, render};
+use crate::dashboard::ui::{format, prose};
+use crate::model;
+use crate::ops::queries::waits::Wait;
+use crate::ops::views::{Attempt, Delivery, Event};
+use crate::payload;
+use crate::store::EventRecord;
+
+const MAX_BODY_SHOWN: usize = 128 * 1024;
+
+#[derive(Template)]
+#[template(path = "event.html")]
+struct EventPage {
+    layout: Layout,
+    event: Event,
+    /// The other events that have the same webhook id.
+    with_same_id: Vec<EventRecord>,
+    deliveries: Vec<DeliveryCard>,
+    /// `None` if the event has been erased.
+    content: Option<Content>,
+}
+
+struct Content {
+    headers: Vec<(String, String)>,
+    body: FormattedBody,
+    curl: Curl,
+}
+
+impl Content {
+    fn new(id: &str, stored: &model::Event) -> Self {
+        let headers = stored
+            .visible_headers()
+            .map(|header| (format::line(header.name), format::line(header.value)));
+        let query = stored
+            .visible_query()
+            .map(|(name, value)| (format::line(&format!("?{name}")), format::line(&value)));
+        let encoded = stored.encoded_body();
+        let body = payload::decompress(encoded.bytes, encoded.content_encoding)
+            .unwrap_or(encoded.bytes.into());
+        Self {
+            curl: Curl::new(id, stored),
+            headers: headers.chain(query).collect(),
+            body: FormattedBody::new(&body, MAX_BODY_SHOWN),
+        }
+    }
+}
+
+struct DeliveryCard {
+    delivery: Delivery,
+    /// Why a pending delivery has not been sent.
+    wait: Option<String>,
+    buttons: Vec<Button>,
+}
+
+/// A row of the table of attempts.
+enum HistoryRow<'a> {
+    Kept(&'a Attempt),
+    /// Attempts that were made, but whose details are not stored.
+    Omitted(String),
+}
+
+impl DeliveryCard {
+    fn history(&self) -> Vec<HistoryRow<'_>> {
+        let omitted = |first: i64, last: i64| match last - first {
+            ..0 => None,
+            0 => Some(HistoryRow::Omitted(format!("Attempt #{first} is omitted"))),
+            more => Some(HistoryRow::Omitted(format!(
+                "{} attempts are omitted, #{first} to #{last}",
+                format::number(more + 1)
+            ))),
+        };
+        let mut rows = Vec::new();
+        let mut next = 1;
+        for attempt in &self.delivery.attempts {
+            rows.extend(omitted(next, attempt.number - 1));
+            rows.push(HistoryRow::Kept(attempt));
+            next = attempt.number + 1;
+        }
+        rows.extend(omitted(next, self.delivery.attempt_count));
+        rows
+    }
+}
+
+pub async fn show(State(ops): OpsState, layout: Layout, Path(id): Path<String>) -> PageResult {
+    let mut event = ops.event(&id).await?;
+    let status = ops.status().await?;
+    let waits = ops.waits(&event.id, &status).await?;
+    let card = |delivery: Delivery| {
+        let target = status.targets.get(&delivery.target);
+        let wait = waits
+            .get(&*delivery.target)
+            .copied()
+            .filter(|_| delivery.state == "pending");
+        let mut buttons =
+            actions::buttons(&event.id, &delivery, target.is_some_and(|it| it.configured));
+        if wait == Some(Wait::TargetPaused) {
+            let name = &delivery.target;
+            let resume = Button::new(
+                &format!("Resume {name}"),
+                "",
+                format!("/targets/{name}/resume"),
+            );
+            buttons.push(resume.field("back", format!("/events/{}#delivery-{name}", event.id)));
+        }
+        buttons.retain(|_| event.erased_at.is_none());
+        DeliveryCard {
+            wait: wait.map(|it| it.reason(&delivery.target, layout.now)),
+            buttons,
+            delivery,
+        }
+    };
+    // They stay in order of target, so that a card does not move when its state changes.
+    let deliveries = std::mem::take(&mut event.deliveries)
+        .into_iter()
+        .map(card)
+        .collect();
+
+    let content = match event.erased_at {
+        Some(_) => None,
+        None => Some(Content::new(
+            &event.id,
+            &ops.stored_event(&event.id).await?.event,
+        )),
+    };
+    let mut with_same_id = ops
+        .store
+        .admin
+        .events_with_webhook_id(event.webhook_id.clone())
+        .await?;
+    with_same_id.retain(|other| other.public_id != event.id);
+    Ok(render(&EventPage {
+        with_same_id,
+        layout,
+        event,
+        deliveries,
+        content,
+    }))
+}

@@ -1,0 +1,42 @@
+//! The search box, which takes an id of any kind, or text to look for in bodies.
+
+use axum::extract::State;
+use axum::response::{IntoResponse, Redirect};
+use http::StatusCode;
+use serde::Deserialize;
+
+use crate::dashboard::ui::error::PageResult;
+use crate::dashboard::ui::page::{OpsState, link};
+use crate::dashboard::ui::params::Params;
+use crate::store::{Side, TimelineQuery};
+
+#[derive(Deserialize)]
+pub struct Search {
+    #[serde(default, alias = "id")]
+    q: String,
+}
+
+pub async fn find(State(ops): OpsState, Params(search): Params<Search>) -> PageResult {
+    let text = search.q.trim();
+    // An id that is copied from JSON or from a sentence often brings punctuation with it.
+    let id = text.trim_matches(['"', '\'', '`', ',', '.']);
+    let redirect = |page: String| Ok(Redirect::to(&page).into_response());
+    if id.is_empty() || id.contains('\0') {
+        return redirect(link("/events", [("contains", text)]));
+    }
+    match ops.event(id).await {
+        Ok(event) => return redirect(format!("/events/{}", event.id)),
+        Err(error) if error.status == StatusCode::NOT_FOUND => {}
+        Err(error) => return Err(error.into()),
+    }
+    let agent = TimelineQuery {
+        agent: id.into(),
+        source: None,
+        side: Side::After(i64::MAX),
+        limit: 1,
+    };
+    match ops.store.agents.timeline_page(agent).await? {
+        Some(_) => redirect(link("/agent", [("id", id)])),
+        None => redirect(link("/events", [("contains", text)])),
+    }
+}

@@ -1,0 +1,6 @@
+//! The home page, with its charts and its buttons.
+
+pub mod actions;
+pub mod charts;
+pub mod history;
+pub mod home;

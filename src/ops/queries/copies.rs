@@ -1,0 +1,85 @@
+//! Builds copies of events, from which a developer's machine can repeat each request to a local app.
+//!
+//! A copy has no header or query parameter that holds a credential, and no signature that was made with one
+//! of the relay's secrets. It describes the sender's scheme instead, so that the client signs for itself.
+
+use std::collections::BTreeMap;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
+use super::events::{event_view, no_such_event, refuse_erased};
+use crate::model::{Event, is_credential_name};
+use crate::ops::error::Result;
+use crate::ops::handle::Ops;
+use crate::ops::views::{self, EventCopy};
+use crate::source::Signing;
+use crate::store::{EventRecord, StoredRequest};
+
+/// A larger body is left out of a copy, and the client downloads it. This bounds the memory of a stream.
+pub const LARGEST_INLINE_BODY: usize = 64 << 10;
+
+impl Ops {
+    pub async fn event_with_headers(&self, id: &str) -> Result<views::Event> {
+        let event = self.event(id).await?;
+        let headers = self.copy_within(&event.id, 0).await?.event.headers;
+        Ok(views::Event { headers, ..event })
+    }
+
+    pub async fn event_copy(&self, id: &str) -> Result<EventCopy> {
+        let copy = self.copy_within(id, LARGEST_INLINE_BODY).await?;
+        refuse_erased(&self.record(id).await?)?;
+        Ok(copy)
+    }
+
+    async fn copy_within(&self, id: &str, largest_body: usize) -> Result<EventCopy> {
+        let record = self.record(id).await?;
+        let mut requests = self
+            .store
+            .admin
+            .requests(vec![record.id], largest_body)
+            .await?;
+        let request = requests.remove(&record.id);
+        Ok(self.copy(record, request.ok_or_else(|| no_such_event(id))?))
+    }
+
+    pub(in crate::ops) fn copy(&self, record: EventRecord, request: StoredRequest) -> EventCopy {
+        let event = Event {
+            source_kind: request.source_kind,
+            headers: request.headers,
+            ..Event::default()
+        };
+        let settings = self.ingest.settings();
+        let source = settings.sources.iter().find(|it| it.name == record.source);
+        EventCopy {
+            event: views::Event {
+                headers: Some(visible_headers(&event)),
+                ..event_view(record)
+            },
+            query: visible_query(&event),
+            signing: Signing::describe(source, &event),
+            body_base64: request.body.map(|body| STANDARD.encode(body)),
+        }
+    }
+}
+
+/// The values of a repeated header are joined with commas, as HTTP allows.
+fn visible_headers(event: &Event) -> BTreeMap<String, String> {
+    let mut headers = BTreeMap::<String, String>::new();
+    for header in event.visible_headers() {
+        headers
+            .entry(header.name.into())
+            .and_modify(|values| values.extend([", ", header.value]))
+            .or_insert_with(|| header.value.into());
+    }
+    headers
+}
+
+/// The parameters keep the spelling that the sender gave them.
+fn visible_query(event: &Event) -> Option<String> {
+    let is_visible = |pair: &&str| {
+        !url::form_urlencoded::parse(pair.as_bytes()).any(|(name, _)| is_credential_name(&name))
+    };
+    let query = Vec::from_iter(event.query()?.split('&').filter(is_visible)).join("&");
+    (!query.is_empty()).then_some(query)
+}

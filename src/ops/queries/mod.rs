@@ -1,0 +1,9 @@
+//! The operations that only read.
+
+pub mod copies;
+pub mod event_list;
+pub mod events;
+pub mod names;
+pub mod rejections;
+pub mod status;
+pub mod waits;

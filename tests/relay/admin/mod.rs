@@ -1,0 +1,16 @@
+//! The admin API, and who may use it.
+
+mod access;
+mod actions;
+mod alerts;
+mod bulk_actions;
+mod cancel;
+mod diagnostics;
+mod erase;
+mod openapi;
+pub mod queries;
+mod replay;
+mod roles;
+mod search;
+mod stream;
+mod tls;

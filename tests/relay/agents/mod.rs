@@ -1,0 +1,5 @@
+//! Agents' timelines: gaps, backfill and polling.
+
+mod backfill;
+mod gaps;
+mod polling;

@@ -1,0 +1,7 @@
+//! The commands.
+
+mod commands;
+mod first_run;
+mod listen;
+mod listen_target;
+mod rerun;

@@ -1,0 +1,5 @@
+//! Reading and reloading the config.
+
+mod reload;
+mod saved_files;
+mod values;

@@ -1,0 +1,9 @@
+//! How each kind of sender is verified and deduplicated.
+
+mod ao;
+mod custom;
+mod presets;
+mod retries;
+mod sdks;
+mod test_events;
+mod variants;

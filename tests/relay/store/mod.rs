@@ -1,0 +1,12 @@
+//! Both stores: failures, retention, replicas and upgrades.
+
+mod cluster_failures;
+mod damage;
+pub mod disk;
+mod migrate;
+mod postgres;
+mod postgres_connections;
+mod replicas;
+mod retention;
+mod upgrade;
+mod upgrade_format_2;
