@@ -31,7 +31,7 @@ pub async fn run(ops: Arc<Ops>, stop: CancellationToken) {
     }
     let holds_lease = AtomicBool::new(false);
     let hold = |_, finish: CancellationToken| {
-        let held = Held::new(&holds_lease);
+        let held = LeaseFlag::new(&holds_lease);
         async move {
             let _held = held;
             finish.cancelled().await;
@@ -41,7 +41,7 @@ pub async fn run(ops: Arc<Ops>, stop: CancellationToken) {
         ops: &ops,
         records: Records::new(),
         channels: BTreeMap::new(),
-        is_sender: false,
+        is_reporter: false,
         store_failing_since: None,
     };
     let work = async {
@@ -61,16 +61,16 @@ pub async fn run(ops: Arc<Ops>, stop: CancellationToken) {
 }
 
 /// Sets the flag until it is dropped, which is how a lost lease ends its work.
-struct Held<'a>(&'a AtomicBool);
+struct LeaseFlag<'a>(&'a AtomicBool);
 
-impl<'a> Held<'a> {
+impl<'a> LeaseFlag<'a> {
     fn new(flag: &'a AtomicBool) -> Self {
         flag.store(true, Ordering::Relaxed);
         Self(flag)
     }
 }
 
-impl Drop for Held<'_> {
+impl Drop for LeaseFlag<'_> {
     fn drop(&mut self) {
         self.0.store(false, Ordering::Relaxed);
     }
@@ -80,7 +80,7 @@ struct Worker<'a> {
     ops: &'a Ops,
     records: Records,
     channels: BTreeMap<Arc<str>, Channel>,
-    is_sender: bool,
+    is_reporter: bool,
     store_failing_since: Option<Uptime>,
 }
 
@@ -93,9 +93,9 @@ impl Worker<'_> {
         let is_failing = store_failure.is_some()
             && !(check.store_is_readable && ops.store.health().takes_small_writes());
         self.store_failing_since = is_failing.then(|| self.store_failing_since.unwrap_or(now));
-        self.is_sender = holds_lease || self.is_sender && is_failing;
+        self.is_reporter = holds_lease || self.is_reporter && is_failing;
         self.records.publish(
-            if self.is_sender {
+            if self.is_reporter {
                 &[]
             } else {
                 &check.diagnostics
@@ -111,7 +111,7 @@ impl Worker<'_> {
         for destination in &destinations {
             let channel = earlier
                 .remove(&destination.name)
-                .filter(|_| self.is_sender || must_report);
+                .filter(|_| self.is_reporter || must_report);
             if channel.is_none() {
                 ops.alert_states.update(&destination.name, |status| {
                     status.firing = 0;
@@ -121,7 +121,7 @@ impl Worker<'_> {
             self.channels
                 .insert(destination.name.clone(), channel.unwrap_or_default());
         }
-        let current = if self.is_sender {
+        let current = if self.is_reporter {
             // Without the records, an alert that another replica has sent would be sent again.
             if !(check.store_is_readable && self.adopt_firing().await || is_failing) {
                 return;

@@ -11,18 +11,18 @@ use crate::ops::Ops;
 use crate::ops::access::{Caller, Permission};
 use crate::ops::error::Result;
 use crate::ops::requests::{PageQuery, Recover, Selection};
-use crate::ops::route::Route;
+use crate::ops::route::AdminRoute;
 use crate::ops::views::{AlertsTested, AuditEntry, Matched, Page, Recovered, Reloaded};
 
 type OpsState = State<Arc<Ops>>;
 
-pub fn routes() -> Vec<Route> {
+pub fn routes() -> Vec<AdminRoute> {
     vec![
-        Route::get("/api/v1/audit", Permission::Read, audit),
-        Route::post("/api/v1/recover", Permission::Operate, recover),
-        Route::post("/api/v1/alert-test", Permission::Operate, alert_test),
-        Route::post("/api/v1/erase", Permission::Admin, erase),
-        Route::post("/api/v1/reload", Permission::Admin, reload),
+        AdminRoute::get("/api/v1/audit", Permission::Read, audit),
+        AdminRoute::post("/api/v1/recover", Permission::Operate, recover),
+        AdminRoute::post("/api/v1/alert-test", Permission::Operate, alert_test),
+        AdminRoute::post("/api/v1/erase", Permission::Admin, erase),
+        AdminRoute::post("/api/v1/reload", Permission::Admin, reload),
     ]
 }
 

@@ -18,15 +18,15 @@ use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 
 use crate::ops::Ops;
-use crate::ops::route::{PUBLIC, Route};
+use crate::ops::route::{AdminRoute, PUBLIC};
 pub use error::{no_such_route, wrong_method};
 
-pub fn routes() -> Vec<Route> {
+pub fn routes() -> Vec<AdminRoute> {
     // These need no token, so that monitoring and orchestrators can reach them.
     let mut routes = vec![
-        Route::get("/metrics", PUBLIC, metrics::scrape),
-        Route::get("/healthz", PUBLIC, health_check),
-        Route::get("/readyz", PUBLIC, health_check),
+        AdminRoute::get("/metrics", PUBLIC, metrics::scrape),
+        AdminRoute::get("/healthz", PUBLIC, health_check),
+        AdminRoute::get("/readyz", PUBLIC, health_check),
     ];
     routes.extend(routes::routes());
     routes.extend(actions::routes());

@@ -12,17 +12,17 @@ use crate::ops::Ops;
 use crate::ops::access::{Caller, Permission};
 use crate::ops::error::Result;
 use crate::ops::requests::{Ack, Extend, Nack, Pull};
-use crate::ops::route::Route;
+use crate::ops::route::AdminRoute;
 use crate::ops::views::{Applied, PulledBatch};
 
 type OpsState = State<Arc<Ops>>;
 
-pub fn routes() -> Vec<Route> {
+pub fn routes() -> Vec<AdminRoute> {
     vec![
-        Route::post("/api/v1/targets/{name}/pull", Permission::Work, pull),
-        Route::post("/api/v1/targets/{name}/ack", Permission::Work, ack),
-        Route::post("/api/v1/targets/{name}/nack", Permission::Work, nack),
-        Route::post("/api/v1/targets/{name}/extend", Permission::Work, extend),
+        AdminRoute::post("/api/v1/targets/{name}/pull", Permission::Work, pull),
+        AdminRoute::post("/api/v1/targets/{name}/ack", Permission::Work, ack),
+        AdminRoute::post("/api/v1/targets/{name}/nack", Permission::Work, nack),
+        AdminRoute::post("/api/v1/targets/{name}/extend", Permission::Work, extend),
     ]
 }
 

@@ -18,7 +18,7 @@ use super::stream;
 use crate::ops::access::{Caller, Permission};
 use crate::ops::error::{Error, Result};
 use crate::ops::requests::{Backfill, Drain, EventQuery, PageQuery, Progress, Selection};
-use crate::ops::route::Route;
+use crate::ops::route::AdminRoute;
 use crate::ops::views::{
     Backfilled, Drained, Event, EventCopy, Gap, Matched, Page, Paused, Rejection, ResultStored,
     Status,
@@ -27,36 +27,36 @@ use crate::ops::{Intent, MAX_RESULT_BYTES, Ops};
 
 type OpsState = State<Arc<Ops>>;
 
-pub fn routes() -> Vec<Route> {
+pub fn routes() -> Vec<AdminRoute> {
     use Permission::{Admin, Operate, Read, Work};
     let openapi = (
         [(CONTENT_TYPE, "application/json")],
         include_str!("../../schema/openapi.json"),
     );
     vec![
-        Route::get("/api/v1/status", Read, status),
-        Route::get("/api/v1/events", Read, events),
-        Route::get("/api/v1/events/{id}", Read, event),
-        Route::get("/api/v1/events/{id}/body", Read, body),
-        Route::get("/api/v1/events/{id}/copy", Read, copy),
-        Route::get("/api/v1/stream", Read, stream::stream),
-        Route::get("/api/v1/rejections", Read, rejections),
-        Route::get("/api/v1/gaps", Read, gaps),
-        Route::get("/api/v1/openapi.json", Read, openapi),
-        Route::post("/api/v1/targets/{name}/pause", Operate, pause),
-        Route::post("/api/v1/targets/{name}/resume", Operate, resume),
-        Route::post("/api/v1/replay", Operate, replay),
-        Route::post("/api/v1/cancel", Operate, cancel),
-        Route::post("/api/v1/drain", Operate, drain),
-        Route::post("/api/v1/backfill", Operate, backfill),
-        Route::post("/api/v1/ingest/resume", Admin, resume_ingest),
-        Route::post("/api/v1/backup", Admin, backup),
-        Route::post(
+        AdminRoute::get("/api/v1/status", Read, status),
+        AdminRoute::get("/api/v1/events", Read, events),
+        AdminRoute::get("/api/v1/events/{id}", Read, event),
+        AdminRoute::get("/api/v1/events/{id}/body", Read, body),
+        AdminRoute::get("/api/v1/events/{id}/copy", Read, copy),
+        AdminRoute::get("/api/v1/stream", Read, stream::stream),
+        AdminRoute::get("/api/v1/rejections", Read, rejections),
+        AdminRoute::get("/api/v1/gaps", Read, gaps),
+        AdminRoute::get("/api/v1/openapi.json", Read, openapi),
+        AdminRoute::post("/api/v1/targets/{name}/pause", Operate, pause),
+        AdminRoute::post("/api/v1/targets/{name}/resume", Operate, resume),
+        AdminRoute::post("/api/v1/replay", Operate, replay),
+        AdminRoute::post("/api/v1/cancel", Operate, cancel),
+        AdminRoute::post("/api/v1/drain", Operate, drain),
+        AdminRoute::post("/api/v1/backfill", Operate, backfill),
+        AdminRoute::post("/api/v1/ingest/resume", Admin, resume_ingest),
+        AdminRoute::post("/api/v1/backup", Admin, backup),
+        AdminRoute::post(
             "/api/v1/tool-calls/{id}/result",
             Work,
             tool_result.layer(DefaultBodyLimit::max(MAX_RESULT_BYTES)),
         ),
-        Route::post("/api/v1/tool-calls/{id}/progress", Work, tool_progress),
+        AdminRoute::post("/api/v1/tool-calls/{id}/progress", Work, tool_progress),
     ]
 }
 

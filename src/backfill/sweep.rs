@@ -12,7 +12,7 @@ use super::settings::Settings;
 use crate::omnara::api::Api;
 use crate::omnara::project;
 use crate::source::{Authentication, Parsed, Request};
-use crate::store::{self, Lease, Store};
+use crate::store::{self, ReplicaLease, Store};
 use crate::text;
 use crate::time::Timestamp;
 
@@ -36,7 +36,7 @@ pub struct Sweep<'a> {
     pub settings: &'a Settings,
     pub api: Api<'a>,
     pub store: &'a Store,
-    pub lease: &'a Lease,
+    pub lease: &'a ReplicaLease,
     pub limiter: &'a PollLimiter,
     /// If this is set, the sweep lists only at the slow rate, until an operator requests a sweep.
     pub slow_until_request: Option<watch::Receiver<SweepRequest>>,

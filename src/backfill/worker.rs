@@ -17,7 +17,7 @@ use super::report::{self, Report, SweepRequest, subject};
 use super::settings::Settings;
 use super::sweep::{Error, Sweep};
 use crate::omnara::api::{Api, Throttle};
-use crate::store::{Lease, Store};
+use crate::store::{ReplicaLease, Store};
 use crate::time::{Clock, Timestamp, Uptime};
 
 /// While polling, a report that has nothing new to say is stored only this often.
@@ -85,7 +85,7 @@ struct Worker<'a> {
     settings: &'a Settings,
     store: &'a Store,
     clock: &'a Clock,
-    lease: Lease,
+    lease: ReplicaLease,
     throttle: Throttle,
     limiter: PollLimiter,
     /// The parts take turns to look up when backfill first ran, so that they agree on it.
@@ -94,7 +94,7 @@ struct Worker<'a> {
     reports: Mutex<Reports>,
 }
 
-async fn sweep_repeatedly(settings: &Settings, store: &Store, clock: &Clock, lease: Lease) {
+async fn sweep_repeatedly(settings: &Settings, store: &Store, clock: &Clock, lease: ReplicaLease) {
     let source = &*settings.source.name;
     let previous = report::last_report(store, source)
         .await

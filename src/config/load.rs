@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::changes::Outline;
-use super::flags::{self, Overrides};
+use super::flags::Overrides;
 use super::sections::{acme, alerts, listeners, storage};
-use super::{file, ineffective, labels, omnara, sources, targets, warnings};
+use super::{file, forward, ineffective, labels, omnara, sources, targets, warnings};
 use crate::backfill;
 use crate::dispatch;
 use crate::error::Error;
@@ -124,7 +124,7 @@ impl Config {
         overrides: &Overrides,
         starting: bool,
     ) -> Result<Self, Error> {
-        let file = flags::forwarding(url, poll, overrides, starting)?;
+        let file = forward::forwarding(url, poll, overrides, starting)?;
         // Of these settings, only the secret's file can change while the relay runs.
         let secrets = Vec::from_iter(
             file.sources

@@ -8,10 +8,12 @@ mod brokers;
 mod changes;
 mod file;
 mod flags;
+mod forward;
 mod ineffective;
 mod labels;
 mod load;
 mod omnara;
+mod secret_file;
 mod sections;
 mod senders;
 mod sources;
@@ -22,11 +24,11 @@ mod warnings;
 pub(crate) use crate::settings::reader::Secrets;
 pub use crate::settings::references::{read_text, resolve};
 pub(crate) use changes::Outline;
-pub use flags::{
-    DEFAULT_DIR, Overrides, SECRET_FILE, SECRET_VARIABLE, create_secret_file, generate_secret_file,
-};
+pub use flags::{DEFAULT_DIR, Overrides};
+pub use forward::{SECRET_FILE, SECRET_VARIABLE};
 pub use load::{Config, SenderSettings, sender_settings};
 pub(crate) use load::{Fixed, Origin};
+pub use secret_file::{create_secret_file, generate_secret_file};
 
 #[cfg(test)]
 mod tests;

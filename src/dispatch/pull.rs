@@ -15,7 +15,7 @@ use super::lane::{EndedAttempt, RetryPolicy};
 use super::settings::{LaneSettings, Settings};
 use super::telemetry::LaneTelemetry;
 use crate::model::{
-    Backoff, Completion, EventId, GiveUp, LeaseAction, Outcome, Receipt, Transition,
+    Completion, EventId, GiveUp, LeaseAction, Outcome, Receipt, RetryState, Transition,
 };
 use crate::store::{
     self, Chosen, Claim, ClaimRequest, FailedLease, LaneLease, LaneTask, LeaseUpdate, Limit, Store,
@@ -328,7 +328,7 @@ fn after_failure(
     };
     match policy.transition(failed.event, failed.backoff, &ended) {
         // A pull target is never judged to be down, so there is no recovery after which to retry early.
-        Some(Transition::Retry(backoff)) => Transition::Retry(Backoff {
+        Some(Transition::Retry(backoff)) => Transition::Retry(RetryState {
             retry_at: delay.map(|delay| failed.now + delay).or(backoff.retry_at),
             delayed_at: None,
             ..backoff

@@ -23,7 +23,7 @@ use crate::time::Clock;
 /// A future that is pending for ever once it has finished, until it is replaced.
 type Slot = Fuse<BoxFuture<'static, Input>>;
 
-struct Driver {
+struct Runner {
     lease: LaneLease,
     store: Store,
     clock: Clock,
@@ -55,7 +55,7 @@ pub async fn run(
             .task_failures()
             .task(format!("{work} {}", lease.target))
     };
-    let mut driver = Driver {
+    let mut runner = Runner {
         fetch_health: task("read the pending deliveries of"),
         flush_health: task("record the attempts of"),
         telemetry: LaneTelemetry::new(lease.target.clone()),
@@ -70,40 +70,40 @@ pub async fn run(
         requests: FuturesUnordered::new(),
         exited: false,
     };
-    let mut lane = Lane::new(driver.settings.policy());
+    let mut lane = Lane::new(runner.settings.policy());
     let mut stopped = std::pin::pin!(stop.cancelled().fuse());
     let mut lease_held = true;
     let mut effects = Vec::new();
-    while !driver.exited {
+    while !runner.exited {
         let input = tokio::select! {
             // Notifications come first, so that a cancel or a pause is seen before anything more is sent.
             biased;
             Some(notification) = notifications.recv() => Input::Notified(notification),
             () = &mut stopped => Input::Stop,
-            input = &mut driver.flush => input,
-            input = &mut driver.fetch => input,
-            input = &mut driver.timer => input,
-            Some(input) = driver.requests.next() => input,
-            Ok(()) = settings.changed() => driver.reconfigure(settings.borrow_and_update().clone()),
+            input = &mut runner.flush => input,
+            input = &mut runner.fetch => input,
+            input = &mut runner.timer => input,
+            Some(input) = runner.requests.next() => input,
+            Ok(()) = settings.changed() => runner.reconfigure(settings.borrow_and_update().clone()),
         };
         match &input {
-            Input::Fetched(result) => driver.fetch_health.record(result),
-            Input::Flushed(result) => driver.flush_health.record(result),
+            Input::Fetched(result) => runner.fetch_health.record(result),
+            Input::Flushed(result) => runner.flush_health.record(result),
             _ => {}
         }
-        let now = Now::read(&driver.clock);
-        if driver.lease.lease.is_held() != lease_held {
+        let now = Now::read(&runner.clock);
+        if runner.lease.lease.is_held() != lease_held {
             lease_held = !lease_held;
             lane.step(now, Input::LeaseChanged { held: lease_held }, &mut effects);
         }
         lane.step(now, input, &mut effects);
         for effect in effects.drain(..) {
-            driver.apply(effect, now);
+            runner.apply(effect, now);
         }
     }
 }
 
-impl Driver {
+impl Runner {
     fn reconfigure(&mut self, settings: Arc<LaneSettings>) -> Input {
         let new_address = !settings.target.has_same_address(&self.settings.target);
         self.settings = settings;

@@ -177,10 +177,10 @@ impl Proxy {
             .map_err(|error| failed(&error))?;
         let stream = TokioIo::new(self.connect(tls).await?);
         let handshake = hyper::client::conn::http1::handshake(stream).await;
-        let (mut sender, driver) = handshake.map_err(|error| failed(&error))?;
-        let _driver =
-            tokio_util::task::AbortOnDropHandle::new(tokio::spawn(driver.with_upgrades()));
-        let response = sender
+        let (mut requests, connection) = handshake.map_err(|error| failed(&error))?;
+        let _task =
+            tokio_util::task::AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades()));
+        let response = requests
             .send_request(request)
             .await
             .map_err(|error| failed(&error))?;

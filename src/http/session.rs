@@ -21,12 +21,12 @@ pub(super) const LARGEST_HEAD: usize = 320 << 10;
 pub(super) const MAX_HEADERS: usize = 2000;
 
 pub(super) struct Session {
-    sender: Sender,
+    requests: Requests,
     pub opened: Instant,
-    _driver: AbortOnDropHandle<hyper::Result<()>>,
+    _task: AbortOnDropHandle<hyper::Result<()>>,
 }
 
-enum Sender {
+enum Requests {
     Http1(http1::SendRequest<Full<Bytes>>),
     Http2(http2::SendRequest<Full<Bytes>>),
 }
@@ -41,15 +41,15 @@ pub(super) enum ExchangeError {
 impl Session {
     pub async fn start(connected: Connected) -> hyper::Result<Self> {
         let stream = TokioIo::new(connected.stream);
-        let (sender, driver) = if connected.is_http2 {
-            let (sender, driver) = http2::Builder::new(TokioExecutor::new())
+        let (requests, connection) = if connected.is_http2 {
+            let (requests, connection) = http2::Builder::new(TokioExecutor::new())
                 .max_header_list_size(LARGEST_HEAD as u32)
                 .handshake(stream)
                 .await?;
-            (Sender::Http2(sender), tokio::spawn(driver))
+            (Requests::Http2(requests), tokio::spawn(connection))
         } else {
             // The status decides whether an event was delivered, so a malformed header must not hide it.
-            let (sender, driver) = http1::Builder::new()
+            let (requests, connection) = http1::Builder::new()
                 .max_buf_size(LARGEST_HEAD)
                 .max_headers(MAX_HEADERS)
                 .allow_obsolete_multiline_headers_in_responses(true)
@@ -57,27 +57,27 @@ impl Session {
                 .ignore_invalid_headers_in_responses(true)
                 .handshake(stream)
                 .await?;
-            (Sender::Http1(sender), tokio::spawn(driver))
+            (Requests::Http1(requests), tokio::spawn(connection))
         };
         Ok(Self {
-            sender,
+            requests,
             opened: Instant::now(),
-            _driver: AbortOnDropHandle::new(driver),
+            _task: AbortOnDropHandle::new(connection),
         })
     }
 
     pub fn is_closed(&self) -> bool {
-        match &self.sender {
-            Sender::Http1(sender) => sender.is_closed(),
-            Sender::Http2(sender) => sender.is_closed(),
+        match &self.requests {
+            Requests::Http1(requests) => requests.is_closed(),
+            Requests::Http2(requests) => requests.is_closed(),
         }
     }
 
     /// Waits until another request can be written. Returns false if the connection has closed.
     pub async fn ready(&mut self) -> bool {
-        match &mut self.sender {
-            Sender::Http1(sender) => sender.ready().await.is_ok(),
-            Sender::Http2(sender) => sender.ready().await.is_ok(),
+        match &mut self.requests {
+            Requests::Http1(requests) => requests.ready().await.is_ok(),
+            Requests::Http2(requests) => requests.ready().await.is_ok(),
         }
     }
 
@@ -88,21 +88,21 @@ impl Session {
         if !self.ready().await {
             return Err(ExchangeError::Unwritten(request.into()));
         }
-        match &mut self.sender {
-            Sender::Http1(sender) => {
-                let sent = sender.try_send_request(request).await;
+        match &mut self.requests {
+            Requests::Http1(requests) => {
+                let sent = requests.try_send_request(request).await;
                 sent.map_err(|mut error| match error.take_message() {
                     Some(unwritten) => ExchangeError::Unwritten(unwritten.into()),
                     None => ExchangeError::Broken(error.into_error()),
                 })
             }
-            Sender::Http2(sender) => {
+            Requests::Http2(requests) => {
                 // The next connection may be of the other version, so the request is kept as it was given.
                 let original = Box::new(request.clone());
                 make_absolute(&mut request);
                 request.headers_mut().remove(HOST);
                 request.headers_mut().remove(CONNECTION);
-                let sent = sender.try_send_request(request).await;
+                let sent = requests.try_send_request(request).await;
                 sent.map_err(|mut error| match error.take_message() {
                     Some(_) => ExchangeError::Unwritten(original),
                     None => ExchangeError::Broken(error.into_error()),

@@ -2,7 +2,7 @@
 
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
-use super::listener::Ingest;
+use super::handle::Ingest;
 use super::request_head;
 use crate::model::{KeptRejection, RejectionId};
 use crate::payload::{Body, SearchText};

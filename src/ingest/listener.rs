@@ -1,168 +1,32 @@
-//! Handles each request on the public listener, and tracks whether the relay is ready to accept events.
+//! Handles one request on the public listener: verifies it, routes it, stores it and acknowledges it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::header::CONTENT_ENCODING;
 use http::request::Parts;
 use http::{Method, Request, Response};
 use http_body_util::Full;
 use hyper::body::Incoming;
-use tokio_util::sync::CancellationToken;
 
+use super::handle::{Ingest, STORE_TIMEOUT, Settings};
 use super::open_request::{OpenRequest, RequestBody};
-use super::rejection_writer::{KeepPolicy, RejectionWriter};
 use super::rejections::Refused;
 use super::response::{self, Reply};
-use super::{body, budget, diagnosis, request_head};
+use super::{body, request_head};
+use crate::http::Peer;
 use crate::http::server::Handler;
-use crate::http::{Peer, TrustedProxies};
-use crate::model::{KeptRejection, NewEvent, Rejection, RejectionId, TRACEPARENT};
-use crate::route::Router;
+use crate::model::{KeptRejection, Rejection, TRACEPARENT};
 use crate::signature::standard;
 use crate::source::{self, Code, Credentials, Parsed, Protocol, Refusal, Source};
-use crate::store::{self, Inserted, Store};
 use crate::telemetry;
-use crate::time::Clock;
 
 pub const CONNECTIONS: usize = 2048;
-/// Omnara times out after five seconds, which include connecting and sending. The response must come before that.
-const STORE_TIMEOUT: Duration = Duration::from_secs(3);
 /// A larger body is verified on a blocking thread, as is one that a slow filter reads, so that other requests are not delayed.
 const MAX_INLINE_BYTES: usize = 256 << 10;
-/// A small compressed body can expand to many megabytes, which the memory budget does not see.
-const MAX_CONCURRENT_DECOMPRESSIONS: usize = 2;
-const CLOSED: &str = "ingest was stopped by `hookhold drain --stop-ingest`: restart, or run `hookhold resume --ingest`";
-
-#[derive(Clone, Debug)]
-pub struct Settings {
-    pub sources: Vec<Source>,
-    pub router: Router,
-    pub max_body: usize,
-    pub trusted_proxies: TrustedProxies,
-    pub keep_rejected: KeepPolicy,
-}
-
-pub struct Ingest {
-    settings: ArcSwap<Settings>,
-    pub(super) store: Store,
-    pub(super) clock: Clock,
-    budget: budget::Budget,
-    diagnosis: diagnosis::Diagnosis,
-    pub(super) refused: RejectionWriter,
-    /// Set during the shutdown delay, when the relay still accepts events but reports that it is not ready.
-    stopping: AtomicBool,
-    /// Set while the operator has stopped ingest in order to drain.
-    closed: AtomicBool,
-    /// Each request holds this for reading while it is stored, so that [`Self::close`] can wait for all of them.
-    storing: tokio::sync::RwLock<()>,
-    decompressing: Arc<tokio::sync::Semaphore>,
-    ack_duration: metrics::Histogram,
-}
 
 impl Ingest {
-    pub fn new(settings: Settings, store: Store, clock: Clock) -> Arc<Self> {
-        Arc::new(Self {
-            refused: RejectionWriter::new(settings.keep_rejected, store.clone(), clock.clone()),
-            settings: ArcSwap::from_pointee(settings),
-            store,
-            clock,
-            budget: Default::default(),
-            diagnosis: Default::default(),
-            stopping: false.into(),
-            closed: false.into(),
-            storing: Default::default(),
-            decompressing: tokio::sync::Semaphore::new(MAX_CONCURRENT_DECOMPRESSIONS).into(),
-            ack_duration: metrics::histogram!("hookhold_ack_duration_seconds"),
-        })
-    }
-
-    pub fn settings(&self) -> Arc<Settings> {
-        self.settings.load_full()
-    }
-
-    /// Requests that have begun finish under the settings that they began with.
-    pub fn reconfigure(&self, settings: Settings) {
-        self.refused.reconfigure(settings.keep_rejected);
-        self.settings.store(Arc::new(settings));
-    }
-
-    pub fn announce_leaving(&self) {
-        self.stopping.store(true, Ordering::Relaxed);
-    }
-
-    /// Refuses events from now on. It waits for the inserts in progress, so that a drain counts their deliveries.
-    pub async fn close(&self) {
-        self.closed.store(true, Ordering::Relaxed);
-        drop(self.storing.write().await);
-    }
-
-    pub fn reopen(&self) {
-        self.closed.store(false, Ordering::Relaxed);
-    }
-
-    pub fn is_stopping(&self) -> bool {
-        self.stopping.load(Ordering::Relaxed)
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.closed.load(Ordering::Relaxed)
-    }
-
-    /// The reason why the relay is not ready to accept events, if there is one.
-    pub fn unready(&self) -> Option<String> {
-        let stopping = self
-            .is_stopping()
-            .then(|| "the relay is stopping".to_owned());
-        stopping
-            .or_else(|| self.is_closed().then(|| CLOSED.to_owned()))
-            .or_else(|| self.store.health().problem())
-    }
-
-    /// The requests that this process refused last, in no particular order.
-    pub fn recent_rejections(&self) -> Vec<Rejection> {
-        self.refused.rejections.recent()
-    }
-
-    pub fn last_rejection(&self) -> RejectionId {
-        self.refused.rejections.last_id()
-    }
-
-    /// Brings the store's counts of refusals up to date.
-    pub async fn save_refusal_counts(&self) {
-        self.refused.flush_counts().await;
-    }
-
-    /// Writes refused requests to the store until `stop`, and then those that are still queued.
-    pub async fn keep_rejections(&self, stop: CancellationToken) {
-        let flush = async {
-            stop.cancelled().await;
-            let last_writes = async {
-                (
-                    self.refused.flush_requests().await,
-                    self.refused.flush_counts().await,
-                )
-            };
-            let _ = tokio::time::timeout(STORE_TIMEOUT, last_writes).await;
-        };
-        tokio::select! {
-            () = self.refused.run() => {}
-            () = flush => {}
-        }
-    }
-
-    /// The response for `/healthz` or `/readyz`. The process exits if a worker dies, so any response proves liveness.
-    pub fn probe(&self, path: &str) -> Option<Reply> {
-        match path {
-            "/healthz" => Some(response::probe(true)),
-            "/readyz" => Some(response::probe(self.unready().is_none())),
-            _ => None,
-        }
-    }
-
     async fn receive(
         self: &Arc<Self>,
         settings: &Arc<Settings>,
@@ -278,17 +142,6 @@ impl Ingest {
         Ok(response::accepted(ack, &accepted))
     }
 
-    pub(super) async fn insert_unless_closed(
-        &self,
-        events: Vec<NewEvent>,
-    ) -> store::Result<Vec<Inserted>> {
-        let _storing = self.storing.read().await;
-        if self.is_closed() {
-            return Err(store::Error::Unavailable(CLOSED.into()));
-        }
-        self.store.outbox.insert(events).await
-    }
-
     /// Reads the start of a request that failed authentication, if its sender has a handshake that is not signed.
     async fn unsigned_handshake(
         &self,
@@ -299,7 +152,7 @@ impl Ingest {
         body::check_declared_length(&request.stream, limit).ok()?;
         let mut reservation = self
             .budget
-            .reserve(self.settings.load().max_body, &request.head.headers)
+            .reserve(self.settings().max_body, &request.head.headers)
             .ok()?;
         let bytes = request.read(limit, &mut reservation).await.ok()?;
         source
@@ -397,7 +250,7 @@ impl Ingest {
             request.stream,
             &request.head,
             &self.budget,
-            self.settings.load().max_body,
+            self.settings().max_body,
         );
     }
 

@@ -8,6 +8,7 @@
 mod body;
 mod budget;
 mod diagnosis;
+mod handle;
 mod kept_requests;
 mod listener;
 mod open_request;
@@ -17,7 +18,8 @@ mod rejections;
 mod request_head;
 mod response;
 
+pub use handle::{Ingest, Settings};
 pub use kept_requests::RefusedSearch;
-pub use listener::{CONNECTIONS, Ingest, Settings};
+pub use listener::CONNECTIONS;
 pub use recover::RecoverRequest;
 pub use rejection_writer::KeepPolicy;

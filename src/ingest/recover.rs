@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use super::listener::{Ingest, Settings};
+use super::handle::{Ingest, Settings};
 use super::request_head;
 use crate::model::{KeptRejection, NewEvent, RejectionId};
 use crate::source::{self, Credentials, Parsed};

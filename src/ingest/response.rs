@@ -24,7 +24,7 @@ pub fn accepted(ack: Ack, events: &[Inserted]) -> Reply {
         (Ack::Fixed(response), _) => return *response,
         // Formatting the JSON directly is safe, because an event id contains nothing that needs escaping.
         (
-            Ack::Receipt,
+            Ack::EventId,
             [
                 Inserted {
                     public_id,

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::model::{AgentId, EventId};
-use crate::store::{self, Lease, Store};
+use crate::store::{self, ReplicaLease, Store};
 use crate::time::{Clock, Uptime};
 
 /// While events are arriving, retention leaves the writer to them for this long after each batch. It does not
@@ -55,7 +55,7 @@ pub async fn run(
 struct Retention<'a> {
     store: &'a Store,
     clock: &'a Clock,
-    lease: Lease,
+    lease: ReplicaLease,
     period: &'a watch::Receiver<Duration>,
     bookkeeping_due: Uptime,
     skipped: Option<Skipped>,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::delivery::{Backoff, Delivery, GiveUp};
+use super::delivery::{Delivery, GiveUp, RetryState};
 use super::ids::EventId;
 use super::order::OrderKey;
 use crate::text;
@@ -146,7 +146,7 @@ pub enum Transition {
     Dead(GiveUp),
     /// The delivery is a tool call, and becomes dead once its agent has been told that it failed.
     ReportFailure(GiveUp),
-    Retry(Backoff),
+    Retry(RetryState),
     /// The attempt is recorded, but the delivery stays due and its backoff does not grow.
     Unchanged,
 }

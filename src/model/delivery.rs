@@ -8,7 +8,7 @@ use crate::time::Timestamp;
 
 /// How far a tool call has got. Unlike the delivery's state, it is kept through a cancel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Stage {
+pub enum CallStage {
     #[default]
     Queued,
     /// The app answered a tool call with 202, and will post its result to the relay.
@@ -19,7 +19,7 @@ pub enum Stage {
     Skipped,
 }
 
-impl Stage {
+impl CallStage {
     /// A stage is stored as its index in this list.
     pub const ALL: [Self; 4] = [Self::Queued, Self::Accepted, Self::Answered, Self::Skipped];
 }
@@ -126,7 +126,7 @@ pub enum EarlyRetry {
 
 /// The retry state of a delivery. A replay resets it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Backoff {
+pub struct RetryState {
     /// The number of failures that count towards the delay.
     pub failures: i64,
     /// The time of the first failure on the lane's clock, which stops while the lane is paused or holding.
@@ -151,7 +151,7 @@ pub struct Delivery {
     pub generation: i64,
     /// The number of attempts that have been made, over all generations.
     pub attempts: i64,
-    pub backoff: Backoff,
+    pub backoff: RetryState,
     /// Sent in place of the event's `webhook-id`, after a replay with a new id.
     pub new_id: Option<String>,
     pub order_rule: Option<OrderRule>,
@@ -169,7 +169,7 @@ impl Delivery {
             stored,
             generation: 0,
             attempts: 0,
-            backoff: Backoff::default(),
+            backoff: RetryState::default(),
             new_id: None,
             order_rule: None,
             order_key: None,

@@ -16,7 +16,7 @@ mod state;
 mod tool_call;
 
 pub use attempt::{Attempt, AttemptResult, Completion, Outcome, SendResult, Transition};
-pub use delivery::{Backoff, Delivery, EarlyRetry, GiveUp, Stage};
+pub use delivery::{CallStage, Delivery, EarlyRetry, GiveUp, RetryState};
 pub use event::{
     BATCH_TYPE, DedupeKeys, Destination, ElementTypes, Event, Latest, NewEvent, StoredEvent,
     TIMELINE_TYPES, TOOL_CALL_UPDATE, UNKNOWN_TYPE,

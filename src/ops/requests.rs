@@ -11,7 +11,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::error::{Error, Result};
 use super::paging::parse_cursor;
 use crate::model::{EventId, State};
-use crate::store::{ContentFilter, Filter, Holder, StateFilter};
+use crate::store::{BulkId, ContentFilter, EventFilter, StateFilter};
 use crate::template;
 use crate::time::{DurationError, Timestamp, parse_duration};
 
@@ -58,11 +58,11 @@ macro_rules! with_filters {
         }
 
         impl $name {
-            pub fn filter(&self, now: Timestamp) -> Result<Filter> {
+            pub fn filter(&self, now: Timestamp) -> Result<EventFilter> {
                 let time = |text: &Option<String>| {
                     non_blank(text).map(|text| parse_time(&text, now).map_err(Error::invalid)).transpose()
                 };
-                Ok(Filter {
+                Ok(EventFilter {
                     ids: None,
                     source: non_blank(&self.source),
                     event_type: non_blank(&self.event_type),
@@ -188,8 +188,8 @@ impl Selection {
     }
 
     /// Tells the requests of one replay from those of another.
-    pub fn holder(&self) -> Holder {
-        Holder::described_by(&format!(
+    pub fn bulk_id(&self) -> BulkId {
+        BulkId::described_by(&format!(
             "{:?}",
             (&self.ids, &self.to, self.filter_values())
         ))
@@ -218,7 +218,7 @@ impl Selection {
     }
 
     /// Unlike a query, this refuses a blank filter.
-    pub fn checked_filter(&self, now: Timestamp) -> Result<Filter> {
+    pub fn checked_filter(&self, now: Timestamp) -> Result<EventFilter> {
         refuse_blank(self.filter_values().into_iter().chain([&self.to]))?;
         if self.ids.as_ref().is_some_and(|ids| ids.len() > MAX_IDS) {
             return Err(Error::invalid(
@@ -229,7 +229,7 @@ impl Selection {
             .ids
             .as_ref()
             .map(|ids| ids.iter().map(|id| id.trim().into()).collect());
-        Ok(Filter {
+        Ok(EventFilter {
             ids,
             ..self.filter(now)?
         })

@@ -12,7 +12,7 @@ use http::Method;
 use super::access::Permission;
 use super::handle::Ops;
 
-pub struct Route {
+pub struct AdminRoute {
     #[cfg_attr(
         not(test),
         allow(dead_code, reason = "the test of all routes reads it")
@@ -31,7 +31,7 @@ pub struct Route {
 /// The permission of a route that needs no token.
 pub const PUBLIC: Option<Permission> = None;
 
-impl Route {
+impl AdminRoute {
     pub fn get<T: 'static>(
         path: &'static str,
         permission: impl Into<Option<Permission>>,

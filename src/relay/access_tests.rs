@@ -13,7 +13,7 @@ use crate::config::Config;
 use crate::http::Endpoint;
 use crate::http::client::Client;
 use crate::ops::access::{Caller, Permission};
-use crate::ops::route::Route;
+use crate::ops::route::AdminRoute;
 use crate::time::Clock;
 
 const CONFIG: &str = "
@@ -212,7 +212,7 @@ async fn a_route_for_workers_checks_the_target_in_its_path_and_knows_its_caller(
     let dir = tempfile::tempdir().unwrap();
     let relay = start(&dir).await;
     let handler = async |caller: Extension<Caller>| [("caller", caller.name.to_string())];
-    let route = Route::post("/api/v1/targets/{name}/work", Permission::Work, handler);
+    let route = AdminRoute::post("/api/v1/targets/{name}/work", Permission::Work, handler);
     let mut router = admin_listener::AdminRouter::new(relay.ops.clone(), vec![route]).0;
     for (role, target, caller) in [
         ("worker", "app", Some("c")),

@@ -15,14 +15,14 @@ use crate::http::Peer;
 use crate::http::server::Handler;
 use crate::ops::Ops;
 use crate::ops::error::Error;
-use crate::ops::route::Route;
+use crate::ops::route::AdminRoute;
 
 pub const MAX_CONNECTIONS: usize = 256;
 
 #[derive(Clone)]
 pub struct AdminRouter(pub(super) Router);
 
-pub fn routes(history: Arc<History>, ingest_url: String) -> Vec<Route> {
+pub fn routes(history: Arc<History>, ingest_url: String) -> Vec<AdminRoute> {
     Vec::from_iter(
         api::routes()
             .into_iter()
@@ -36,7 +36,7 @@ fn is_api(path: &str) -> bool {
 }
 
 impl AdminRouter {
-    pub fn new(ops: Arc<Ops>, routes: Vec<Route>) -> Self {
+    pub fn new(ops: Arc<Ops>, routes: Vec<AdminRoute>) -> Self {
         let render: auth::RenderError = render_error;
         let mut public = Router::new();
         let mut private = Router::new();

@@ -95,7 +95,7 @@ impl Source {
             }
             Protocol::Twilio => with_body("text/xml", EMPTY_TWIML),
             Protocol::Discord => discord_ack(request),
-            _ => return Ack::Receipt,
+            _ => return Ack::EventId,
         };
         Ack::Fixed(response.into())
     }

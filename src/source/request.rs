@@ -107,7 +107,7 @@ pub enum Parsed {
 
 pub enum Ack {
     /// The event's id, and whether it was a duplicate.
-    Receipt,
+    EventId,
     /// The number of events, as AO responds.
     Count,
     /// A response that the sender requires.

@@ -10,7 +10,7 @@
 use std::collections::BTreeSet;
 
 use super::error::Result;
-use super::lease::Lease;
+use super::lease::ReplicaLease;
 use super::rules::counters::Counters;
 use super::rules::dedupe::{DedupeIndex, Key, Original};
 use super::rules::delivery::{AttemptRow, DeliveryId, DeliveryRow, QueueId};
@@ -38,7 +38,7 @@ pub trait TransactionDriver {
 
     /// Makes the transaction fail with `Error::Fenced` if the lease has moved to another replica.
     /// Otherwise the lease cannot move until the transaction ends.
-    fn check_lease(&mut self, lease: &Lease) -> Result<()>;
+    fn check_lease(&mut self, lease: &ReplicaLease) -> Result<()>;
 
     /// Fails if the store has no space for this much more. Call it after the transaction's first read.
     fn reserve(&mut self, growth: Growth) -> Result<()>;

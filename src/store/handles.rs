@@ -12,7 +12,7 @@ use super::backend::{Backend, Database};
 use super::context::Context;
 use super::error::Result;
 use super::health::Health;
-use super::lease::Lease;
+use super::lease::ReplicaLease;
 use super::metadata;
 use super::notifier::Notifications;
 use super::outbox::handle::Outbox;
@@ -125,11 +125,11 @@ impl Store {
         &self,
         name: &str,
         stop: &CancellationToken,
-        mut work: impl FnMut(Lease, CancellationToken) -> F,
+        mut work: impl FnMut(ReplicaLease, CancellationToken) -> F,
     ) {
         match self.backend.postgres() {
             Some(database) => database.while_leased(name, stop, work).await,
-            None => work(Lease::default(), stop.clone()).await,
+            None => work(ReplicaLease::default(), stop.clone()).await,
         }
     }
 

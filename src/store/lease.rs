@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 /// The default lease is held for ever. It is the only kind on SQLite, where there is just one replica.
 #[derive(Clone, Debug, Default)]
-pub struct Lease(pub(super) Option<Arc<Term>>);
+pub struct ReplicaLease(pub(super) Option<Arc<Term>>);
 
 /// One period during which a replica holds a lease.
 #[derive(Debug)]
@@ -20,7 +20,7 @@ pub(super) struct Term {
     pub valid_until: Mutex<Instant>,
 }
 
-impl Lease {
+impl ReplicaLease {
     /// False once another replica may have taken over. It needs no round trip, so a process that has been
     /// frozen finds out before it sends anything.
     pub fn is_held(&self) -> bool {
@@ -33,5 +33,5 @@ impl Lease {
 #[derive(Clone)]
 pub struct LaneLease {
     pub target: Arc<str>,
-    pub lease: Lease,
+    pub lease: ReplicaLease,
 }

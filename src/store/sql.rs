@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 
 use super::error::{Error, Result};
 use crate::model::{
-    AgentId, EarlyRetry, EventId, GiveUp, Miss, OrderKey, RejectionId, RunId, Stage, State,
+    AgentId, CallStage, EarlyRetry, EventId, GiveUp, Miss, OrderKey, RejectionId, RunId, State,
 };
 use crate::time::{Timestamp, millis};
 
@@ -75,7 +75,7 @@ stored_as_integer! {
     EarlyRetry: |it| it as i64, |it| [Self::Available, Self::Scheduled, Self::Used].into_iter().find(|&state| state as i64 == it);
     RunId: |it| it.0, |it| Some(Self(it));
     Miss: |it| it as i64, |it| Self::ALL.into_iter().find(|&cause| cause as i64 == it);
-    Stage: |it| it as i64, |it| Self::ALL.into_iter().find(|&stage| stage as i64 == it);
+    CallStage: |it| it as i64, |it| Self::ALL.into_iter().find(|&stage| stage as i64 == it);
     GiveUp: |it| it as i64, |it| Self::ALL.into_iter().find(|&reason| reason as i64 == it);
 }
 

@@ -12,7 +12,7 @@ use super::notifier::{PendingNotifications, results_subject};
 use super::rules::counters::Counters;
 use super::rules::delivery::{AttemptRow, DeliveryId, DeliveryRow, QueueId};
 use super::rules::gaps::Timeline;
-use super::rules::order::{self, Holder, LONGEST_HOLD};
+use super::rules::order::{self, BulkId, LONGEST_BARRIER};
 use super::sql::{Insert, Reply, Sql, id_list, params};
 use super::tables::deliveries::{self, Table};
 use super::tables::events;
@@ -33,12 +33,12 @@ pub struct Txn<'a> {
     pub queued_events: BTreeMap<EventId, Arc<StoredEvent>>,
 }
 
-/// What [`Txn::advance_queues`] does with each queue's hold. See [`LONGEST_HOLD`].
+/// What [`Txn::advance_queues`] does with each queue's barrier. See [`LONGEST_HOLD`].
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum QueueHold {
+pub enum Barrier {
     Keep,
-    Start(Holder),
-    Release(Holder),
+    Start(BulkId),
+    Release(BulkId),
 }
 
 /// A delivery's row before and after a transition.
@@ -174,7 +174,7 @@ impl<'a> Txn<'a> {
             self.db.insert_attempts(attempts)?;
         }
         self.erase_answers(&erased)?;
-        self.advance_queues(QueueHold::Keep).await?;
+        self.advance_queues(Barrier::Keep).await?;
         Ok(erased)
     }
 
@@ -273,7 +273,7 @@ impl<'a> Txn<'a> {
 
     /// Gives each locked queue its correct head. An operation that has locked a queue must call this after
     /// its last change to a delivery or a gap.
-    pub async fn advance_queues(&mut self, hold: QueueHold) -> Result<()> {
+    pub async fn advance_queues(&mut self, barrier: Barrier) -> Result<()> {
         if self.queues.is_empty() {
             return Ok(());
         }
@@ -285,13 +285,13 @@ impl<'a> Txn<'a> {
         for (mut queue, passed) in queues.into_iter().zip(locked.into_values()) {
             let before = queue.head.clone();
             queue.head.passed = passed.max(before.passed);
-            let holds = &mut queue.head.holds;
-            holds.retain(|_, until| *until > self.now);
-            match hold {
-                QueueHold::Start(holder) if queue.id.key.is_agent() => {
-                    _ = holds.insert(holder, self.now + LONGEST_HOLD)
+            let barriers = &mut queue.head.barriers;
+            barriers.retain(|_, until| *until > self.now);
+            match barrier {
+                Barrier::Start(bulk_id) if queue.id.key.is_agent() => {
+                    _ = barriers.insert(bulk_id, self.now + LONGEST_BARRIER)
                 }
-                QueueHold::Release(holder) => _ = holds.remove(&holder),
+                Barrier::Release(bulk_id) => _ = barriers.remove(&bulk_id),
                 _ => {}
             }
             let advanced = order::advance(&mut queue, self.now);

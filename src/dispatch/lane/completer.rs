@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::protocol::Flush;
 use crate::model::{Completion, EventId, Transition};
-use crate::store::{CompletionBatch, LaneState, LaneTask};
+use crate::store::{CompletionBatch, LaneTask, SavedLane};
 use crate::time::{Timestamp, Uptime};
 
 /// How many results may be unrecorded, in addition to the requests in flight.
@@ -159,7 +159,7 @@ impl Completer {
         &mut self,
         now: Uptime,
         at_once: bool,
-        changed_state: impl FnOnce() -> Option<LaneState>,
+        changed_state: impl FnOnce() -> Option<SavedLane>,
     ) -> FlushDecision {
         let flush = match &self.write {
             Write::Running(_) => return FlushDecision::Nothing,
@@ -187,7 +187,7 @@ impl Completer {
         FlushDecision::Flush(flush)
     }
 
-    fn take_flush(&mut self, state: Option<LaneState>) -> Flush {
+    fn take_flush(&mut self, state: Option<SavedLane>) -> Flush {
         let completions = self
             .waiting
             .drain(..self.waiting.len().min(LARGEST_BATCH))

@@ -15,7 +15,7 @@ const MAX_READY: usize = 1024;
 const MAX_READY_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Stage {
+enum Phase {
     /// Waiting to be sent.
     Ready,
     Sending,
@@ -26,7 +26,7 @@ enum Stage {
 }
 
 struct Entry {
-    stage: Stage,
+    stage: Phase,
     order_key: Option<OrderKey>,
     /// How many of its attempts have yet to be recorded. A delivery that is resent at once can have several.
     unrecorded: usize,
@@ -82,7 +82,7 @@ pub struct PrefetchBuffer {
 }
 
 impl PrefetchBuffer {
-    pub fn held(&self) -> HashSet<EventId> {
+    pub fn events(&self) -> HashSet<EventId> {
         self.entries.keys().copied().collect()
     }
 
@@ -122,7 +122,7 @@ impl PrefetchBuffer {
             // The store offers one delivery for each key, so the other one has been overtaken.
             self.invalidate(&[other]);
         }
-        if self.reserve(event, delivery.order_key, Stage::Ready) {
+        if self.reserve(event, delivery.order_key, Phase::Ready) {
             let queue = if delivery.stored.event.urgent {
                 &mut self.urgent
             } else {
@@ -135,10 +135,10 @@ impl PrefetchBuffer {
 
     /// Tracks a delivery that has a result without having been sent. Returns whether it was free to track.
     pub fn reserve_unsendable(&mut self, event: EventId) -> bool {
-        self.reserve(event, None, Stage::Sending)
+        self.reserve(event, None, Phase::Sending)
     }
 
-    fn reserve(&mut self, event: EventId, order_key: Option<OrderKey>, stage: Stage) -> bool {
+    fn reserve(&mut self, event: EventId, order_key: Option<OrderKey>, stage: Phase) -> bool {
         let free = !self.holds(event) && order_key.is_none_or(|key| !self.keys.contains_key(&key));
         if free {
             self.keys.extend(order_key.map(|key| (key, event)));
@@ -198,7 +198,7 @@ impl PrefetchBuffer {
             }
         });
         for delivery in &group.deliveries {
-            self.update(delivery.stored.id, |entry| entry.stage = Stage::Sending);
+            self.update(delivery.stored.id, |entry| entry.stage = Phase::Sending);
         }
         group
     }
@@ -212,7 +212,7 @@ impl PrefetchBuffer {
                 .get(&event)
                 .is_some_and(|entry| !entry.invalidated);
             match valid {
-                true => self.update(event, |entry| entry.stage = Stage::Ready),
+                true => self.update(event, |entry| entry.stage = Phase::Ready),
                 false => self.release(event, true),
             }
             valid
@@ -233,7 +233,7 @@ impl PrefetchBuffer {
     /// Stops sending a delivery. Its entry stays until all its attempts are recorded.
     pub fn release(&mut self, event: EventId, still_pending: bool) {
         self.update(event, |entry| {
-            entry.stage = Stage::Completing;
+            entry.stage = Phase::Completing;
             entry.refetch |= still_pending;
         });
     }
@@ -243,8 +243,8 @@ impl PrefetchBuffer {
             return;
         };
         change(entry);
-        if entry.stage == Stage::Completing && entry.unrecorded == 0 {
-            entry.stage = Stage::Completed;
+        if entry.stage == Phase::Completing && entry.unrecorded == 0 {
+            entry.stage = Phase::Completed;
             self.canceled_unrecorded -= usize::from(std::mem::take(&mut entry.canceled));
             self.completed.push(event);
         }
@@ -273,7 +273,7 @@ impl PrefetchBuffer {
         for event in events {
             if let Some(entry) = self.entries.get_mut(event) {
                 entry.invalidated = true;
-                any_ready |= entry.stage == Stage::Ready;
+                any_ready |= entry.stage == Phase::Ready;
             }
         }
         if any_ready {
@@ -318,7 +318,7 @@ impl PrefetchBuffer {
             if let Some(entry) = self
                 .entries
                 .get_mut(event)
-                .filter(|it| it.stage != Stage::Completed && !it.canceled)
+                .filter(|it| it.stage != Phase::Completed && !it.canceled)
             {
                 entry.canceled = true;
                 self.canceled_unrecorded += 1;

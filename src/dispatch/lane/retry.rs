@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 
-use crate::model::{Attempt, Backoff, EarlyRetry, EventId, GiveUp, Outcome, Transition};
+use crate::model::{Attempt, EarlyRetry, EventId, GiveUp, Outcome, RetryState, Transition};
 use crate::time::Timestamp;
 
 pub const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
@@ -79,7 +79,7 @@ impl RetryPolicy {
     }
 
     /// Whether this is a refusal that makes the relay give up, by `give_up_on` or `max_attempts`.
-    pub fn is_last_try(&self, before: &Backoff, attempt: &Attempt, outcome: Outcome) -> bool {
+    pub fn is_last_try(&self, before: &RetryState, attempt: &Attempt, outcome: Outcome) -> bool {
         let Some(status) = attempt.status else {
             return false;
         };
@@ -100,7 +100,7 @@ impl RetryPolicy {
     pub fn transition(
         &self,
         event: EventId,
-        before: &Backoff,
+        before: &RetryState,
         ended: &EndedAttempt,
     ) -> Option<Transition> {
         let retry_after = match ended.outcome {
@@ -141,7 +141,7 @@ impl RetryPolicy {
         }
         let not_before = retry_after.map(|wait| ended.now + wait.min(LONGEST_RETRY_AFTER));
         let has_early_retry = before.early_retry == EarlyRetry::Available;
-        Some(Transition::Retry(Backoff {
+        Some(Transition::Retry(RetryState {
             failures,
             failing_since: Some(failing_since),
             retry_at: not_before.max(Some(ended.now + self.delay(failures, event))),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::protocol::Now;
 use crate::model::{Attempt, Outcome};
-use crate::store::LaneState;
+use crate::store::SavedLane;
 use crate::time::{Timestamp, millis};
 
 /// The two clocks are not read at the same instant, so a smaller difference between them is not a step.
@@ -15,9 +15,9 @@ const SMALLEST_STEP: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct SavedState {
-    pub current: LaneState,
+    pub current: SavedLane,
     /// What the store has, or is being sent. It is `None` until the lane's row has been read.
-    stored: Option<LaneState>,
+    stored: Option<SavedLane>,
     previous_now: Option<Now>,
 }
 
@@ -26,16 +26,16 @@ impl SavedState {
         self.stored.is_some()
     }
 
-    pub fn load(&mut self, state: LaneState) {
+    pub fn load(&mut self, state: SavedLane) {
         self.stored = Some(state.clone());
-        self.current = LaneState {
+        self.current = SavedLane {
             needs_reorder: state.needs_reorder || self.current.needs_reorder,
             ..state
         };
     }
 
     /// Returns the state if it differs from what the store has, and assumes that it will be written.
-    pub fn take_change(&mut self) -> Option<LaneState> {
+    pub fn take_change(&mut self) -> Option<SavedLane> {
         let stored = self
             .stored
             .as_mut()

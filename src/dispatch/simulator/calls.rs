@@ -31,7 +31,9 @@ use crate::model::{DedupeKeys, Event, EventId, NewEvent, TOOL_CALL_UPDATE};
 use crate::omnara::ready_call::ServedTools;
 use crate::omnara::{result, webhook};
 use crate::route::{Route, Router};
-use crate::store::{self, ActionRequest, EraseRequest, Filter, LaneLease, SimulatedFault, Store};
+use crate::store::{
+    self, ActionRequest, EraseRequest, EventFilter, LaneLease, SimulatedFault, Store,
+};
 use crate::targets::{Target, Transport};
 use crate::time::{Clock, Uptime};
 
@@ -299,9 +301,9 @@ impl World {
             Action::Erase(call) => {
                 let (router, filter) = (
                     self.router(),
-                    Filter {
+                    EventFilter {
                         ids: Some(vec![call.to_string()]),
-                        ..Filter::default()
+                        ..EventFilter::default()
                     },
                 );
                 self.request(async move |store| {

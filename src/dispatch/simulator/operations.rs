@@ -5,7 +5,7 @@ use std::task::{Context, Poll, Waker};
 use super::scenario::{Config, EventPlan};
 use crate::model::{Event, EventId, NewEvent};
 use crate::route::Router;
-use crate::store::{self, Action, ActionRequest, Filter};
+use crate::store::{self, Action, ActionRequest, EventFilter};
 use crate::time::Timestamp;
 
 /// Runs all of an operation's transactions at once.
@@ -58,16 +58,16 @@ pub fn cancel_or_replay(event: usize, replay: bool, config: &Config) -> ActionRe
         } else {
             Action::Cancel
         },
-        filter: Filter {
+        filter: EventFilter {
             ids: Some(vec![event.to_string()]),
-            ..Filter::default()
+            ..EventFilter::default()
         },
         router: router(config),
         within: EventId::FIRST..=EventId::LAST,
         limit: usize::MAX,
         dry_run: false,
         more_follows: false,
-        holder: Default::default(),
+        bulk_id: Default::default(),
         resend: true,
         died_by: None,
     }

@@ -22,7 +22,7 @@ use super::operations::{self, run_to_end};
 use super::scenario::{Config, EventPlan, MAX_DELAY, Order, TARGET, millis, random_events};
 use crate::dispatch::{LaneSettings, PullQueue, RetryPolicy};
 use crate::model::{LeaseAction, Receipt, State};
-use crate::store::{CompletionBatch, LaneLease, LaneState, Store};
+use crate::store::{CompletionBatch, LaneLease, SavedLane, Store};
 use crate::targets::{Forwarding, Target, Transport};
 use crate::time::{Clock, Timestamp};
 
@@ -120,9 +120,9 @@ impl World {
             },
         });
         // This is what the target's lane writes once it has put the backlog in order.
-        let state = Some(LaneState {
+        let state = Some(SavedLane {
             order_rule: settings.route.order_rule(),
-            ..LaneState::default()
+            ..SavedLane::default()
         });
         let lane = LaneLease {
             target: TARGET.into(),

@@ -15,7 +15,7 @@ use crate::ops::handle::Ops;
 use crate::ops::queries::status;
 use crate::ops::requests::{Backfill, Drain, Selection, parse_time, refuse_blank};
 use crate::ops::views::{Backfilled, Drained, Matched, Paused};
-use crate::store::{Action, ActionRequest, Filter};
+use crate::store::{Action, ActionRequest, EventFilter};
 
 const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -146,7 +146,7 @@ impl Ops {
             limit: selection.checked_limit()?,
             dry_run: selection.dry_run,
             more_follows: selection.more_follows,
-            holder: selection.holder(),
+            bulk_id: selection.bulk_id(),
             resend: may_resend(selection),
             died_by: selection.died_by,
         }))
@@ -191,9 +191,9 @@ impl Ops {
         let timeout = Duration::try_from_secs_f64(request.timeout_seconds.unwrap_or(30.0));
         let timeout = timeout.map_err(|_| Error::invalid("timeout_seconds must be 0 or more"))?;
         refuse_blank([&request.target])?;
-        let filter = Filter {
+        let filter = EventFilter {
             target: request.target.clone(),
-            ..Filter::default()
+            ..EventFilter::default()
         };
         let wanted = self.known_filter(filter).await?.target;
         let started = std::time::Instant::now();

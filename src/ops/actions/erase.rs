@@ -9,7 +9,7 @@ use crate::ops::handle::Ops;
 use crate::ops::requests::Selection;
 use crate::ops::views::Matched;
 use crate::payload::SearchText;
-use crate::store::{EraseRequest, Filter};
+use crate::store::{EraseRequest, EventFilter};
 
 const WITHHELD: &str = "(withheld)";
 const LOG_IS_HELD: &str = "the events are erased, but their old bytes are still in the write-ahead log, because another \
@@ -76,7 +76,7 @@ impl Ops {
 }
 
 /// A refused request has only a source, a time and a body, so no other filter can select one.
-fn refused_search(selection: &Selection, filter: &Filter) -> Option<RefusedSearch> {
+fn refused_search(selection: &Selection, filter: &EventFilter) -> Option<RefusedSearch> {
     let others = Selection {
         contains: None,
         source: None,

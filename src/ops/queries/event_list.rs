@@ -15,7 +15,7 @@ use crate::ops::handle::Ops;
 use crate::ops::paging::{page_size, parse_cursor};
 use crate::ops::requests::EventQuery;
 use crate::ops::views::{Event, Status};
-use crate::store::{Direction, Filter, Found};
+use crate::store::{Direction, EventFilter, Found};
 
 /// Where no counter gives the total, no more events than this are counted.
 const MAX_COUNTED: usize = 10_000;
@@ -83,7 +83,7 @@ impl Ops {
 
     async fn page_before(
         &self,
-        filter: &Arc<Filter>,
+        filter: &Arc<EventFilter>,
         before: Option<EventId>,
         size: usize,
         deadline: Instant,
@@ -116,7 +116,7 @@ impl Ops {
     /// Returns `None` if no more than a page of events is newer, since the first page then shows them all.
     async fn page_after(
         &self,
-        filter: &Arc<Filter>,
+        filter: &Arc<EventFilter>,
         after: EventId,
         size: usize,
         deadline: Instant,
@@ -150,7 +150,7 @@ impl Ops {
         }))
     }
 
-    async fn count(&self, filter: &Arc<Filter>, deadline: Instant) -> Result<Total> {
+    async fn count(&self, filter: &Arc<EventFilter>, deadline: Instant) -> Result<Total> {
         let all = EventId::FIRST..=EventId::LAST;
         let found = self
             .search_until(filter, all, Direction::NewestFirst, MAX_COUNTED, deadline)
@@ -165,7 +165,7 @@ impl Ops {
     /// It searches at least one window, so that going on from `rest` always makes progress.
     async fn search_until(
         &self,
-        filter: &Arc<Filter>,
+        filter: &Arc<EventFilter>,
         mut within: RangeInclusive<EventId>,
         direction: Direction,
         limit: usize,

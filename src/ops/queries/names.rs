@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use crate::ops::error::{Error, Result};
 use crate::ops::handle::Ops;
-use crate::store::Filter;
+use crate::store::EventFilter;
 
 impl Ops {
     /// A source or a target that was removed from the config is known for as long as the store has its counters.
-    pub async fn known_filter(&self, filter: Filter) -> Result<Filter> {
+    pub async fn known_filter(&self, filter: EventFilter) -> Result<EventFilter> {
         let ingest = self.ingest.settings();
         let settings = self.settings.load_full();
         let mut sources = BTreeSet::from_iter(ingest.sources.iter().map(|it| it.name.to_string()));

@@ -12,7 +12,7 @@ use crate::ops::paging::{page_size, parse_cursor};
 use crate::ops::requests::{PageQuery, Recover, parse_time, refuse_blank};
 use crate::ops::views::{Page, Recovered, Rejection};
 use crate::source::Code;
-use crate::store::Filter;
+use crate::store::EventFilter;
 
 impl Ops {
     /// Lists the requests that any replica has kept, together with those that this one has refused lately.
@@ -44,9 +44,9 @@ impl Ops {
 
     pub async fn recover(&self, caller: &Caller, request: &Recover) -> Result<Recovered> {
         refuse_blank([&request.source, &request.since])?;
-        let filter = Filter {
+        let filter = EventFilter {
             source: request.source.clone(),
-            ..Filter::default()
+            ..EventFilter::default()
         };
         let since = request
             .since

@@ -13,7 +13,7 @@ use crate::ops::handle::Ops;
 use crate::ops::queries::copies::LARGEST_INLINE_BODY;
 use crate::ops::queries::events::event_view;
 use crate::ops::requests::Content;
-use crate::store::{EventRecord, Filter, Position, StateFilter};
+use crate::store::{EventFilter, EventRecord, Position, StateFilter};
 
 /// With [`LARGEST_INLINE_BODY`], this bounds what a stalled client holds to 1 MiB of bodies.
 const COPIES_IN_A_BATCH: usize = 16;
@@ -22,7 +22,7 @@ const EVENTS_IN_A_BATCH: usize = 256;
 const FIRST_ATTEMPT_WITHIN: Duration = Duration::from_secs(1);
 
 pub struct EventReader {
-    filter: Arc<Filter>,
+    filter: Arc<EventFilter>,
     content: Content,
     /// Every matching event up to this id has been sent.
     sent_through: EventId,
@@ -35,7 +35,7 @@ impl EventReader {
     /// The stream starts after the id `after`, or else at the filter's `since`, or else now.
     pub async fn new(
         ops: &Ops,
-        mut filter: Filter,
+        mut filter: EventFilter,
         after: Option<String>,
         content: Content,
     ) -> Result<Self> {
@@ -141,7 +141,7 @@ async fn resume_after(
     ops: &Ops,
     text: &str,
     newest: EventId,
-    filter: &mut Filter,
+    filter: &mut EventFilter,
 ) -> Result<EventId> {
     let cursor = text.parse().ok().map(EventId);
     let id = cursor.or(EventId::from_public(text)).filter(|id| id.0 >= 0);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::StatusCode;
 
-use crate::model::{DeliveryState, ResultRecord, Stage, TOOLS_KIND};
+use crate::model::{CallStage, DeliveryState, ResultRecord, TOOLS_KIND};
 use crate::omnara::{result, webhook};
 use crate::ops::access::Caller;
 use crate::ops::error::{Error, Result};
@@ -84,7 +84,9 @@ impl Ops {
     pub(in crate::ops) async fn call_steps(&self, event: &EventRecord) -> Result<Vec<Vec<Step>>> {
         let tools = self.tools_targets();
         let is_call = |it: &DeliveryRecord| {
-            it.row.stage != Stage::Queued || it.row.is_closed || tools.contains(&it.row.id.target)
+            it.row.stage != CallStage::Queued
+                || it.row.is_closed
+                || tools.contains(&it.row.id.target)
         };
         if !event.deliveries.iter().any(is_call) {
             return Ok(Vec::new());
@@ -151,7 +153,7 @@ fn steps(event: &EventRecord, delivery: &DeliveryRecord, result: ResultRecord) -
         }
         steps.push(step("ran", Some(attempt.at), detail));
     }
-    if row.stage == Stage::Skipped {
+    if row.stage == CallStage::Skipped {
         let reason = last_attempt.and_then(|attempt| attempt.answer.clone());
         steps.push(step(
             "skipped",

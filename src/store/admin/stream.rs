@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 
 use super::handle::Admin;
-use super::search::by_columns::{Direction, Filter};
+use super::search::by_columns::{Direction, EventFilter};
 use crate::model::EventId;
 use crate::store::codec;
 use crate::store::error::Result;
@@ -90,7 +90,7 @@ impl Admin {
     /// Lists the first matching events in a range, oldest first, and returns what is left of the range.
     pub async fn oldest_events(
         &self,
-        filter: Arc<Filter>,
+        filter: Arc<EventFilter>,
         within: RangeInclusive<EventId>,
         limit: usize,
     ) -> Result<(Vec<EventRecord>, Option<RangeInclusive<EventId>>)> {

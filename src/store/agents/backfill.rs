@@ -8,7 +8,7 @@ use super::handle::Agents;
 use super::timelines::Swept;
 use crate::store::driver::{AgentName, Growth, InsertLookup};
 use crate::store::error::Result;
-use crate::store::lease::Lease;
+use crate::store::lease::ReplicaLease;
 use crate::store::metadata::{self, HORIZON, set_metadata};
 use crate::store::sql::{Value, params, placeholder_list};
 use crate::store::transaction::Txn;
@@ -34,7 +34,7 @@ pub async fn request_sweep(txn: &mut Txn<'_>, name: &Arc<str>) -> Result<i64> {
 /// Creates the agent if it is not known yet.
 pub async fn save_swept(
     txn: &mut Txn<'_>,
-    lease: &Lease,
+    lease: &ReplicaLease,
     agent: AgentName<'_>,
     swept: &Swept,
 ) -> Result<()> {
@@ -98,7 +98,7 @@ impl Agents {
 
     pub async fn save_swept(
         &self,
-        lease: Lease,
+        lease: ReplicaLease,
         source: Arc<str>,
         agent: String,
         swept: Swept,

@@ -13,7 +13,7 @@ use crate::model::AgentId;
 use crate::store::error::Result;
 use crate::store::sql::{Row, id_list, params};
 use crate::store::tables::rows::{self, GAP_COLUMNS};
-use crate::store::transaction::{QueueHold, Txn};
+use crate::store::transaction::{Barrier, Txn};
 
 /// Each gap is named by its [cursor](crate::store::agents::timelines::Gap::cursor). Returns how many were removed.
 /// A gap stays if another transaction is storing an event of its agent.
@@ -46,7 +46,7 @@ pub async fn dismiss(txn: &mut Txn<'_>, gaps: &[[i64; 3]]) -> Result<usize> {
             removed += 1;
         }
     }
-    txn.advance_queues(QueueHold::Keep).await?;
+    txn.advance_queues(Barrier::Keep).await?;
     Ok(removed)
 }
 

@@ -14,7 +14,7 @@ use crate::store::notifier::RESULTS_PREFIX;
 use crate::store::rules::delivery::{DeliveryId, DeliveryRow};
 use crate::store::sql::{Row, Sql, params};
 use crate::store::tables::deliveries::{self, Table};
-use crate::store::transaction::{QueueHold, Txn};
+use crate::store::transaction::{Barrier, Txn};
 
 /// A call for which Omnara must be sent a result: its row's failure, or else the app's stored answer.
 pub struct UnpostedCall {
@@ -79,7 +79,7 @@ async fn record_post(
         apply_post(txn, &mut change.after, gave_up, posted)?;
     }
     txn.update_deliveries(change.into_iter().collect())?;
-    txn.advance_queues(QueueHold::Keep).await
+    txn.advance_queues(Barrier::Keep).await
 }
 
 pub fn apply_post(
@@ -114,7 +114,7 @@ async fn record_failed_post(
         change.after.on_post_failed(transition, txn.now);
     }
     txn.update_deliveries(change.into_iter().collect())?;
-    txn.advance_queues(QueueHold::Keep).await
+    txn.advance_queues(Barrier::Keep).await
 }
 
 impl Agents {

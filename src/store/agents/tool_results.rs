@@ -10,13 +10,13 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::handle::Agents;
 use super::tool_calls;
-use crate::model::{ResultRecord, Stage, ToolResult};
+use crate::model::{CallStage, ResultRecord, ToolResult};
 use crate::store::codec::Encoded;
 use crate::store::driver::Growth;
 use crate::store::error::Result;
 use crate::store::rules::delivery::{DeliveryId, DeliveryRow};
 use crate::store::sql::params;
-use crate::store::transaction::{Change, QueueHold, Txn};
+use crate::store::transaction::{Barrier, Change, Txn};
 
 /// A result up to this size may use the space that a full store keeps in reserve.
 const SMALL_RESULT: usize = 16 << 10;
@@ -57,7 +57,7 @@ pub fn import(
 /// Stores the result of a call that takes one. An app that has accepted a call can always store a small result.
 pub fn store(txn: &mut Txn, row: &mut DeliveryRow, answer: &Answer) -> Result<()> {
     let body_bytes = answer.body.bytes.len();
-    if body_bytes > SMALL_RESULT || row.stage != Stage::Accepted && !txn.db.keeps_history() {
+    if body_bytes > SMALL_RESULT || row.stage != CallStage::Accepted && !txn.db.keeps_history() {
         txn.db.reserve(Growth {
             body_bytes,
             rows: 1,
@@ -102,13 +102,13 @@ async fn submit(txn: &mut Txn<'_>, call: &Call, report: &Report) -> Result<Submi
         None if rows.is_empty() => Submitted::UnknownCall,
         None if rows
             .iter()
-            .any(|row| row.stage == Stage::Answered && row.gave_up.is_none()) =>
+            .any(|row| row.stage == CallStage::Answered && row.gave_up.is_none()) =>
         {
             Submitted::Duplicate
         }
         None => Submitted::TooLate,
     };
-    txn.advance_queues(QueueHold::Keep).await?;
+    txn.advance_queues(Barrier::Keep).await?;
     Ok(submitted)
 }
 

@@ -2,7 +2,7 @@
 
 use super::support::{APP, DEAD, Fixture, HOUR, SOURCE, event, named, replay};
 use crate::model::{Event, State, Transition};
-use crate::store::{Action, ActionRequest, Error, Filter, StateFilter};
+use crate::store::{Action, ActionRequest, Error, EventFilter, StateFilter};
 use crate::template;
 
 super::on_both_backends!(
@@ -28,7 +28,7 @@ async fn cancel_and_replay_count_what_they_change(store: Fixture) {
     store.finish(&due[100..150], DEAD).await;
     let dry_run = ActionRequest {
         dry_run: true,
-        ..store.request(Action::Cancel, Filter::default())
+        ..store.request(Action::Cancel, EventFilter::default())
     };
     assert_eq!(
         store
@@ -42,13 +42,22 @@ async fn cancel_and_replay_count_what_they_change(store: Fixture) {
     assert_eq!(store.counts().await, [550, 100, 50, 0]);
 
     assert_eq!(
-        store.act(Action::Cancel, Filter::default()).await.events,
+        store
+            .act(Action::Cancel, EventFilter::default())
+            .await
+            .events,
         600
     );
-    assert_eq!(store.act(Action::Cancel, Filter::default()).await.events, 0);
-    let canceled = Filter {
+    assert_eq!(
+        store
+            .act(Action::Cancel, EventFilter::default())
+            .await
+            .events,
+        0
+    );
+    let canceled = EventFilter {
         state: Some(StateFilter::Delivery(State::Canceled)),
-        ..Filter::default()
+        ..EventFilter::default()
     };
     let limited = ActionRequest {
         limit: 510,
@@ -69,10 +78,10 @@ async fn cancel_and_replay_count_what_they_change(store: Fixture) {
 async fn a_cancel_does_not_count_a_request_that_then_succeeds(store: Fixture) {
     store.add(["a", "b", "c"].map(event)).await;
     let in_flight = store.due().await;
-    let request = std::sync::Arc::new(store.request(Action::Cancel, Filter::default()));
+    let request = std::sync::Arc::new(store.request(Action::Cancel, EventFilter::default()));
     let mut result = store.admin.apply_action(request.clone()).await.unwrap();
     let completions = vec![store.completion(&in_flight[0], Transition::Delivered)];
-    let state = Some(crate::store::LaneState {
+    let state = Some(crate::store::SavedLane {
         settled_revision: 1,
         ..Default::default()
     });
@@ -117,7 +126,7 @@ async fn a_replay_applies_todays_filter_unless_it_names_a_target(mut store: Fixt
     let when = |text| Some(template::Filter::new(text).unwrap());
     store.route.when = when("missing.field");
     store.add(["wanted", "unwanted"].map(event)).await;
-    let still_failing = store.act(replay(), Filter::default()).await;
+    let still_failing = store.act(replay(), EventFilter::default()).await;
     assert_eq!(
         (
             still_failing.events,
@@ -128,7 +137,7 @@ async fn a_replay_applies_todays_filter_unless_it_names_a_target(mut store: Fixt
     );
 
     store.route.when = when("id == 'wanted'");
-    let fixed = store.act(replay(), Filter::default()).await;
+    let fixed = store.act(replay(), EventFilter::default()).await;
     assert_eq!(
         (fixed.events, fixed.filtered_out, store.counts().await),
         (1, 1, [1, 0, 0, 1])
@@ -136,7 +145,7 @@ async fn a_replay_applies_todays_filter_unless_it_names_a_target(mut store: Fixt
     assert_eq!(store.drain().await, ["wanted"]);
     assert_eq!(store.act(replay(), named(&["unwanted"])).await.events, 0);
 
-    assert_eq!(store.act(to(APP), Filter::default()).await.events, 1);
+    assert_eq!(store.act(to(APP), EventFilter::default()).await.events, 1);
     store.finish(&store.due().await, DEAD).await;
     store.act(replay(), named(&["unwanted"])).await;
     assert_eq!(
@@ -162,9 +171,9 @@ async fn an_unrouted_event_is_routed_by_a_replay(mut store: Fixture) {
         store
             .act(
                 replay(),
-                Filter {
+                EventFilter {
                     state: Some(StateFilter::Unrouted),
-                    ..Filter::default()
+                    ..EventFilter::default()
                 }
             )
             .await
@@ -187,7 +196,7 @@ async fn a_replay_to_new_targets_keeps_to_max_size(store: Fixture) {
             .admin
             .apply_action(
                 store
-                    .request(to(&store.route.target), Filter::default())
+                    .request(to(&store.route.target), EventFilter::default())
                     .into(),
             )
             .await

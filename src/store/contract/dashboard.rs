@@ -6,7 +6,7 @@ use super::support::{
     APP, BY_AGENT, DEAD, Fixture, HOUR, SOURCE, event, named, names, replay, step,
 };
 use crate::model::{DedupeKeys, Event, EventId, NewEvent, State};
-use crate::store::{Action, ActionRequest, Direction, Filter, StateFilter, Submission};
+use crate::store::{Action, ActionRequest, Direction, EventFilter, StateFilter, Submission};
 
 super::on_both_backends!(
     a_confirmed_action_leaves_out_what_died_after_its_dry_run,
@@ -37,9 +37,9 @@ async fn a_confirmed_action_leaves_out_what_died_after_its_dry_run(store: Fixtur
     let mut due = store.due().await;
     let late = due.remove(1);
     store.finish(&due, DEAD).await;
-    let dead = Filter {
+    let dead = EventFilter {
         state: Some(StateFilter::Delivery(State::Dead)),
-        ..Filter::default()
+        ..EventFilter::default()
     };
     let request = || store.request(Action::Cancel, dead.clone());
     let dry_run = ActionRequest {

@@ -3,10 +3,8 @@
 use futures_util::future::join_all;
 
 use super::support::{Fixture, SOURCE, event, names, step};
-use crate::model::EventId;
-use crate::model::{DedupeKeys, Event, NewEvent};
-use crate::store::{ContentFilter, Filter};
-use crate::store::{Error, Inserted, Notification};
+use crate::model::{DedupeKeys, Event, EventId, NewEvent};
+use crate::store::{ContentFilter, Error, EventFilter, Inserted, Notification};
 
 super::on_both_backends!(
     every_webhook_id_is_found_across_sweeps_restarts_and_retention,
@@ -347,9 +345,9 @@ async fn a_compressed_body_is_read_searched_and_compared_as_it_came(store: Fixtu
     store.add([large()]).await;
     assert!(store.add([large()]).await[0].duplicate);
     assert!(store.due().await[0].stored.event.body == body);
-    let filter = Filter {
+    let filter = EventFilter {
         content: ContentFilter::new(Some("needle"), None, None),
-        ..Filter::default()
+        ..EventFilter::default()
     };
     let all = EventId::FIRST..=EventId::LAST;
     let (found, _) = store

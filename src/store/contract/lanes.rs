@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use super::support::{APP, DEAD, Fixture, HOUR, UNLIMITED, event, named, names, replay};
-use crate::model::{Backoff, EarlyRetry, Event, EventId, State, Transition};
+use crate::model::{EarlyRetry, Event, EventId, RetryState, State, Transition};
 use crate::store::{
-    Action, CompletionBatch, FetchMode, FetchRequest, LaneLease, LaneState, LaneTask, Limit, Probe,
+    Action, CompletionBatch, FetchMode, FetchRequest, LaneLease, LaneTask, Limit, Probe, SavedLane,
 };
 
 super::on_both_backends!(
@@ -89,7 +89,7 @@ async fn a_fetch_keeps_to_its_limits_and_skips_what_the_lane_holds(store: Fixtur
                 urgent: none,
                 other,
             },
-            held: [stored[0].id].into(),
+            in_lane: [stored[0].id].into(),
             revision: 0,
         };
         let fetched = store.outbox.fetch_due(APP.into(), request).await.unwrap();
@@ -114,10 +114,10 @@ async fn a_probe_ignores_backoff_but_not_retry_after(store: Fixture) {
     store
         .finish(
             &due[..1],
-            Transition::Retry(Backoff {
+            Transition::Retry(RetryState {
                 retry_at: Some(until),
                 not_before: Some(until),
-                ..Backoff::default()
+                ..RetryState::default()
             }),
         )
         .await;
@@ -190,7 +190,7 @@ async fn a_request_that_ends_after_a_cancel_or_a_replay_is_still_recorded(store:
     store.act(replay(), named(&["replayed"])).await;
     let request = FetchRequest {
         mode: FetchMode::Control,
-        held: [stored[0].id, stored[2].id].into(),
+        in_lane: [stored[0].id, stored[2].id].into(),
         revision: 0,
     };
     assert_eq!(
@@ -260,19 +260,19 @@ async fn rescheduling_moves_retries_back_with_the_clock(store: Fixture) {
 }
 
 async fn a_lane_saves_its_state_under_its_lease(store: Fixture) {
-    let state = LaneState {
+    let state = SavedLane {
         holding: true,
         last_error: Some("refused".into()),
         suspended_ms: -5,
         settled_revision: 3,
-        ..LaneState::default()
+        ..SavedLane::default()
     };
     let batch = Arc::new(CompletionBatch {
         completions: Vec::new(),
         state: Some(state.clone()),
     });
     let stop = CancellationToken::new();
-    let save = async |lease: crate::store::Lease| {
+    let save = async |lease: crate::store::ReplicaLease| {
         assert!(lease.is_held());
         store
             .outbox

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::support::{APP, BY_AGENT, DEAD, Fixture, HOUR, event, named, names, replay, step};
 use crate::model::{Event, EventId};
 use crate::route::Ordering;
-use crate::store::{Action, ActionRequest, Filter, LaneTask};
+use crate::store::{Action, ActionRequest, EventFilter, LaneTask};
 
 super::on_both_backends!(
     a_head_waits_at_a_gap_until_it_is_filled_or_the_wait_ends,
@@ -130,7 +130,7 @@ async fn a_replay_in_several_batches_sends_nothing_until_its_last(mut store: Fix
                 new_id: false,
                 to: Some("ordered".into()),
             },
-            Filter::default(),
+            EventFilter::default(),
         )
     };
     let first = store

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::support::{DEAD, Fixture, HOUR, SOURCE, event, named, step};
 use crate::model::{AgentId, EventId, Transition};
-use crate::store::{Action, Lease, Swept};
+use crate::store::{Action, ReplicaLease, Swept};
 
 super::on_both_backends!(
     only_finished_events_are_pruned_and_their_keys_go_with_them,
@@ -21,7 +21,7 @@ async fn prune_events(store: &Fixture) -> usize {
     while let Some(from) = after {
         let pruned = store
             .admin
-            .prune_events(&Lease::default(), from, store.clock.timestamp())
+            .prune_events(&ReplicaLease::default(), from, store.clock.timestamp())
             .await
             .unwrap();
         removed += pruned.removed;
@@ -35,7 +35,7 @@ async fn prune_timelines(store: &Fixture) {
     while let Some(from) = after {
         after = store
             .admin
-            .prune_timelines(&Lease::default(), from, store.clock.timestamp())
+            .prune_timelines(&ReplicaLease::default(), from, store.clock.timestamp())
             .await
             .unwrap()
             .resume_after;
@@ -142,7 +142,7 @@ async fn tool_calls_are_remembered_until_they_are_pruned(store: Fixture) {
     let seen_at = store.clock.timestamp();
     store
         .admin
-        .forget_calls(Lease::default(), SOURCE.into(), seen_at)
+        .forget_calls(ReplicaLease::default(), SOURCE.into(), seen_at)
         .await
         .unwrap();
     assert_eq!(revisit(&["remembered", "stored"]).await, [false, true]);
@@ -154,7 +154,7 @@ async fn tool_calls_are_remembered_until_they_are_pruned(store: Fixture) {
     assert_eq!(
         store
             .admin
-            .prune_calls(&Lease::default(), seen_at + Duration::from_secs(1))
+            .prune_calls(&ReplicaLease::default(), seen_at + Duration::from_secs(1))
             .await
             .unwrap(),
         1
@@ -173,7 +173,12 @@ async fn backfill_progress_and_metadata_are_kept(store: Fixture) {
     };
     store
         .agents
-        .save_swept(Lease::default(), SOURCE.into(), "a".into(), swept.clone())
+        .save_swept(
+            ReplicaLease::default(),
+            SOURCE.into(),
+            "a".into(),
+            swept.clone(),
+        )
         .await
         .unwrap();
     assert_eq!(

@@ -2,7 +2,9 @@
 
 use super::support::{APP, BY_AGENT, DEAD, Fixture, HOUR, SOURCE, event, step};
 use crate::model::{Event, EventId, State, TOOL_CALL_UPDATE, Transition};
-use crate::store::{Filter, Location, Side, SqliteSettings, StateFilter, Store, TimelineQuery};
+use crate::store::{
+    EventFilter, Location, Side, SqliteSettings, StateFilter, Store, TimelineQuery,
+};
 
 super::on_both_backends!(
     events_are_listed_newest_first_by_every_filter,
@@ -10,7 +12,7 @@ super::on_both_backends!(
     a_backup_and_a_transfer_both_keep_everything,
 );
 
-async fn list(store: &Store, filter: Filter, limit: usize) -> (Vec<String>, bool) {
+async fn list(store: &Store, filter: EventFilter, limit: usize) -> (Vec<String>, bool) {
     let (events, more) = store
         .admin
         .events(
@@ -46,41 +48,41 @@ async fn events_are_listed_newest_first_by_every_filter(store: Fixture) {
         }))
         .await;
     assert_eq!(
-        list(&store, Filter::default(), 2).await,
+        list(&store, EventFilter::default(), 2).await,
         (vec!["599".into(), "598".into()], true)
     );
-    let all = Filter::default;
+    let all = EventFilter::default;
     for (filter, expected) in [
         (
-            Filter {
+            EventFilter {
                 agent: Some("a".into()),
                 ..all()
             },
             "a1",
         ),
         (
-            Filter {
+            EventFilter {
                 source: Some("other".into()),
                 ..all()
             },
             "unrouted",
         ),
         (
-            Filter {
+            EventFilter {
                 state: Some(StateFilter::Unrouted),
                 ..all()
             },
             "unrouted",
         ),
         (
-            Filter {
+            EventFilter {
                 state: Some(StateFilter::Delivery(State::Dead)),
                 ..all()
             },
             "a1",
         ),
         (
-            Filter {
+            EventFilter {
                 target: Some(APP.into()),
                 event_type: Some("model_output".into()),
                 ..all()
@@ -88,7 +90,7 @@ async fn events_are_listed_newest_first_by_every_filter(store: Fixture) {
             "a1",
         ),
         (
-            Filter {
+            EventFilter {
                 until: Some(store.clock.timestamp() - HOUR),
                 source: Some(SOURCE.into()),
                 ..all()
@@ -96,7 +98,7 @@ async fn events_are_listed_newest_first_by_every_filter(store: Fixture) {
             "a1",
         ),
         (
-            Filter {
+            EventFilter {
                 ids: Some(vec![first[1].public_id.clone(), "absent".into()]),
                 ..all()
             },

@@ -7,7 +7,7 @@ use super::support::{DEAD, Fixture, HOUR, SOURCE, event, named, replay};
 use crate::model::{
     Event, EventId, KeptRejection, RefusalRun, Rejection, RejectionId, State, Transition,
 };
-use crate::store::{AuditEntry, ContentFilter, EraseRequest, Filter};
+use crate::store::{AuditEntry, ContentFilter, EraseRequest, EventFilter};
 
 on_both_backends!(
     a_source_keeps_its_newest_requests_and_junk_goes_first,
@@ -174,13 +174,13 @@ async fn a_search_of_bodies_pages_through_every_match_once(store: Fixture) {
         ..event(&number.to_string())
     };
     store.add((0..700).map(numbered)).await;
-    let filter = Filter {
+    let filter = EventFilter {
         content: ContentFilter::new(
             Some("a/b"),
             crate::template::Filter::new("n > 100").ok(),
             None,
         ),
-        ..Filter::default()
+        ..EventFilter::default()
     };
     for (limit, time) in [(9, Duration::MAX), (1000, Duration::ZERO)] {
         let mut found = Vec::new();
@@ -249,10 +249,10 @@ async fn an_erased_event_is_canceled_for_good_and_still_deduplicates(store: Fixt
         .unwrap()
         .event;
     assert!(content.body.iter().all(|&byte| byte == 0) && content.headers.trim().is_empty());
-    assert_eq!(store.act(replay(), Filter::default()).await.events, 1);
+    assert_eq!(store.act(replay(), EventFilter::default()).await.events, 1);
     assert!(store.add([event("dead")]).await[0].duplicate);
 
     let other = Fixture::sqlite().await;
     store.admin.transfer(&other.admin, |_| {}).await.unwrap();
-    assert_eq!(other.act(replay(), Filter::default()).await.events, 1);
+    assert_eq!(other.act(replay(), EventFilter::default()).await.events, 1);
 }

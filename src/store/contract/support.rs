@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use super::postgres::Postgres;
 use crate::model::{
-    Attempt, Backoff, Completion, Delivery, Event, EventId, GiveUp, NewEvent, State, Transition,
+    Attempt, Completion, Delivery, Event, EventId, GiveUp, NewEvent, RetryState, State, Transition,
 };
 use crate::route::{Ordering, Route, Router};
 use crate::store::admin::actions::apply::ActionResult;
 use crate::store::rules::delivery::DeliveryRow;
 use crate::store::{
-    Action, ActionRequest, CompletionBatch, FetchMode, FetchRequest, Fetched, Filter, Inserted,
-    LaneLease, LaneTask, Limit, Location, PostgresSettings, SqliteSettings, Store,
+    Action, ActionRequest, CompletionBatch, EventFilter, FetchMode, FetchRequest, Fetched,
+    Inserted, LaneLease, LaneTask, Limit, Location, PostgresSettings, SqliteSettings, Store,
 };
 use crate::time::{Clock, Timestamp};
 
@@ -82,10 +82,10 @@ pub fn replay() -> Action {
     }
 }
 
-pub fn named(ids: &[&str]) -> Filter {
-    Filter {
+pub fn named(ids: &[&str]) -> EventFilter {
+    EventFilter {
         ids: Some(ids.iter().map(|&id| id.into()).collect()),
-        ..Filter::default()
+        ..EventFilter::default()
     }
 }
 
@@ -174,7 +174,7 @@ impl Fixture {
     pub async fn fetch(&self, mode: FetchMode) -> Fetched {
         let request = FetchRequest {
             mode,
-            held: Default::default(),
+            in_lane: Default::default(),
             revision: 0,
         };
         self.outbox
@@ -239,11 +239,11 @@ impl Fixture {
     /// A failure that may be retried early, and is otherwise retried after `delay`.
     pub fn retry_in(&self, delay: Duration) -> Transition {
         let now = self.clock.timestamp();
-        Transition::Retry(Backoff {
+        Transition::Retry(RetryState {
             failures: 1,
             retry_at: Some(now + delay),
             delayed_at: Some(now),
-            ..Backoff::default()
+            ..RetryState::default()
         })
     }
 
@@ -271,7 +271,7 @@ impl Fixture {
         }
     }
 
-    pub fn request(&self, action: Action, filter: Filter) -> ActionRequest {
+    pub fn request(&self, action: Action, filter: EventFilter) -> ActionRequest {
         let within = EventId::FIRST..=EventId::LAST;
         ActionRequest {
             action,
@@ -281,13 +281,13 @@ impl Fixture {
             limit: usize::MAX,
             dry_run: false,
             more_follows: false,
-            holder: Default::default(),
+            bulk_id: Default::default(),
             resend: true,
             died_by: None,
         }
     }
 
-    pub async fn act(&self, action: Action, filter: Filter) -> ActionResult {
+    pub async fn act(&self, action: Action, filter: EventFilter) -> ActionResult {
         self.admin
             .apply_action(self.request(action, filter).into())
             .await
@@ -322,7 +322,7 @@ impl Fixture {
         let (events, _) = self
             .admin
             .events(
-                Filter::default(),
+                EventFilter::default(),
                 EventId::FIRST..=EventId::LAST,
                 10_000,
                 Duration::MAX,
@@ -335,12 +335,12 @@ impl Fixture {
                 .filter_map(|it| it.delivery_to(&self.route.target))
                 .map(|it| &it.row),
         );
-        let held = rows
+        let in_lane = rows
             .iter()
             .filter(|row| matches!(row.state.group(), State::Pending | State::Dead));
         assert_eq!(
             counts.held_bytes,
-            held.map(|row| row.size as i64).sum::<i64>()
+            in_lane.map(|row| row.size as i64).sum::<i64>()
         );
         let counted = [
             counts.pending,

@@ -2,7 +2,7 @@
 
 use super::support::{APP, Fixture, HOUR, event, named, names, replay};
 use crate::model::{
-    Attempt, Backoff, EventId, GiveUp, Miss, Posted, RunEnd, RunId, ToolResult, Transition,
+    Attempt, EventId, GiveUp, Miss, Posted, RetryState, RunEnd, RunId, ToolResult, Transition,
 };
 use crate::omnara::webhook::{completed_key, ready_key};
 use crate::store::{Action, DeliveryId, Expiry, NewRun, StartedRun, Submitted};
@@ -239,9 +239,9 @@ async fn a_refused_result_is_replaced_by_a_failure(store: Fixture) {
 
 async fn a_result_that_failed_is_listed_after_the_new_ones(store: Fixture) {
     let failed = run_call(&store, "failed", answered()).await;
-    let retry = Transition::Retry(Backoff {
+    let retry = Transition::Retry(RetryState {
         retry_at: Some(store.clock.timestamp()),
-        ..Backoff::default()
+        ..RetryState::default()
     });
     store
         .agents

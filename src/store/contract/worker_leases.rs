@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::support::{APP, BY_AGENT, DEAD, Fixture, HOUR, event, named, names, replay, step};
 use crate::model::{EventId, LeaseAction, Receipt, Transition};
 use crate::store::{
-    Action, Claim, ClaimRequest, CompletionBatch, EraseRequest, LaneState, LeaseUpdate, Limit,
+    Action, Claim, ClaimRequest, CompletionBatch, EraseRequest, LeaseUpdate, Limit, SavedLane,
 };
 
 super::on_both_backends!(
@@ -140,9 +140,9 @@ async fn an_ack_counts_after_a_cancel_but_not_after_a_replay(store: Fixture) {
 
 async fn a_leased_head_is_not_overtaken(mut store: Fixture) {
     store.route.ordering = BY_AGENT;
-    let state = Some(LaneState {
+    let state = Some(SavedLane {
         order_rule: store.route.order_rule(),
-        ..LaneState::default()
+        ..SavedLane::default()
     });
     store
         .outbox

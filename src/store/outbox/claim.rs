@@ -17,7 +17,7 @@ use super::lanes;
 use crate::model::{EventId, OrderRule, Receipt};
 use crate::store::error::Result;
 use crate::store::rules::delivery::DeliveryId;
-use crate::store::transaction::{Change, QueueHold, Txn};
+use crate::store::transaction::{Barrier, Change, Txn};
 use crate::time::Timestamp;
 
 pub struct ClaimRequest {
@@ -60,7 +60,7 @@ async fn claim(
     let query = DueQuery {
         target,
         count: request.limit.count,
-        held: &HashSet::new(),
+        in_lane: &HashSet::new(),
         cursor,
         now: txn.now,
     };
@@ -95,7 +95,7 @@ async fn lease(txn: &mut Txn<'_>, request: &ClaimRequest, due: &Due) -> Result<C
         .filter(|row| row.state.is_pending() && row.order_rule != request.order_rule)
         .map(|row| row.id.event);
     if let Some((from, through)) = misordered.clone().min().zip(misordered.max()) {
-        txn.advance_queues(QueueHold::Keep).await?;
+        txn.advance_queues(Barrier::Keep).await?;
         return Ok(Claim::Misordered { from, through });
     }
     let mut rows: BTreeMap<_, _> = locked
@@ -127,7 +127,7 @@ async fn lease(txn: &mut Txn<'_>, request: &ClaimRequest, due: &Due) -> Result<C
     let lease = |change: &mut Change| change.after.take_lease(request.duration, now);
     let receipts = changes.iter_mut().filter_map(lease).collect();
     txn.update_deliveries(changes)?;
-    txn.advance_queues(QueueHold::Keep).await?;
+    txn.advance_queues(Barrier::Keep).await?;
     Ok(Claim::Leased(receipts))
 }
 

@@ -7,14 +7,14 @@ use std::time::Duration;
 use futures_util::FutureExt;
 
 use super::handle::Outbox;
-use super::lanes::LaneState;
+use super::lanes::SavedLane;
 use crate::model::{Completion, GiveUp, Order};
 use crate::store::error::Result;
-use crate::store::lease::{LaneLease, Lease};
+use crate::store::lease::{LaneLease, ReplicaLease};
 use crate::store::rules::delivery::{DeliveryId, DeliveryRow, EventSummary, QueueId};
 use crate::store::sql::params;
 use crate::store::tables::deliveries::encode_order_rule;
-use crate::store::transaction::{Change, QueueHold, Txn};
+use crate::store::transaction::{Barrier, Change, Txn};
 use crate::time::Timestamp;
 
 #[derive(Debug, Default)]
@@ -22,7 +22,7 @@ pub struct CompletionBatch {
     /// In the order in which the attempts ended.
     pub completions: Vec<Completion>,
     /// The lane's state, if it has changed.
-    pub state: Option<LaneState>,
+    pub state: Option<SavedLane>,
 }
 
 pub async fn apply_completions(
@@ -69,7 +69,7 @@ pub async fn apply_completions(
         .map_or(Ok(()), |state| save_state(txn, &lane.target, state))
 }
 
-fn save_state(txn: &mut Txn, target: &Arc<str>, state: &LaneState) -> Result<()> {
+fn save_state(txn: &mut Txn, target: &Arc<str>, state: &SavedLane) -> Result<()> {
     // Workers get nothing while the backlog is being put in order, so they must look again.
     txn.notifications.wake_workers(target);
     let (gap_wait, order_expression) = encode_order_rule(state.order_rule);
@@ -142,7 +142,7 @@ impl Adjustment {
 /// to tell which queues must be locked.
 pub async fn adjust(
     txn: &mut Txn<'_>,
-    lease: &Lease,
+    lease: &ReplicaLease,
     planned: &[(DeliveryRow, Adjustment)],
 ) -> Result<()> {
     txn.db.check_lease(lease)?;
@@ -173,7 +173,7 @@ pub async fn adjust(
         changes.push(change);
     }
     txn.update_deliveries(changes)?;
-    txn.advance_queues(QueueHold::Keep).await
+    txn.advance_queues(Barrier::Keep).await
 }
 
 impl Outbox {

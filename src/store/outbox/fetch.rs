@@ -27,7 +27,7 @@ pub const CLOCK_TOLERANCE: Duration = Duration::from_secs(1);
 pub struct FetchRequest {
     pub mode: FetchMode,
     /// The deliveries that the lane has already. The fetch skips them.
-    pub held: HashSet<EventId>,
+    pub in_lane: HashSet<EventId>,
     /// The revision of the lane's row that the lane saw last.
     pub revision: i64,
 }
@@ -73,7 +73,7 @@ pub struct Fetched {
     pub next_due: Option<Timestamp>,
     /// The next delivery was scheduled at a future time, so the clock has been set back since.
     pub clock_was_set_back: bool,
-    /// Those of the held deliveries that have been canceled, if the revision has changed.
+    /// Those of the lane's deliveries that have been canceled, if the revision has changed.
     pub canceled: Vec<EventId>,
 }
 
@@ -137,7 +137,7 @@ pub struct DueQuery<'a> {
     /// How many each of urgent deliveries, new ones and retries to read.
     pub count: usize,
     /// These are left out afterwards.
-    pub held: &'a HashSet<EventId>,
+    pub in_lane: &'a HashSet<EventId>,
     pub cursor: Option<EventId>,
     pub now: Timestamp,
 }
@@ -164,7 +164,7 @@ async fn read_due(sql: &mut Sql, query: DueQuery<'_>) -> Result<Due> {
     let DueQuery {
         target,
         count,
-        held,
+        in_lane,
         cursor,
         now,
     } = query;
@@ -205,9 +205,9 @@ async fn read_due(sql: &mut Sql, query: DueQuery<'_>) -> Result<Due> {
         was_read_from_start: cursor.is_none(),
     });
     for candidates in [&mut due.urgent, &mut new] {
-        candidates.retain(|candidate| !held.contains(&candidate.event));
+        candidates.retain(|candidate| !in_lane.contains(&candidate.event));
     }
-    retries.retain(|(_, candidate)| !held.contains(&candidate.event));
+    retries.retain(|(_, candidate)| !in_lane.contains(&candidate.event));
     retries.sort_by_key(|&(at, candidate)| (at, candidate.event));
     let pair = |at: usize| [new.get(at), retries.get(at).map(|(_, retry)| retry)];
     due.other = (0..new.len().max(retries.len()))
@@ -229,15 +229,16 @@ pub async fn fetch_due(
         lane: lanes::one(sql, target).await?,
         ..Fetched::default()
     };
-    let held = &request.held;
+    let in_lane = &request.in_lane;
     if fetched.lane.control.revision != request.revision {
-        fetched.canceled = finished_as(sql, target, held.iter().copied(), State::Canceled).await?;
+        fetched.canceled =
+            finished_as(sql, target, in_lane.iter().copied(), State::Canceled).await?;
     }
     if fetched.lane.control.paused {
         return Ok((fetched, None));
     }
     let count = match request.mode {
-        FetchMode::Due { urgent, other } => urgent.count.max(other.count) + held.len() + 1,
+        FetchMode::Due { urgent, other } => urgent.count.max(other.count) + in_lane.len() + 1,
         _ => 0,
     };
     let due = due(
@@ -246,7 +247,7 @@ pub async fn fetch_due(
         DueQuery {
             target,
             count,
-            held,
+            in_lane,
             cursor,
             now,
         },
@@ -270,12 +271,12 @@ pub async fn fetch_due(
                 .collect()
         }
         FetchMode::Peek => {
-            fetched.more = find_probe(sql, target, Probe::First, held, now)
+            fetched.more = find_probe(sql, target, Probe::First, in_lane, now)
                 .await?
                 .is_some();
             Vec::new()
         }
-        FetchMode::Probe(probe) => find_probe(sql, target, probe, held, now)
+        FetchMode::Probe(probe) => find_probe(sql, target, probe, in_lane, now)
             .await?
             .into_iter()
             .collect(),
@@ -312,7 +313,7 @@ async fn find_probe(
     sql: &mut Sql,
     target: &str,
     probe: Probe,
-    held: &HashSet<EventId>,
+    in_lane: &HashSet<EventId>,
     now: Timestamp,
 ) -> Result<Option<EventId>> {
     let in_state = |state, order| {
@@ -339,10 +340,10 @@ async fn find_probe(
         let found = sql
             .column(
                 &format!("SELECT event {search} LIMIT $3"),
-                &params![target, now, held.len() + 1],
+                &params![target, now, in_lane.len() + 1],
             )
             .await?;
-        if let Some(event) = found.into_iter().find(|event| !held.contains(event)) {
+        if let Some(event) = found.into_iter().find(|event| !in_lane.contains(event)) {
             return Ok(Some(event));
         }
     }

@@ -22,7 +22,7 @@ use crate::store::rules::delivery::{AttemptRow, DeliveryRow, EventSummary, Queue
 use crate::store::rules::gaps::Timeline;
 use crate::store::tables::events;
 use crate::store::tables::rows::EventRow;
-use crate::store::transaction::{QueueHold, Txn};
+use crate::store::transaction::{Barrier, Txn};
 
 /// Returns one result for each event, in the same order.
 pub async fn insert(txn: &mut Txn<'_>, events: &[&NewEvent]) -> Result<Vec<Inserted>> {
@@ -42,7 +42,7 @@ pub async fn insert(txn: &mut Txn<'_>, events: &[&NewEvent]) -> Result<Vec<Inser
     for event in &events {
         results.push(batch.add(txn, event)?);
     }
-    batch.save(txn, QueueHold::Keep).await?;
+    batch.save(txn, Barrier::Keep).await?;
     missed_calls::on_inserted(txn, &events, &results)?;
     keep_differing_duplicates(txn, &events, &results).await?;
     Ok(results)
@@ -81,7 +81,7 @@ async fn keep_differing_duplicates(
             batch.add_original(txn, copy)?.duplicate_of = Some(original.clone());
         }
     }
-    batch.save(txn, QueueHold::Keep).await
+    batch.save(txn, Barrier::Keep).await
 }
 
 /// The rows that a batch will write, and what is needed to tell its new events from its duplicates.
@@ -314,7 +314,7 @@ impl<'a> InsertBatch<'a> {
         }
     }
 
-    pub async fn save(self, txn: &mut Txn<'_>, hold: QueueHold) -> Result<()> {
+    pub async fn save(self, txn: &mut Txn<'_>, barrier: Barrier) -> Result<()> {
         txn.db.reserve(Growth {
             body_bytes: self.events.iter().map(|row| row.body.bytes.len()).sum(),
             events: self.events.len(),
@@ -346,7 +346,7 @@ impl<'a> InsertBatch<'a> {
         txn.save_timelines(&self.timelines)?;
         txn.insert_deliveries(&self.deliveries)?;
         txn.db.insert_attempts(&self.attempts)?;
-        txn.advance_queues(hold).await
+        txn.advance_queues(barrier).await
     }
 }
 

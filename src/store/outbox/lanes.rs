@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::model::{EventId, OrderRule};
 use crate::store::error::Result;
 use crate::store::rules::delivery::{DeliveryRow, QueueId};
-use crate::store::rules::order::Holder;
+use crate::store::rules::order::BulkId;
 use crate::store::sql::{Row, Sql, params};
 use crate::store::tables::deliveries::{
     self, PENDING, Table, decode_order_rule, encode_order_rule,
@@ -16,7 +16,7 @@ use crate::time::Timestamp;
 #[derive(Clone, Debug, Default)]
 pub struct LaneRow {
     pub control: LaneControl,
-    pub state: LaneState,
+    pub state: SavedLane,
 }
 
 /// The columns that operators change, and that the lane only reads.
@@ -31,7 +31,7 @@ pub struct LaneControl {
 
 /// The columns that the lane writes.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct LaneState {
+pub struct SavedLane {
     pub holding: bool,
     /// The end of the target's `Retry-After`, while the lane is holding.
     pub retry_after_until: Option<Timestamp>,
@@ -51,7 +51,7 @@ pub struct LaneState {
     pub settled_revision: i64,
 }
 
-impl LaneState {
+impl SavedLane {
     pub fn is_ordered_by(&self, rule: Option<OrderRule>) -> bool {
         self.order_rule == rule && !self.needs_reorder
     }
@@ -73,7 +73,7 @@ fn read(row: &mut Row) -> Result<LaneRow> {
             revision: row.take()?,
             retry_requests: row.take()?,
         },
-        state: LaneState {
+        state: SavedLane {
             holding: row.take()?,
             retry_after_until: row.take()?,
             last_error: row.take()?,
@@ -168,11 +168,11 @@ pub async fn delayed(
 }
 
 /// Order queues that are waiting for this bulk replay or import to end.
-pub async fn held_queues(sql: &mut Sql, holder: Holder, limit: usize) -> Result<Vec<QueueId>> {
+pub async fn barred_queues(sql: &mut Sql, bulk_id: BulkId, limit: usize) -> Result<Vec<QueueId>> {
     let statement =
         "SELECT order_key, target FROM order_heads WHERE held_until IS NOT NULL AND holds LIKE $1
                      ORDER BY held_until LIMIT $2";
-    let pattern = format!("%\"{}\"%", holder.0);
+    let pattern = format!("%\"{}\"%", bulk_id.0);
     sql.all(statement, &params![&pattern, limit], read_agent_queue)
         .await
 }

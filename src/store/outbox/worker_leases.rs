@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 
 use super::handle::Outbox;
 use super::lanes;
-use crate::model::{Attempt, Backoff, Completion, EventId, LeaseAction, Receipt, Transition};
+use crate::model::{Attempt, Completion, EventId, LeaseAction, Receipt, RetryState, Transition};
 use crate::store::error::Result;
 use crate::store::metadata::{self, set_metadata};
 use crate::store::rules::delivery::{DeliveryId, DeliveryRow};
@@ -28,7 +28,7 @@ pub struct LeaseUpdate {
 
 pub struct FailedLease<'a> {
     pub event: EventId,
-    pub backoff: &'a Backoff,
+    pub backoff: &'a RetryState,
     pub attempt: &'a Attempt,
     pub now: Timestamp,
     pub lane_time: Timestamp,

@@ -20,7 +20,7 @@ use crate::model::{EventId, NewEvent};
 use crate::store::context::Context;
 use crate::store::error::{Error, Result};
 use crate::store::insert_queue::{InsertLimit, InsertRequest, Inserted};
-use crate::store::lease::Lease;
+use crate::store::lease::ReplicaLease;
 use crate::store::sql::{Data, ReadFn};
 use crate::store::transaction::WriteFn;
 
@@ -112,7 +112,7 @@ impl Database {
         &self,
         name: &str,
         stop: &CancellationToken,
-        work: impl FnMut(Lease, CancellationToken) -> F,
+        work: impl FnMut(ReplicaLease, CancellationToken) -> F,
     ) {
         self.leases.while_leased(name, stop, work).await;
     }

@@ -18,7 +18,7 @@ use super::statement::{Statement, read_all};
 use crate::model::random_id;
 use crate::store::error::{Error, Result};
 use crate::store::health::SharedHealth;
-use crate::store::lease::{Lease, Term};
+use crate::store::lease::{ReplicaLease, Term};
 use crate::store::rules::leases::Cluster;
 use crate::store::sql::{Sql, params};
 
@@ -62,7 +62,7 @@ struct Request {
     lost: CancellationToken,
 }
 
-struct Held {
+struct LeaseRow {
     holder: String,
     remaining: Duration,
 }
@@ -93,7 +93,7 @@ impl Leases {
         &self,
         name: &str,
         stop: &CancellationToken,
-        mut work: impl FnMut(Lease, CancellationToken) -> F,
+        mut work: impl FnMut(ReplicaLease, CancellationToken) -> F,
     ) {
         while !stop.is_cancelled() {
             let request = self.request(name, stop);
@@ -105,7 +105,10 @@ impl Leases {
                 break;
             }
             tracing::info!(work = name, "this replica takes over");
-            let working = work(Lease(Some(request.term.clone())), request.finish.clone());
+            let working = work(
+                ReplicaLease(Some(request.term.clone())),
+                request.finish.clone(),
+            );
             match request.lost.run_until_cancelled(working).await {
                 None => tracing::warn!(work = name, "this replica lost its lease"),
                 Some(()) if stop.is_cancelled() => {}
@@ -185,7 +188,7 @@ impl Leases {
         &self,
         session: &mut Session,
         requests: &BTreeMap<String, Request>,
-    ) -> Result<HashMap<String, Held>> {
+    ) -> Result<HashMap<String, LeaseRow>> {
         let names = Vec::from_iter(requests.keys().map(|name| params![name]));
         let holders = Vec::from_iter(requests.values().map(|it| params![&it.term.holder]));
         let replica = params![&self.replica];
@@ -235,7 +238,7 @@ impl Leases {
         let held = read_all(&leases, |row| {
             Ok((
                 row.take()?,
-                Held {
+                LeaseRow {
                     holder: row.take()?,
                     remaining: row.take()?,
                 },

@@ -18,7 +18,7 @@ use super::statement::{Rows, Statement, read_all};
 use crate::model::EventId;
 use crate::store::driver::{Growth, TransactionDriver};
 use crate::store::error::{Error, Result};
-use crate::store::lease::Lease;
+use crate::store::lease::ReplicaLease;
 use crate::store::rules::counters::Counters;
 use crate::store::sql::{Connection, Insert, OnRow, Reply, Row, Value, params};
 
@@ -282,7 +282,7 @@ impl TransactionDriver for Session {
         Ok(())
     }
 
-    fn check_lease(&mut self, lease: &Lease) -> Result<()> {
+    fn check_lease(&mut self, lease: &ReplicaLease) -> Result<()> {
         if let Some(term) = &lease.0 {
             let statement = Statement::new(
                 "SELECT 1 FROM work_leases WHERE name = $1 AND holder = $2 FOR SHARE",

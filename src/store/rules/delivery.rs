@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::model::{
-    AgentId, Attempt, Backoff, Completion, DeliveryState, Destination, EarlyRetry, EventId, GiveUp,
-    Order, OrderKey, OrderRule, Stage, State, Transition,
+    AgentId, Attempt, CallStage, Completion, DeliveryState, Destination, EarlyRetry, EventId,
+    GiveUp, Order, OrderKey, OrderRule, RetryState, State, Transition,
 };
 use crate::time::Timestamp;
 
@@ -56,7 +56,7 @@ pub struct DeliveryRow {
     pub generation: i64,
     pub attempts: i64,
     pub new_id: Option<String>,
-    pub stage: Stage,
+    pub stage: CallStage,
     pub gave_up: Option<GiveUp>,
     /// How many requests may have run the tool, if this is a tool call.
     pub runs: i64,
@@ -64,7 +64,7 @@ pub struct DeliveryRow {
     pub is_closed: bool,
     pub replayed_at: Option<Timestamp>,
     /// This and the fields below it are set only while the delivery is pending.
-    pub backoff: Backoff,
+    pub backoff: RetryState,
     /// When the future times in this row were set. See [`Self::reschedule`].
     pub scheduled_at: Option<Timestamp>,
     pub order_rule: Option<OrderRule>,
@@ -95,12 +95,12 @@ impl DeliveryRow {
             generation: 0,
             attempts: 0,
             new_id: None,
-            stage: Stage::Queued,
+            stage: CallStage::Queued,
             gave_up: None,
             runs: 0,
             is_closed: false,
             replayed_at: None,
-            backoff: Backoff::default(),
+            backoff: RetryState::default(),
             scheduled_at: None,
             order_rule: None,
             order_key: None,
@@ -119,7 +119,7 @@ impl DeliveryRow {
 
     /// Gives a pending delivery the state that follows from its tool call, its lease, its turn and its backoff.
     pub(super) fn settle(&mut self, is_blocked: bool) {
-        if self.stage == Stage::Answered || self.gave_up.is_some() {
+        if self.stage == CallStage::Answered || self.gave_up.is_some() {
             // The tool has finished, so the call leaves its order queue and lets the next one run.
             (self.order_key, self.sequence) = (None, None);
             self.state = DeliveryState::AwaitingPost;
@@ -245,7 +245,7 @@ impl DeliveryRow {
         match applies {
             true if dead => self.set_dead(now),
             true => {
-                if self.stage == Stage::Accepted {
+                if self.stage == CallStage::Accepted {
                     self.state = DeliveryState::AwaitingResult { heard_at: now };
                 }
                 self.enqueue(event, order);
@@ -270,8 +270,8 @@ impl DeliveryRow {
             self.clear_backoff();
             return None;
         }
-        if self.stage != Stage::Answered {
-            self.stage = Stage::Queued;
+        if self.stage != CallStage::Answered {
+            self.stage = CallStage::Queued;
         }
         let first_attempt = self.first_attempt_row();
         self.abandon_lease();
@@ -364,7 +364,7 @@ impl DeliveryRow {
     }
 
     pub(super) fn clear_backoff(&mut self) {
-        self.backoff = Backoff::default();
+        self.backoff = RetryState::default();
         self.scheduled_at.take_if(|_| self.state.lease().is_none());
         self.apply_backoff();
     }
@@ -391,7 +391,7 @@ impl DeliveryRow {
 
     pub(super) fn finish(&mut self, state: DeliveryState) {
         self.state = state;
-        self.backoff = Backoff::default();
+        self.backoff = RetryState::default();
         self.scheduled_at = None;
         (self.order_rule, self.order_key, self.sequence) = (None, None, None);
     }

@@ -17,13 +17,13 @@ use crate::time::Timestamp;
 
 /// How long a queue waits for a bulk replay or an import that may still add earlier events to it. The
 /// operation releases the queue when it ends, so this limit only matters if it is abandoned part way.
-pub const LONGEST_HOLD: Duration = Duration::from_secs(15 * 60);
+pub const LONGEST_BARRIER: Duration = Duration::from_secs(15 * 60);
 
-/// A bulk replay or an import that holds queues. Each releases only its own holds.
+/// Names a bulk replay or an import. Until it ends, its barrier keeps an order queue from sending, and it lifts only its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
-pub struct Holder(pub u64);
+pub struct BulkId(pub u64);
 
-impl Holder {
+impl BulkId {
     /// Every request of one operation must give the same description.
     pub fn described_by(description: &str) -> Self {
         let digest = Sha256::digest(description);
@@ -42,13 +42,13 @@ pub struct OrderHead {
     pub event: Option<EventId>,
     /// The highest sequence that has been delivered.
     pub passed: i64,
-    /// When each holder's hold ends.
-    pub holds: BTreeMap<Holder, Timestamp>,
+    /// When each barrier ends by itself.
+    pub barriers: BTreeMap<BulkId, Timestamp>,
 }
 
 impl OrderHead {
     pub fn held_until(&self) -> Option<Timestamp> {
-        self.holds.values().max().copied()
+        self.barriers.values().max().copied()
     }
 }
 
@@ -104,11 +104,11 @@ pub fn advance(queue: &mut Queue, now: Timestamp) -> Advanced {
         return Advanced::default();
     }
     queue.head.event = Some(first.id.event);
-    let hold = queue
+    let barrier = queue
         .head
         .held_until()
-        .map(|until| until.min(now + LONGEST_HOLD));
-    let wait = gap_wait_ends_at(queue, first, now).max(hold);
+        .map(|until| until.min(now + LONGEST_BARRIER));
+    let wait = gap_wait_ends_at(queue, first, now).max(barrier);
     let due_at = wait
         .filter(|&until| until > now)
         .max(first.backoff.retry_at);

@@ -4,7 +4,7 @@
 //! again only if the request is known not to have run the tool. No lease is needed, so any replica can make any transition.
 
 use super::delivery::{AttemptRow, DeliveryRow};
-use crate::model::{Attempt, DeliveryState, GiveUp, Posted, Run, RunId, Stage, Transition};
+use crate::model::{Attempt, CallStage, DeliveryState, GiveUp, Posted, Run, RunId, Transition};
 use crate::time::Timestamp;
 
 /// A run whose start is stored.
@@ -87,7 +87,7 @@ impl DeliveryRow {
     /// The app has answered this run with 202.
     pub fn accept(&mut self, id: RunId, now: Timestamp) {
         if self.run(id).is_some() {
-            self.stage = Stage::Accepted;
+            self.stage = CallStage::Accepted;
             self.state = DeliveryState::AwaitingResult { heard_at: now };
             self.clear_backoff();
         }
@@ -109,7 +109,7 @@ impl DeliveryRow {
     pub fn skip(&mut self, now: Timestamp) -> bool {
         let applies = self.state.awaits_attempt();
         if applies {
-            self.stage = Stage::Skipped;
+            self.stage = CallStage::Skipped;
             self.close(now);
         }
         applies
@@ -126,12 +126,12 @@ impl DeliveryRow {
     /// A result replaces a failure that Omnara has yet to take.
     pub fn takes_result(&self) -> bool {
         self.state.is_pending()
-            && self.stage != Stage::Answered
+            && self.stage != CallStage::Answered
             && self.gave_up != Some(GiveUp::Erased)
     }
 
     pub fn set_answered(&mut self) {
-        self.stage = Stage::Answered;
+        self.stage = CallStage::Answered;
         self.gave_up = None;
         self.clear_backoff();
     }

@@ -6,7 +6,7 @@ use super::space::Space;
 use crate::model::EventId;
 use crate::store::driver::{Growth, TransactionDriver};
 use crate::store::error::Result;
-use crate::store::lease::Lease;
+use crate::store::lease::ReplicaLease;
 use crate::store::rules::counters::Counters;
 use crate::store::sql::{Connection, Insert, OnRow, Reply, Value, params};
 
@@ -44,7 +44,7 @@ impl TransactionDriver for SqliteDriver {
     }
 
     /// The lock on the data directory already keeps every other relay out.
-    fn check_lease(&mut self, _: &Lease) -> Result<()> {
+    fn check_lease(&mut self, _: &ReplicaLease) -> Result<()> {
         Ok(())
     }
 

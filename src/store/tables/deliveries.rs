@@ -7,8 +7,8 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use crate::model::{
-    AgentId, Attempt, Backoff, DeliveryState, EarlyRetry, EventId, GiveUp, OrderKey, OrderRule,
-    Run, RunId, Stage, WorkerLease,
+    AgentId, Attempt, CallStage, DeliveryState, EarlyRetry, EventId, GiveUp, OrderKey, OrderRule,
+    RetryState, Run, RunId, WorkerLease,
 };
 use crate::store::error::{Error, Result};
 use crate::store::rules::delivery::{DeliveryId, DeliveryRow, Routing};
@@ -62,7 +62,7 @@ columns! {
     generation: Option<i64>, in BOTH;
     attempts: Option<i64>, in BOTH;
     new_id: Option<&'a str>, in BOTH;
-    stage: Option<Stage>, in BOTH;
+    stage: Option<CallStage>, in BOTH;
     gave_up: Option<GiveUp>, in BOTH;
     runs: Option<i64>, in BOTH;
     is_closed: Option<bool>, in BOTH;
@@ -192,7 +192,7 @@ pub fn values(row: &DeliveryRow) -> [Named<'_>; COLUMNS.len()] {
         is_closed,
         replayed_at,
         backoff:
-            Backoff {
+            RetryState {
                 failures,
                 failing_since,
                 retry_at,
@@ -337,7 +337,7 @@ pub fn read(row: &mut Row) -> Result<DeliveryRow> {
         runs: columns.runs.unwrap_or_default(),
         is_closed: columns.is_closed.unwrap_or_default(),
         replayed_at: columns.replayed_at,
-        backoff: Backoff {
+        backoff: RetryState {
             failures: columns.failures.unwrap_or_default(),
             failing_since: columns.failing_since,
             retry_at: columns.retry_at,

@@ -152,15 +152,15 @@ pub fn opened_gap_values(timeline: &Timeline) -> impl Iterator<Item = [Value<'_>
 
 /// The queues whose rows are kept, each with the value of its column `holds`.
 pub fn used_queues(queues: &[Queue]) -> Vec<(&Queue, Option<String>)> {
-    let holds = |head: &OrderHead| {
+    let barriers = |head: &OrderHead| {
         head.held_until()
-            .and_then(|_| serde_json::to_string(&head.holds).ok())
+            .and_then(|_| serde_json::to_string(&head.barriers).ok())
     };
     let used = queues.iter().filter(|queue| !queue.is_unused());
-    used.map(|queue| (queue, holds(&queue.head))).collect()
+    used.map(|queue| (queue, barriers(&queue.head))).collect()
 }
 
-pub fn order_head_values<'a>((queue, holds): &'a (&Queue, Option<String>)) -> [Value<'a>; 6] {
+pub fn order_head_values<'a>((queue, barriers): &'a (&Queue, Option<String>)) -> [Value<'a>; 6] {
     let head = &queue.head;
     params![
         queue.id.key,
@@ -168,7 +168,7 @@ pub fn order_head_values<'a>((queue, holds): &'a (&Queue, Option<String>)) -> [V
         head.event,
         head.passed,
         head.held_until(),
-        holds.as_ref()
+        barriers.as_ref()
     ]
 }
 
@@ -185,9 +185,9 @@ pub fn read_order_head(row: &mut Row) -> Result<OrderHead> {
     Ok(OrderHead {
         event: row.take()?,
         passed: row.take()?,
-        holds: row
+        barriers: row
             .take::<Option<String>>()?
-            .and_then(|holds| serde_json::from_str(&holds).ok())
+            .and_then(|barriers| serde_json::from_str(&barriers).ok())
             .unwrap_or_default(),
     })
 }

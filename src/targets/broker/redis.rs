@@ -29,7 +29,7 @@ pub struct Redis {
 
 pub struct Connection {
     commands: MultiplexedConnection,
-    driver: AbortOnDropHandle<()>,
+    task: AbortOnDropHandle<()>,
     is_retired: AtomicBool,
 }
 
@@ -211,21 +211,21 @@ impl Broker for Redis {
         let config = AsyncConnectionConfig::new().set_response_timeout(None);
         let started =
             MultiplexedConnection::new_with_config(&self.login, connected.stream, config).await;
-        let (mut commands, driver) = started.map_err(|error| self.explain(&error))?;
-        let driver = AbortOnDropHandle::new(tokio::spawn(driver));
+        let (mut commands, task) = started.map_err(|error| self.explain(&error))?;
+        let task = AbortOnDropHandle::new(tokio::spawn(task));
         // This finds a missing password, or a server that is still loading, before any delivery is charged for it.
         match redis::cmd("PING").exec_async(&mut commands).await {
             Err(error) if error.code() != Some("NOPERM") => Err(self.explain(&error)),
             _ => Ok(Connection {
                 commands,
-                driver,
+                task,
                 is_retired: AtomicBool::new(false),
             }),
         }
     }
 
     fn is_open(connection: &Connection) -> bool {
-        !connection.driver.is_finished() && !connection.is_retired.load(Ordering::Relaxed)
+        !connection.task.is_finished() && !connection.is_retired.load(Ordering::Relaxed)
     }
 
     async fn publish(

@@ -189,7 +189,7 @@ impl Lane {
         self.fetcher.start(mode);
         effects.push(Effect::Fetch(FetchRequest {
             mode,
-            held: self.prefetch.held(),
+            in_lane: self.prefetch.events(),
             revision: self.control.revision,
         }));
         None

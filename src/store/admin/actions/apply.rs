@@ -13,15 +13,15 @@ use super::steps::{self, Step, StepKind};
 use crate::model::{Event, EventId, State, StoredEvent};
 use crate::route::Router;
 use crate::store::admin::handle::Admin;
-use crate::store::admin::search::by_columns::{Direction, Filter, Found};
+use crate::store::admin::search::by_columns::{Direction, EventFilter, Found};
 use crate::store::admin::search::by_content::search;
 use crate::store::backend::Backend;
 use crate::store::error::Result;
 use crate::store::outbox::{fetch, lanes};
-use crate::store::rules::order::Holder;
+use crate::store::rules::order::BulkId;
 use crate::store::sql::Sql;
 use crate::store::tables::events::{self, BULK_BYTES, EventRecord, History};
-use crate::store::transaction::QueueHold;
+use crate::store::transaction::Barrier;
 use crate::time::Timestamp;
 
 const BATCH: usize = 500;
@@ -31,7 +31,7 @@ const IN_FLIGHT_POLL: Duration = Duration::from_millis(10);
 
 pub struct ActionRequest {
     pub action: Action,
-    pub filter: Filter,
+    pub filter: EventFilter,
     pub router: Router,
     /// Events that arrive after the first batch is planned are left alone, even if they are in this range.
     pub within: RangeInclusive<EventId>,
@@ -41,7 +41,7 @@ pub struct ActionRequest {
     /// The caller will go on from [`ActionResult::rest`], so ordered targets must wait for that too.
     pub more_follows: bool,
     /// The same for every request of one replay.
-    pub holder: Holder,
+    pub bulk_id: BulkId,
     /// Whether a replay may send an event to a target that has received it.
     pub resend: bool,
     /// Deliveries that died after this time are left alone. See [`Coverage::last_death`].
@@ -139,13 +139,13 @@ pub async fn apply_action(backend: &Backend, request: Arc<ActionRequest>) -> Res
     let result = apply_batches(backend, &request).await;
     let continues = request.more_follows && result.as_ref().is_ok_and(|it| it.rest.is_some());
     if matches!(request.action, Action::Replay { .. }) && !request.dry_run && !continues {
-        release_queues(backend, request.holder).await?;
+        lift_barriers(backend, request.bulk_id).await?;
     }
     result
 }
 
 async fn apply_batches(backend: &Backend, request: &Arc<ActionRequest>) -> Result<ActionResult> {
-    let filter = Arc::new(Filter {
+    let filter = Arc::new(EventFilter {
         skip_erased: true,
         skip_duplicates: true,
         ..request.filter.clone()
@@ -173,17 +173,17 @@ async fn apply_batches(backend: &Backend, request: &Arc<ActionRequest>) -> Resul
             .await?;
         let steps = Arc::new(steps);
         // A later batch can contain an earlier sequence of the same agent, which must be sent first.
-        let hold = match request.action {
-            Action::Replay { .. } if result.rest.is_some() => QueueHold::Start(request.holder),
-            _ => QueueHold::Keep,
+        let barrier = match request.action {
+            Action::Replay { .. } if result.rest.is_some() => Barrier::Start(request.bulk_id),
+            _ => Barrier::Keep,
         };
         let applied = if request.dry_run || steps.is_empty() {
             steps.iter().map(Step::would_apply).collect()
         } else {
-            let args = (steps.clone(), hold);
+            let args = (steps.clone(), barrier);
             backend
-                .write(args, |txn, (steps, hold)| {
-                    steps::apply_steps(txn, steps, *hold).boxed()
+                .write(args, |txn, (steps, barrier)| {
+                    steps::apply_steps(txn, steps, *barrier).boxed()
                 })
                 .await?
         };
@@ -266,20 +266,20 @@ impl ActionResult {
     }
 }
 
-/// Ends a holder's hold on every order queue.
-pub async fn release_queues(backend: &Backend, holder: Holder) -> Result<()> {
+/// Lifts the barriers that one bulk replay or import has set on order queues.
+pub async fn lift_barriers(backend: &Backend, bulk_id: BulkId) -> Result<()> {
     loop {
-        let held = backend
-            .read_in_background(holder, |sql, &holder| {
-                lanes::held_queues(sql, holder, BATCH).boxed()
+        let barred = backend
+            .read_in_background(bulk_id, |sql, &bulk_id| {
+                lanes::barred_queues(sql, bulk_id, BATCH).boxed()
             })
             .await?;
-        if held.is_empty() {
+        if barred.is_empty() {
             return Ok(());
         }
         backend
-            .write((held, holder), |txn, (held, holder)| {
-                steps::release_queues(txn, held, *holder).boxed()
+            .write((barred, bulk_id), |txn, (barred, bulk_id)| {
+                steps::lift_barriers(txn, barred, *bulk_id).boxed()
             })
             .await?;
     }

@@ -3,7 +3,7 @@
 use super::steps::{Step, StepKind};
 use crate::model::{Destination, Event, GiveUp, State, UNKNOWN_TYPE};
 use crate::route::{Route, Router};
-use crate::store::admin::search::by_columns::{Filter, StateFilter};
+use crate::store::admin::search::by_columns::{EventFilter, StateFilter};
 use crate::store::rules::delivery::{DeliveryId, DeliveryRow, Routing};
 use crate::store::tables::events::EventRecord;
 use crate::time::Timestamp;
@@ -23,7 +23,7 @@ pub enum Action {
 }
 
 pub struct Planner<'a> {
-    pub filter: &'a Filter,
+    pub filter: &'a EventFilter,
     pub action: &'a Action,
     pub router: &'a Router,
     pub died_by: Option<Timestamp>,

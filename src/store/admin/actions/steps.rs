@@ -12,10 +12,10 @@ use crate::store::error::Result;
 use crate::store::rules::delivery::{
     AttemptRow, DeliveryId, DeliveryRow, EventSummary, QueueId, Routing,
 };
-use crate::store::rules::order::Holder;
+use crate::store::rules::order::BulkId;
 use crate::store::sql::{Row, id_list, params};
 use crate::store::tables::events::{self, History};
-use crate::store::transaction::{Change, QueueHold, Txn};
+use crate::store::transaction::{Barrier, Change, Txn};
 use crate::time::Timestamp;
 
 const EXCLUDED: &str = "canceled by a replay, because the target's filters exclude this event; \
@@ -192,7 +192,7 @@ impl Step {
 }
 
 /// Returns, for each step, whether it was applied.
-pub async fn apply_steps(txn: &mut Txn<'_>, steps: &[Step], hold: QueueHold) -> Result<Vec<bool>> {
+pub async fn apply_steps(txn: &mut Txn<'_>, steps: &[Step], barrier: Barrier) -> Result<Vec<bool>> {
     txn.lock_queues(steps.iter().flat_map(Step::queues).collect::<Vec<_>>())?;
     let mut creating = Vec::from_iter(
         steps
@@ -258,7 +258,7 @@ pub async fn apply_steps(txn: &mut Txn<'_>, steps: &[Step], hold: QueueHold) -> 
     if txn.db.keeps_history() {
         txn.db.insert_attempts(&attempts)?;
     }
-    txn.advance_queues(hold).await?;
+    txn.advance_queues(barrier).await?;
     for (target, replayed) in targets {
         txn.raise_revision(target)?;
         if replayed {
@@ -293,10 +293,10 @@ pub async fn mark_routed(txn: &mut Txn<'_>, events: &[EventId]) -> Result<()> {
     Ok(())
 }
 
-/// Lets these queues send again, after the bulk replay or import that held them has ended.
-pub async fn release_queues(txn: &mut Txn<'_>, queues: &[QueueId], holder: Holder) -> Result<()> {
+/// Lets these queues send again, after the bulk replay or import that barred them has ended.
+pub async fn lift_barriers(txn: &mut Txn<'_>, queues: &[QueueId], bulk_id: BulkId) -> Result<()> {
     txn.lock_queues(queues.to_vec())?;
-    txn.advance_queues(QueueHold::Release(holder)).await
+    txn.advance_queues(Barrier::Release(bulk_id)).await
 }
 
 impl Admin {

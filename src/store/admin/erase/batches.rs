@@ -10,7 +10,7 @@ use super::content;
 use crate::model::EventId;
 use crate::route::Router;
 use crate::store::admin::handle::Admin;
-use crate::store::admin::search::by_columns::{Direction, Filter};
+use crate::store::admin::search::by_columns::{Direction, EventFilter};
 use crate::store::admin::search::by_content::search;
 use crate::store::backend::Backend;
 use crate::store::error::Result;
@@ -23,7 +23,7 @@ const LOG_WAIT: Duration = Duration::from_secs(5);
 const LOG_POLL: Duration = Duration::from_millis(25);
 
 pub struct EraseRequest {
-    pub filter: Filter,
+    pub filter: EventFilter,
     pub router: Router,
     pub within: RangeInclusive<EventId>,
     pub limit: usize,
@@ -40,7 +40,7 @@ pub struct Erased {
 }
 
 pub async fn erase(backend: &Backend, request: EraseRequest) -> Result<Erased> {
-    let filter = Arc::new(Filter {
+    let filter = Arc::new(EventFilter {
         skip_erased: true,
         ..request.filter
     });

@@ -11,7 +11,7 @@ use crate::store::error::Result;
 use crate::store::rules::delivery::DeliveryRow;
 use crate::store::sql::{Value, id_list, params, placeholder_list};
 use crate::store::tables::events::{self, EventRecord, History};
-use crate::store::transaction::{QueueHold, Txn};
+use crate::store::transaction::{Barrier, Txn};
 
 /// The other events of a batch are sought among this many before the erased ones, and as many after.
 const BATCH_SPAN: i64 = 20_000;
@@ -60,7 +60,7 @@ pub async fn erase(txn: &mut Txn<'_>, selected: &[EventId], router: &Router) -> 
             kind: StepKind::cancel(row, router.runs_tools(&row.id.target), GiveUp::Erased),
         }));
     }
-    steps::apply_steps(txn, &steps, QueueHold::Keep).await?;
+    steps::apply_steps(txn, &steps, Barrier::Keep).await?;
 
     let ids = Vec::from_iter(events.iter().map(|event| event.id));
     let list = id_list(ids.iter().copied());

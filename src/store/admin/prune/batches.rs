@@ -10,7 +10,7 @@ use crate::model::{AgentId, EventId};
 use crate::store::admin::handle::Admin;
 use crate::store::backend::Backend;
 use crate::store::error::Result;
-use crate::store::lease::Lease;
+use crate::store::lease::ReplicaLease;
 use crate::store::sql::Sql;
 use crate::store::tables::events::count_within;
 use crate::time::Timestamp;
@@ -30,7 +30,7 @@ pub struct Pruned<Id> {
 
 pub async fn prune_events(
     backend: &Backend,
-    lease: &Lease,
+    lease: &ReplicaLease,
     after: EventId,
     cutoff: Timestamp,
 ) -> Result<Pruned<EventId>> {
@@ -75,7 +75,7 @@ pub async fn prune_events(
 
 pub async fn prune_timelines(
     backend: &Backend,
-    lease: &Lease,
+    lease: &ReplicaLease,
     after: AgentId,
     cutoff: Timestamp,
 ) -> Result<Pruned<AgentId>> {
@@ -128,7 +128,11 @@ async fn find_timelines(
 }
 
 /// Removes all the matching calls, and returns how many there were.
-pub async fn prune_calls(backend: &Backend, lease: &Lease, calls: CallsToPrune) -> Result<usize> {
+pub async fn prune_calls(
+    backend: &Backend,
+    lease: &ReplicaLease,
+    calls: CallsToPrune,
+) -> Result<usize> {
     let mut removed = 0;
     loop {
         let write = backend.write((lease.clone(), calls.clone()), |txn, (lease, calls)| {
@@ -147,7 +151,7 @@ impl Admin {
     /// or dead delivery is never removed.
     pub async fn prune_events(
         &self,
-        lease: &Lease,
+        lease: &ReplicaLease,
         after: EventId,
         cutoff: Timestamp,
     ) -> Result<Pruned<EventId>> {
@@ -158,7 +162,7 @@ impl Admin {
     /// agents that have no stored event and have been idle since then.
     pub async fn prune_timelines(
         &self,
-        lease: &Lease,
+        lease: &ReplicaLease,
         after: AgentId,
         cutoff: Timestamp,
     ) -> Result<Pruned<AgentId>> {
@@ -166,7 +170,7 @@ impl Admin {
     }
 
     /// Forgets the tool calls that backfill has not looked at since the cutoff. Returns how many.
-    pub async fn prune_calls(&self, lease: &Lease, cutoff: Timestamp) -> Result<usize> {
+    pub async fn prune_calls(&self, lease: &ReplicaLease, cutoff: Timestamp) -> Result<usize> {
         let mut removed = 0;
         for source in self.sources_with_calls_before(cutoff).await? {
             let calls = CallsToPrune {
@@ -189,7 +193,7 @@ impl Admin {
     /// Forgets the tool calls that no sweep has found ready since the cutoff.
     pub async fn forget_calls(
         &self,
-        lease: Lease,
+        lease: ReplicaLease,
         source: Arc<str>,
         cutoff: Timestamp,
     ) -> Result<()> {

@@ -7,7 +7,7 @@ use super::expired::{self, AgentAge, SMALL_ROWS_BATCH};
 use crate::model::{AgentId, EventId};
 use crate::store::agents::backfill::advance_horizon;
 use crate::store::error::Result;
-use crate::store::lease::Lease;
+use crate::store::lease::ReplicaLease;
 use crate::store::sql::{Row, id_list, params};
 use crate::store::transaction::Txn;
 use crate::time::Timestamp;
@@ -15,7 +15,7 @@ use crate::time::Timestamp;
 /// Removes those of the events that have expired, with all their rows. Returns how many it removed.
 pub async fn prune_events(
     txn: &mut Txn<'_>,
-    lease: &Lease,
+    lease: &ReplicaLease,
     ids: &[EventId],
     cutoff: Timestamp,
 ) -> Result<usize> {
@@ -76,7 +76,7 @@ pub struct PrunedTimelines {
 /// backfill, so its source's horizon moves past its last event.
 pub async fn prune_timelines(
     txn: &mut Txn<'_>,
-    lease: &Lease,
+    lease: &ReplicaLease,
     plan: &TimelinesToPrune,
 ) -> Result<PrunedTimelines> {
     txn.db.check_lease(lease)?;
@@ -128,7 +128,11 @@ pub async fn prune_timelines(
 
 /// Forgets one batch of the tool calls that no sweep has listed since the cutoff, and returns how many.
 /// If they may still be ready, the source's horizon moves past them.
-pub async fn prune_calls(txn: &mut Txn<'_>, lease: &Lease, calls: &CallsToPrune) -> Result<usize> {
+pub async fn prune_calls(
+    txn: &mut Txn<'_>,
+    lease: &ReplicaLease,
+    calls: &CallsToPrune,
+) -> Result<usize> {
     txn.db.check_lease(lease)?;
     let statement = "
         DELETE FROM ready_calls WHERE source = $1 AND id IN (

@@ -9,8 +9,7 @@ use crate::store::admin::overview;
 use crate::store::error::Result;
 use crate::store::rules::content::ContentFilter;
 use crate::store::sql::{Param, Row, Sql, Value, id_list, params, placeholder_list};
-use crate::store::tables::deliveries::PENDING;
-use crate::store::tables::deliveries::Table;
+use crate::store::tables::deliveries::{PENDING, Table};
 use crate::store::tables::rows::id_bucket;
 use crate::time::Timestamp;
 
@@ -23,7 +22,7 @@ const WINDOW: i64 = if cfg!(debug_assertions) {
 const IDS_AT_ONCE: usize = 500;
 
 #[derive(Clone, Debug, Default)]
-pub struct Filter {
+pub struct EventFilter {
     /// Public event ids or webhook ids.
     pub ids: Option<Vec<String>>,
     pub source: Option<String>,
@@ -41,7 +40,7 @@ pub struct Filter {
     pub skip_duplicates: bool,
 }
 
-impl Filter {
+impl EventFilter {
     /// Whether an index leads straight to the few events that can match.
     fn is_selective(&self) -> bool {
         self.ids.is_some() || self.agent.is_some()
@@ -96,7 +95,7 @@ impl Found {
 
 pub async fn search(
     sql: &mut Sql,
-    filter: &Filter,
+    filter: &EventFilter,
     within: &RangeInclusive<EventId>,
     direction: Direction,
     limit: usize,
@@ -151,7 +150,7 @@ pub async fn search(
 /// A search reads one table in order of id, and checks the other with a subquery for each row. A join would
 /// let PostgreSQL choose a plan that reads the whole window for each row when its statistics are stale.
 struct Search<'a> {
-    filter: &'a Filter,
+    filter: &'a EventFilter,
     named: Option<&'a [EventId]>,
     window: &'a RangeInclusive<EventId>,
     direction: Direction,
@@ -302,7 +301,7 @@ impl<'a> Query<'a> {
     }
 
     /// Appends the filter's conditions on the columns of `events`.
-    fn filter_events(&mut self, filter: &'a Filter) {
+    fn filter_events(&mut self, filter: &'a EventFilter) {
         self.push_some(" AND source = ", filter.source.as_ref());
         if let Some(name) = &filter.event_type {
             self.push(" AND (type = ", name);

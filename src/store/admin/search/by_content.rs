@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 
-use super::by_columns::{self, Direction, Filter, Found};
+use super::by_columns::{self, Direction, EventFilter, Found};
 use crate::model::{EventId, encoded_body};
 use crate::store::admin::handle::Admin;
 use crate::store::backend::Backend;
@@ -18,7 +18,7 @@ const BODIES_AT_ONCE: usize = 2048;
 /// Searches the start of `within`, as seen in this direction, for up to `limit` events.
 pub async fn search(
     backend: &Backend,
-    filter: &Arc<Filter>,
+    filter: &Arc<EventFilter>,
     within: RangeInclusive<EventId>,
     direction: Direction,
     limit: usize,
@@ -46,7 +46,7 @@ pub async fn search(
 
 async fn passing_quick_test(
     backend: &Backend,
-    filter: &Arc<Filter>,
+    filter: &Arc<EventFilter>,
     ids: Vec<EventId>,
 ) -> Result<Vec<EventId>> {
     if ids.is_empty() || !filter.content.has_quick_test() {
@@ -67,7 +67,7 @@ async fn passing_quick_test(
 
 async fn with_fields(
     backend: &Backend,
-    filter: &Arc<Filter>,
+    filter: &Arc<EventFilter>,
     ids: Vec<EventId>,
 ) -> Result<Vec<EventId>> {
     if ids.is_empty() || !filter.content.tests_fields() {
@@ -90,7 +90,7 @@ impl Admin {
     /// Searches one window of a range, so that the caller can stop when its time is up.
     pub async fn search_window(
         &self,
-        filter: Arc<Filter>,
+        filter: Arc<EventFilter>,
         within: RangeInclusive<EventId>,
         direction: Direction,
         limit: usize,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 
-use super::by_columns::{self, Direction, Filter, Found};
+use super::by_columns::{self, Direction, EventFilter, Found};
 use crate::model::{EventId, StoredEvent};
 use crate::omnara::webhook::{ready_key, series_key};
 use crate::store::admin::handle::Admin;
@@ -20,7 +20,7 @@ impl Admin {
     /// No event can appear later with a lower id than one that has been listed, so an id is a safe cursor.
     pub async fn events(
         &self,
-        filter: Filter,
+        filter: EventFilter,
         within: RangeInclusive<EventId>,
         limit: usize,
         time: Duration,

@@ -7,13 +7,13 @@ use futures_util::FutureExt;
 use super::export::{self, ExportedCall};
 use super::import;
 use crate::model::{AgentId, EventId};
-use crate::store::admin::actions::apply::release_queues;
+use crate::store::admin::actions::apply::lift_barriers;
 use crate::store::admin::audit;
 use crate::store::admin::handle::Admin;
 use crate::store::agents::backfill::remember_call;
 use crate::store::backend::Backend;
 use crate::store::error::Result;
-use crate::store::rules::order::Holder;
+use crate::store::rules::order::BulkId;
 
 const AUDIT_ENTRIES_AT_ONCE: usize = 500;
 
@@ -42,7 +42,7 @@ pub async fn transfer(
 
     let mut done = Transferred::default();
     let mut after = EventId::default();
-    let mut holder = None;
+    let mut bulk_id = None;
     loop {
         let events = from
             .read(after, |sql, &after| {
@@ -52,12 +52,12 @@ pub async fn transfer(
         let Some(last) = events.last() else { break };
         after = last.record.id;
         done.events += events.len();
-        // A second run starts at the same event, and so releases what an interrupted one left held.
-        let holder =
-            *holder.get_or_insert_with(|| Holder::described_by(&events[0].record.public_id));
+        // A second run starts at the same event, and so lifts the barriers that an interrupted one left.
+        let bulk_id =
+            *bulk_id.get_or_insert_with(|| BulkId::described_by(&events[0].record.public_id));
         done.known += to
-            .write((events, holder), |txn, (events, holder)| {
-                import::import_events(txn, events, *holder).boxed()
+            .write((events, bulk_id), |txn, (events, bulk_id)| {
+                import::import_events(txn, events, *bulk_id).boxed()
             })
             .await?;
         progress(done);
@@ -76,8 +76,8 @@ pub async fn transfer(
         })
         .await?;
     }
-    if let Some(holder) = holder {
-        release_queues(to, holder).await?;
+    if let Some(bulk_id) = bulk_id {
+        lift_barriers(to, bulk_id).await?;
     }
     Ok(done)
 }

@@ -17,11 +17,11 @@ use crate::store::rules::counters;
 use crate::store::rules::dedupe::Key;
 use crate::store::rules::delivery::{AttemptRow, DeliveryId, DeliveryRow, EventSummary, QueueId};
 use crate::store::rules::gaps::Timeline;
-use crate::store::rules::order::Holder;
+use crate::store::rules::order::BulkId;
 use crate::store::sql::{id_list, params};
 use crate::store::tables::events::{self, DeliveryRecord, History};
 use crate::store::tables::rows::read_agent_queue;
-use crate::store::transaction::{QueueHold, Txn};
+use crate::store::transaction::{Barrier, Txn};
 use crate::time::Timestamp;
 
 pub async fn import_settings(txn: &mut Txn<'_>, settings: &ExportedSettings) -> Result<()> {
@@ -57,7 +57,7 @@ pub async fn import_settings(txn: &mut Txn<'_>, settings: &ExportedSettings) -> 
 pub async fn import_events(
     txn: &mut Txn<'_>,
     exported: &[ExportedEvent],
-    holder: Holder,
+    bulk_id: BulkId,
 ) -> Result<usize> {
     // Dedupe keys alone would not make a second run harmless, because retention may have removed the
     // events of the first run by then.
@@ -108,7 +108,7 @@ pub async fn import_events(
         }
     }
     let routed = add_missing_deliveries(txn, &mut batch, &known).await?;
-    batch.save(txn, QueueHold::Start(holder)).await?;
+    batch.save(txn, Barrier::Start(bulk_id)).await?;
     for (id, at) in erased {
         txn.db.execute(
             "UPDATE events SET erased_at = $1 WHERE id = $2",
@@ -244,5 +244,5 @@ pub async fn import_agents(txn: &mut Txn<'_>, exported: &[ExportedAgent]) -> Res
     for (queue, sequence) in &passed {
         txn.mark_delivered(queue, *sequence);
     }
-    txn.advance_queues(QueueHold::Keep).await
+    txn.advance_queues(Barrier::Keep).await
 }
