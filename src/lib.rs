@@ -64,6 +64,7 @@ mod acme;
 mod alert;
 mod api;
 mod backfill;
+mod backoff;
 mod cli;
 mod config;
 mod dashboard;

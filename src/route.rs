@@ -10,7 +10,7 @@ use crate::model::{
     Destination, Event, NewEvent, Order, OrderKey, OrderRule, TOOL_CALL_UPDATE, UNKNOWN_TYPE,
 };
 use crate::omnara::ready_call::{ReadyCall, ServedTools};
-use crate::template::{Fields, Filter, KeyExpression, MetadataUse};
+use crate::template::{self, Fields, Filter, KeyExpression};
 use crate::text;
 use crate::time::Timestamp;
 
@@ -43,20 +43,25 @@ pub enum Ordering {
     },
 }
 
+#[cfg(test)]
 impl Ordering {
-    pub fn by_expression(expression: &str) -> Result<Self, String> {
+    pub fn by_expression(expression: &str) -> Result<Self, template::Error> {
         Ok(Self::ByExpression {
             rule: OrderRule::of_expression(expression),
             value: KeyExpression::new(expression)?,
         })
     }
+}
 
-    pub fn metadata_use(&self) -> Option<&MetadataUse> {
-        match self {
-            Self::ByAgent { .. } => None,
-            Self::ByExpression { value, .. } => Some(value.metadata_use()),
-        }
-    }
+/// Why a route cannot tell whether it takes an event, or in which order.
+#[derive(Debug, thiserror::Error)]
+enum Undecided {
+    #[error("`events` needs the event's type, but {0}")]
+    NoType(String),
+    #[error("the `when` filter failed: {0}")]
+    When(template::Error),
+    #[error("`order_by` failed: {0}")]
+    OrderBy(template::Error),
 }
 
 /// An event that is being routed. All the routes share it, so that its body is parsed at most once.
@@ -85,8 +90,9 @@ impl<'a> Candidate<'a> {
     }
 
     /// Why the event has no type, if the reason is that its body cannot be read.
-    fn type_error(&self) -> Option<&str> {
-        (self.event.event_type == UNKNOWN_TYPE).then(|| self.fields().body_error())?
+    fn type_error(&self) -> Option<String> {
+        (self.event.event_type == UNKNOWN_TYPE)
+            .then(|| self.fields().body_error().map(ToString::to_string))?
     }
 }
 
@@ -180,36 +186,32 @@ impl Route {
     fn apply_filters(&self, candidate: &Candidate) -> Option<Destination> {
         self.evaluate(candidate).unwrap_or_else(|error| {
             Some(Destination {
-                filter_error: Some(text::line(&error, 300)),
+                filter_error: Some(text::line(&error.to_string(), 300)),
                 ..self.destination(None)
             })
         })
     }
 
-    fn evaluate(&self, candidate: &Candidate) -> Result<Option<Destination>, String> {
+    fn evaluate(&self, candidate: &Candidate) -> Result<Option<Destination>, Undecided> {
         if !self.takes_call(candidate.event) {
             return Ok(None);
         }
         if !self.takes_type(candidate.event) {
-            return candidate.type_error().map_or(Ok(None), |cause| {
-                Err(format!("`events` needs the event's type, but {cause}"))
-            });
+            return candidate
+                .type_error()
+                .map_or(Ok(None), |cause| Err(Undecided::NoType(cause)));
         }
         if let Some(when) = &self.when {
-            let passes = when
-                .passes(candidate.fields())
-                .map_err(|cause| format!("the `when` filter failed: {cause}"))?;
+            let passes = when.passes(candidate.fields()).map_err(Undecided::When)?;
             if !passes {
                 return Ok(None);
             }
         }
-        let key = self
-            .order_key(candidate)
-            .map_err(|cause| format!("`order_by` failed: {cause}"))?;
+        let key = self.order_key(candidate).map_err(Undecided::OrderBy)?;
         Ok(Some(self.destination(key)))
     }
 
-    fn order_key(&self, candidate: &Candidate) -> Result<Option<OrderKey>, String> {
+    fn order_key(&self, candidate: &Candidate) -> Result<Option<OrderKey>, template::Error> {
         let Some(Ordering::ByExpression { value, .. }) = &self.ordering else {
             return Ok(None);
         };

@@ -3,6 +3,9 @@
 //! Senders and targets control much of the text that the relay stores and shows. It is sanitized here, so
 //! that it cannot forge a log line or control a terminal.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::error::Error;
 
 /// Whether this is a control character, a line separator or a bidirectional override. A terminal or a browser
@@ -53,6 +56,32 @@ pub fn causes(error: &dyn Error) -> String {
         }
     }
     message
+}
+
+/// The bytes as text, with these secrets hidden. A short value such as `1` or `prod` stays, since hiding it would
+/// garble ordinary words.
+pub fn redact(bytes: &[u8], secrets: &[impl AsRef<str>]) -> String {
+    const SHORTEST_SECRET: usize = 5;
+    let secrets = secrets.iter().map(AsRef::as_ref);
+    let secrets = secrets.filter(|secret| secret.len() >= SHORTEST_SECRET && !bytes.is_empty());
+    secrets.fold(
+        String::from_utf8_lossy(bytes).into_owned(),
+        |text, secret| text.replace(secret, "[hidden]"),
+    )
+}
+
+/// Gives each header once. The values of a repeated one are joined with commas, as HTTP allows.
+pub fn join_headers<'a, V: Into<Cow<'a, str>>>(
+    headers: impl IntoIterator<Item = (&'a str, V)>,
+) -> BTreeMap<&'a str, Cow<'a, str>> {
+    let mut joined = BTreeMap::<_, Cow<str>>::new();
+    for (name, value) in headers {
+        match joined.entry(name) {
+            Entry::Vacant(entry) => _ = entry.insert(value.into()),
+            Entry::Occupied(entry) => entry.into_mut().to_mut().extend([", ", &value.into()]),
+        }
+    }
+    joined
 }
 
 /// Formats a count with its noun, such as `1 event` or `2 events`.

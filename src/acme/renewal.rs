@@ -17,12 +17,12 @@ use super::certificate::Certificate;
 use super::order::order;
 use super::resolver::{CHALLENGE_PROTOCOL, Resolver};
 use super::settings::Settings;
+use crate::backoff::Backoff;
 use crate::http::tls;
 use crate::text;
 use crate::time::{Clock, Timestamp};
 
-const FIRST_RETRY: Duration = Duration::from_secs(5);
-const BACKOFF_FACTOR: u32 = 4;
+const RETRY: Backoff = Backoff::new(Duration::from_secs(5), LONGEST_WAIT).with_factor(4.0);
 /// The relay also wakes this often to read the wall clock, which may have been stepped.
 const LONGEST_WAIT: Duration = Duration::from_hours(1);
 const SHORTEST_WAIT: Duration = Duration::from_secs(1);
@@ -62,8 +62,8 @@ impl Renewal {
         renewal
     }
 
-    pub fn server_config(&self) -> Result<Arc<rustls::ServerConfig>, String> {
-        tls::resolving_server(self.resolver.clone(), CHALLENGE_PROTOCOL)
+    pub fn server_config(&self) -> Result<Arc<rustls::ServerConfig>, tls::SetupError> {
+        tls::resolving_server(self.resolver.clone(), Some(CHALLENGE_PROTOCOL))
     }
 
     pub fn report(&self) -> Report {
@@ -79,7 +79,7 @@ impl Renewal {
     pub async fn run(&self) {
         let mut changes = self.settings.subscribe();
         let mut current = None;
-        let mut retry = FIRST_RETRY;
+        let mut failures = 0;
         loop {
             let settings = changes.borrow_and_update().clone();
             self.report.lock().domains.clone_from(&settings.domains);
@@ -95,10 +95,10 @@ impl Renewal {
             let mut wait = longest;
             if let Some(cause) = &error {
                 tracing::error!(cause, "cannot obtain or save a certificate");
-                wait = retry.min(longest);
-                retry = LONGEST_WAIT.min(retry * BACKOFF_FACTOR);
+                failures += 1;
+                wait = RETRY.after(failures).min(longest);
             } else {
-                retry = FIRST_RETRY;
+                failures = 0;
             }
             let deadline = self.clock.uptime() + wait;
             self.report.lock().error = error;

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::message::Alert;
+use crate::backoff::Backoff;
 use crate::ops::alerts::AlertDestination;
 use crate::ops::views::Diagnostic;
 use crate::ops::{Change, Debouncer, Delays, Ops};
@@ -14,15 +15,14 @@ const SHORTEST_CLEAR: Duration = Duration::from_secs(5);
 const LONGEST_FIRST_CLEAR: Duration = Duration::from_secs(60);
 const LONGEST_CLEAR: Duration = Duration::from_mins(30);
 const MAX_WAITING: usize = 100;
-const FIRST_RETRY: Duration = Duration::from_secs(1);
-const LONGEST_RETRY: Duration = Duration::from_secs(30);
+const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
 
 #[derive(Default)]
 pub struct Channel {
     conditions: Debouncer,
     waiting: VecDeque<Alert>,
     retry_at: Uptime,
-    retry_delay: Duration,
+    failures: u32,
 }
 
 impl Channel {
@@ -70,12 +70,12 @@ impl Channel {
             .front()
             .filter(|_| ops.clock.uptime() >= self.retry_at)
         {
-            let error = alert.send(to, ops).await.err();
+            let error = alert.send(to, ops).await.err().map(|refusal| refusal.0);
             if error.is_some() {
-                self.retry_delay = (self.retry_delay * 2).clamp(FIRST_RETRY, LONGEST_RETRY);
-                self.retry_at = ops.clock.uptime() + self.retry_delay;
+                self.failures += 1;
+                self.retry_at = ops.clock.uptime() + RETRY.after(self.failures);
             } else {
-                self.retry_delay = Duration::ZERO;
+                self.failures = 0;
                 sent.extend(self.waiting.pop_front());
             }
             ops.alert_states

@@ -2,8 +2,7 @@
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderValue};
+use http::HeaderMap;
 use serde_json::json;
 
 use crate::model::{Outcome, random_id};
@@ -12,8 +11,8 @@ use crate::ops::alerts::{AlertDestination, AlertFormat};
 use crate::ops::error::{Error, Result};
 use crate::ops::views::{AlertsTested, Diagnostic, Severity};
 use crate::ops::{Intent, Ops};
-use crate::signature::{self, standard};
-use crate::targets::{BodyLimit, Connection};
+use crate::signature::standard;
+use crate::targets::Connection;
 
 pub struct Alert {
     /// The `webhook-id`, which is the same for each try.
@@ -21,6 +20,9 @@ pub struct Alert {
     pub is_resolved: bool,
     pub diagnostic: Diagnostic,
 }
+
+/// Why a destination did not take an alert.
+pub struct NotTaken(pub String);
 
 impl Alert {
     pub fn new(diagnostic: Diagnostic, is_resolved: bool) -> Self {
@@ -62,43 +64,29 @@ impl Alert {
         body.to_string().into()
     }
 
-    /// The error says why the destination did not take it.
-    pub async fn send(&self, to: &AlertDestination, ops: &Ops) -> std::result::Result<(), String> {
+    pub async fn send(
+        &self,
+        to: &AlertDestination,
+        ops: &Ops,
+    ) -> std::result::Result<(), NotTaken> {
         let body = self.body(to.format);
-        let mut headers =
-            HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
-        if to.keys.is_empty() {
-            headers.extend(
-                self.id
-                    .parse()
-                    .ok()
-                    .map(|id| (http::HeaderName::from_static("webhook-id"), id)),
-            );
-        } else {
-            let message = signature::Message {
-                id: self.id.as_bytes(),
-                body: &body,
-                ..Default::default()
-            };
-            standard::SCHEME.sign(to.keys.iter(), message, ops.clock.timestamp(), &mut headers);
-        }
-        let uri = to.transport.uri().clone();
+        let mut headers = HeaderMap::new();
+        standard::add_headers(
+            &mut headers,
+            to.keys.iter(),
+            &self.id,
+            &body,
+            ops.clock.timestamp(),
+        );
         let exchange = to
-            .transport
-            .post(
-                uri,
-                headers,
-                body,
-                Connection::New,
-                BodyLimit::Start,
-                &ops.clock,
-            )
+            .upstream
+            .post_json(headers, body, Connection::New, &ops.clock)
             .await;
         let is_sent = exchange.outcome == Outcome::Delivered;
         let outcome = if is_sent { "sent" } else { "failed" };
         metrics::counter!("hookhold_alerts_total", "alert" => to.name.clone(), "outcome" => outcome).increment(1);
         if !is_sent {
-            return Err(exchange.attempt.error.unwrap_or_default());
+            return Err(NotTaken(exchange.attempt.error.unwrap_or_default()));
         }
         ops.alert_states.update(&to.name, |status| {
             status.last_sent_at = Some(ops.clock.timestamp().to_string())
@@ -138,7 +126,7 @@ pub async fn send_test(ops: &Ops, caller: &Caller) -> Result<AlertsTested> {
     for (destination, result) in destinations.iter().zip(results) {
         match result {
             Ok(()) => tested.sent.push(destination.name.to_string()),
-            Err(cause) => _ = tested.failed.insert(destination.name.to_string(), cause),
+            Err(NotTaken(cause)) => _ = tested.failed.insert(destination.name.to_string(), cause),
         }
     }
     ops.audit_log

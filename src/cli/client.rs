@@ -16,6 +16,7 @@ use super::error::usage_error;
 use super::output::{outln, sanitize};
 use crate::http::Endpoint;
 use crate::http::client::{Client, Failure, Response};
+use crate::http::tls::Fault;
 use crate::ops::views::{Diagnostic, ErrorBody};
 use crate::text;
 
@@ -67,7 +68,12 @@ impl Remote {
             )?;
         }
         Ok(Api {
-            client: Client::new(endpoint, self.ca_file.as_deref()).map_err(usage_error)?,
+            client: Client::new(
+                endpoint,
+                self.ca_file.as_deref(),
+                "--ca-file or HOOKHOLD_CA_FILE",
+            )
+            .map_err(usage_error)?,
             token,
             json: self.json,
         })
@@ -189,13 +195,13 @@ impl Api {
 
     fn explain(&self, failure: Failure) -> String {
         let relay = &self.client.endpoint;
-        match failure.replace_ca_file_with("--ca-file or HOOKHOLD_CA_FILE") {
-            Failure::NotSent(cause) if cause.contains("certificate") => {
-                format!("cannot trust the relay at {relay}: {cause}")
-            }
-            Failure::NotSent(cause) if cause.contains("corrupt message") => format!(
+        match failure {
+            Failure::NotSent(cause) if cause.tls_fault() == Some(Fault::NotTls) => format!(
                 "{relay} does not serve HTTPS. Use http://, or set `tls` under [admin] and restart the relay"
             ),
+            Failure::NotSent(cause) if cause.tls_fault().is_some() => {
+                format!("cannot trust the relay at {relay}: {cause}")
+            }
             Failure::NotSent(cause) => format!(
                 "no relay is running at {relay} ({cause}). Start one with `hookhold serve`, or name its admin listener \
                  with --admin or HOOKHOLD_ADMIN"

@@ -20,7 +20,7 @@ use crate::http::Endpoint;
 use crate::model::{Delivery, Event, EventId, HeaderUse, KeptHeader, KeptRequest, StoredEvent};
 use crate::ops::views::EventCopy;
 use crate::payload;
-use crate::source::{Signing, is_reserved_header};
+use crate::source::{SignError, Signing, is_reserved_header};
 use crate::targets::Forwarding;
 use crate::time::Timestamp;
 
@@ -110,13 +110,13 @@ impl Fixture {
         self.sendable_headers().filter_map(parse).collect()
     }
 
-    /// Builds the request for the app at `to`, signed at the time `now`. An error is a message for the user.
+    /// Builds the request for the app at `to`, signed at the time `now`.
     pub fn request(
         &self,
         to: &Endpoint,
         secret: &str,
         now: Timestamp,
-    ) -> Result<Request<Bytes>, String> {
+    ) -> Result<Request<Bytes>, SignError> {
         let signing = &self.event.signing;
         let source = signing.local_source(&self.event.source, secret)?;
         let mut forwarding = Forwarding {

@@ -5,7 +5,7 @@
 use std::io::{Read, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
@@ -73,7 +73,7 @@ struct File {
 
 impl Fixture {
     /// Returns `None` if the file is not a fixture, and so is a plain body. The error completes "the fixture …".
-    pub fn parse(bytes: &[u8]) -> Option<Result<Self, String>> {
+    pub fn parse(bytes: &[u8]) -> Option<Result<Self>> {
         let text = json::text(bytes);
         let marker = text.trim_start().strip_prefix('{')?.trim_start();
         // The second test finds a fixture that an edit has broken, which must not be sent as a plain body.
@@ -82,18 +82,18 @@ impl Fixture {
         is_fixture.then(|| Self::parse_file(bytes))
     }
 
-    fn parse_file(bytes: &[u8]) -> Result<Self, String> {
+    fn parse_file(bytes: &[u8]) -> Result<Self> {
         let file: File =
-            serde_json::from_slice(bytes).map_err(|cause| format!("is not valid: {cause}"))?;
+            serde_json::from_slice(bytes).map_err(|cause| anyhow!("is not valid: {cause}"))?;
         if file.hookhold_fixture != FORMAT {
-            return Err("was saved by a newer version of hookhold: upgrade this one".into());
+            bail!("was saved by a newer version of hookhold: upgrade this one");
         }
         let body = match (file.body, file.body_base64) {
             (Some(text), None) => text.into_bytes(),
             (None, Some(base64)) => STANDARD
                 .decode(base64)
-                .map_err(|cause| format!("has a \"body_base64\" that is not base64: {cause}"))?,
-            _ => return Err("must have either \"body\" or \"body_base64\"".into()),
+                .map_err(|cause| anyhow!("has a \"body_base64\" that is not base64: {cause}"))?,
+            _ => bail!("must have either \"body\" or \"body_base64\""),
         };
         check_sendable(&file.event)?;
         Ok(Self {
@@ -115,7 +115,7 @@ impl Fixture {
 }
 
 /// A value that HTTP cannot carry would be left out of the request without a word.
-fn check_sendable(event: &Metadata) -> Result<(), String> {
+fn check_sendable(event: &Metadata) -> Result<()> {
     let is_value = |value: &str| HeaderValue::from_str(value).is_ok();
     let signing = &event.signing;
     let headers = event.headers.iter().chain(&signing.original_headers);
@@ -125,19 +125,16 @@ fn check_sendable(event: &Metadata) -> Result<(), String> {
         .chain(token_header)
     {
         if name.parse::<HeaderName>().is_err() || !is_value(value) {
-            return Err(format!("has the header {name:?}, which HTTP cannot carry"));
+            bail!("has the header {name:?}, which HTTP cannot carry");
         }
     }
     if event.webhook_id.is_empty() || !is_value(&event.webhook_id) {
-        return Err("has a \"webhook_id\" that HTTP cannot carry: make it one line of text".into());
+        bail!("has a \"webhook_id\" that HTTP cannot carry: make it one line of text");
     }
     if let Some(query) = &event.query {
         let uri = format!("/?{query}").parse::<Uri>();
         if !uri.is_ok_and(|uri| uri.query() == Some(query)) {
-            return Err(
-                "has a \"query\" that a URL cannot carry: percent-encode its special characters"
-                    .into(),
-            );
+            bail!("has a \"query\" that a URL cannot carry: percent-encode its special characters");
         }
     }
     Ok(())
@@ -155,7 +152,12 @@ mod tests {
             "hookhold_fixture": 1, "id": "hh_1", "webhook_id": "msg_1", "source": "app", "type": "push",
             "received_at": "", "verified": true, "headers": {}, "query": "a=b%20c", "signing": {}, "body": "",
         });
-        let parse = |file: &Value| Fixture::parse(file.to_string().as_bytes()).unwrap().err();
+        let parse = |file: &Value| {
+            Fixture::parse(file.to_string().as_bytes())
+                .unwrap()
+                .err()
+                .map(|error| error.to_string())
+        };
         assert_eq!(parse(&valid), None);
         for (field, value, named) in [
             ("query", json!("a=b c"), "query"),

@@ -14,12 +14,13 @@ use sse_stream::{Sse, SseByteStream};
 
 use super::client::{Api, is_temporary};
 use super::output::sanitize;
+use crate::backoff::Backoff;
 use crate::http::client::{Failure, Response};
 use crate::ops::requests::{Content, EventQuery};
 use crate::ops::stream::HEARTBEAT_INTERVAL;
 
 const LONGEST_SILENCE: Duration = HEARTBEAT_INTERVAL.saturating_mul(3);
-const FIRST_DELAY: Duration = Duration::from_millis(50);
+const RETRY: Backoff = Backoff::new(Duration::from_millis(50), LONGEST_DELAY);
 const LONGEST_DELAY: Duration = Duration::from_secs(1);
 
 pub struct EventStream<'a> {
@@ -84,7 +85,7 @@ impl<'a> EventStream<'a> {
         self.messages = futures_util::stream::empty().boxed();
         let cause = sanitize(&cause.to_string());
         writeln!(std::io::stderr(), "Reconnecting to the relay: {cause}")?;
-        tokio::time::sleep(FIRST_DELAY).await;
+        tokio::time::sleep(RETRY.after(1)).await;
         let last_id = self.last_id.as_deref();
         let connect = || self.api.open_stream(&self.path, last_id, LONGEST_SILENCE);
         self.messages = messages(retry_temporary(self.give_up_after, connect).await?);
@@ -98,7 +99,7 @@ pub async fn retry_temporary<T, F: Future<Output = Result<T>>>(
     mut call: impl FnMut() -> F,
 ) -> Result<T> {
     let started = std::time::Instant::now();
-    let mut delay = FIRST_DELAY;
+    let mut failures = 0;
     let mut reported = String::new();
     loop {
         let cause = match call().await {
@@ -106,12 +107,13 @@ pub async fn retry_temporary<T, F: Future<Output = Result<T>>>(
             result => return result,
         };
         let cause = sanitize(&cause.to_string());
+        failures += 1;
+        let delay = RETRY.after(failures);
         if delay == LONGEST_DELAY && cause != reported {
             writeln!(std::io::stderr(), "Still trying: {cause}")?;
             reported = cause;
         }
         tokio::time::sleep(delay).await;
-        delay = LONGEST_DELAY.min(delay * 2);
     }
 }
 

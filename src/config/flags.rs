@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use anyhow::anyhow;
+
 use crate::settings::references;
 use crate::settings::values::Address;
 
@@ -22,8 +24,8 @@ pub struct Overrides {
 }
 
 /// A shell does not expand `~` after `=`, and neither does a service manager.
-fn directory(written: &str) -> Result<PathBuf, String> {
+fn directory(written: &str) -> anyhow::Result<PathBuf> {
     references::refuse_unexpanded(written)
-        .map_err(|_| "it has a variable that was not expanded: write the full path")?;
-    references::resolve_path(written, Path::new("")).map_err(|problem| format!("it {problem}"))
+        .map_err(|_| anyhow!("it has a variable that was not expanded: write the full path"))?;
+    references::resolve_path(written, Path::new("")).map_err(|problem| anyhow!("it {problem}"))
 }

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use super::file;
 use super::flags::{DEFAULT_DIR, Overrides};
 use super::secret_file::generate_secret_file;
 use crate::error::Error;
@@ -13,8 +12,15 @@ use crate::source::OMNARA;
 pub const SECRET_VARIABLE: &str = "OMNARA_WEBHOOK_SECRET";
 pub const SECRET_FILE: &str = "omnara.secret";
 const TOKEN_VARIABLE: &str = "HOOKHOLD_ADMIN_TOKEN";
+const POLLING: &str = "poll = true
+[sources.omnara.backfill]
+token = 'env:OMNARA_API_KEY'
+org = 'env:OMNARA_ORG_ID'
+project = 'env:OMNARA_PROJECT_ID'
+proxy = 'env'
+";
 
-/// The equivalent of a file with one Omnara source, `omnara`, and one target, `app`.
+/// The text of a file with one Omnara source, `omnara`, and one target, `app`.
 ///
 /// A secret is generated only when `starting`. A new secret at a reload would not match the sender's.
 pub fn forwarding(
@@ -22,37 +28,31 @@ pub fn forwarding(
     poll: bool,
     overrides: &Overrides,
     starting: bool,
-) -> Result<file::File, Error> {
-    let from_environment = |name| std::env::var_os(name).map(|_| format!("env:{name}"));
-    let secret = from_environment(SECRET_VARIABLE)
-        .map_or_else(|| generated_secret(overrides, starting), Ok)?;
-    let source = file::Source {
-        kind: OMNARA.to_owned().into(),
-        secrets: vec![secret.into()],
-        poll,
-        backfill: poll.then(|| file::Backfill {
-            api_url: from_environment("OMNARA_API_URL").map(Into::into),
-            token: "env:OMNARA_API_KEY".to_owned().into(),
-            org: "env:OMNARA_ORG_ID".to_owned().into(),
-            project: "env:OMNARA_PROJECT_ID".to_owned().into(),
-            proxy: Some("env".to_owned().into()),
-            ..Default::default()
-        }),
-        ..Default::default()
+) -> Result<String, Error> {
+    let is_set = |name| std::env::var_os(name).is_some();
+    let secret = match is_set(SECRET_VARIABLE) {
+        true => format!("env:{SECRET_VARIABLE}"),
+        false => generated_secret(overrides, starting)?,
     };
-    let target = file::Target {
-        url: Some(url.to_owned().into()),
-        ..Default::default()
-    };
-    Ok(file::File {
-        admin: file::Admin {
-            token: from_environment(TOKEN_VARIABLE).map(Into::into),
-            ..Default::default()
-        },
-        sources: [("omnara".to_owned().into(), source)].into(),
-        targets: [("app".to_owned().into(), target)].into(),
-        ..Default::default()
-    })
+    let mut text = format!("targets.app.url = {}\n", toml::Value::from(url));
+    if is_set(TOKEN_VARIABLE) {
+        text += &format!("admin.token = 'env:{TOKEN_VARIABLE}'\n");
+    }
+    text += &omnara_source(&secret);
+    if poll {
+        text += POLLING;
+        if is_set("OMNARA_API_URL") {
+            text += "api_url = 'env:OMNARA_API_URL'\n";
+        }
+    }
+    Ok(text)
+}
+
+pub fn omnara_source(secret: &str) -> String {
+    format!(
+        "[sources.omnara]\nkind = '{OMNARA}'\nsecrets = [{}]\n",
+        toml::Value::from(secret)
+    )
 }
 
 fn generated_secret(overrides: &Overrides, starting: bool) -> Result<String, Error> {

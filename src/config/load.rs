@@ -1,5 +1,6 @@
 //! Loads a config, and assembles the settings of every module from its sections.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,17 +9,17 @@ use std::time::Duration;
 use super::changes::Outline;
 use super::flags::Overrides;
 use super::sections::{acme, alerts, listeners, storage};
-use super::{file, forward, ineffective, labels, omnara, sources, targets, warnings};
-use crate::backfill;
-use crate::dispatch;
+use super::sources::omnara::Omnara;
+use super::sources::source;
+use super::targets::lanes::{self, Targets};
+use super::{file, forward, warnings};
 use crate::error::Error;
-use crate::ingest;
-use crate::ops;
 use crate::route::Router;
 use crate::settings::reader::{Reader, Secrets, duration};
 use crate::settings::references::read_text;
-use crate::source::{OMNARA, Source};
+use crate::settings::table::Table;
 use crate::store::Location;
+use crate::{backfill, dispatch, ingest, ops};
 
 /// A relay's settings, checked, with their secrets read.
 pub struct Config {
@@ -106,15 +107,10 @@ impl Config {
         overrides: &Overrides,
         secrets: Secrets,
     ) -> Result<Self, Error> {
-        let reader = Reader::of_file(path, text, secrets);
-        let file = reader.parse()?;
-        let mut written = toml::Table::new();
-        if reader.reads_secrets() {
-            reader.require_variables()?;
-            written = reader.parse()?;
-        }
-        let origin = Origin::File(path.into(), overrides.clone());
-        Self::check(&reader, file, origin, Outline::new(&written, reader.base()))
+        Self::check(
+            &Reader::of_file(path, text, secrets),
+            Origin::File(path.into(), overrides.clone()),
+        )
     }
 
     /// A config with one Omnara source and one target at `url`, for `serve --forward`.
@@ -124,40 +120,54 @@ impl Config {
         overrides: &Overrides,
         starting: bool,
     ) -> Result<Self, Error> {
-        let file = forward::forwarding(url, poll, overrides, starting)?;
-        // Of these settings, only the secret's file can change while the relay runs.
-        let secrets = Vec::from_iter(
-            file.sources
-                .values()
-                .flat_map(|it| &it.secrets)
-                .map(|it| it.as_str()),
-        );
-        let outline = Outline::new(
-            &toml::toml! { sources.omnara.secrets = secrets },
-            Path::new(""),
-        );
+        let text = forward::forwarding(url, poll, overrides, starting)?;
         let origin = Origin::Flags {
             url: url.into(),
             poll,
             overrides: overrides.clone(),
         };
-        Self::check(&Reader::of_flags(), file, origin, outline)
+        Self::check(&Reader::of_flags(&text), origin)
     }
 
-    fn check(
-        reader: &Reader,
-        file: file::File,
-        origin: Origin,
-        outline: Outline,
-    ) -> Result<Self, Error> {
+    fn check(reader: &Reader, origin: Origin) -> Result<Self, Error> {
+        let document = reader.document()?;
+        let file: file::File = reader.deserialize(document.clone())?;
+        let mut written = toml::Table::new();
+        if reader.reads_secrets() {
+            reader.require_variables()?;
+            written = reader.deserialize(document.clone())?;
+        }
         let overrides = origin.overrides();
-        let mut sources = sources::sources(reader, &file.sources)?;
-        let targets::Targets { routes, lanes } = targets::targets(reader, &file, &mut sources)?;
+        let source_tables = Table::all(reader, &document, "sources");
+        let mut sources = source::sources(reader, &source_tables)?;
+        let omnara_keys = source_tables
+            .iter()
+            .map(Table::read)
+            .collect::<Result<Vec<Omnara>, _>>()?;
+        let apis: BTreeMap<_, _> = sources
+            .iter()
+            .zip(&omnara_keys)
+            .filter_map(|(source, keys)| Some((source.name.clone(), keys.backfill.as_ref()?.api())))
+            .collect();
+        let Targets {
+            routes,
+            lanes,
+            labels,
+        } = lanes::targets(
+            &Table::all(reader, &document, "targets"),
+            &mut sources,
+            &apis,
+        )?;
         warnings::about_routing(reader, &sources, &routes);
-        ineffective::refuse_shared_tools(reader, &file, &routes)?;
         storage::warn_of_abandoned_directory(reader, &file.store);
         let router = Router { routes };
-        let backfills = omnara::backfills(reader, &file.sources, &sources, &router)?;
+        let mut backfills = Vec::new();
+        for ((table, keys), source) in source_tables.iter().zip(&omnara_keys).zip(&sources) {
+            backfills.extend(
+                keys.backfill(reader, &table.name, source, &router)?
+                    .map(Arc::new),
+            );
+        }
         let listeners::Admin {
             address: admin_address,
             tokens,
@@ -185,7 +195,7 @@ impl Config {
             admin: ops::Settings {
                 tokens,
                 https: file.admin.tls.is_some(),
-                targets: labels::labels(&file, &lanes),
+                targets: labels,
                 alerts: alerts::destinations(reader, &file)?,
                 pull_queues: dispatch::pull_queues(&lanes),
             },
@@ -202,75 +212,14 @@ impl Config {
             },
             lanes,
             backfills,
-            secret_places: sources::secret_origins(reader, &file.sources),
+            secret_places: source_tables
+                .iter()
+                .map(source::secret_origins)
+                .collect::<Result<_, _>>()?,
             warnings: reader.take_warnings(),
             notes: reader.take_notes(),
             origin,
-            outline,
+            outline: Outline::new(&written, reader.base()),
         })
     }
-}
-
-/// What `send` needs in order to post a test event.
-pub struct SenderSettings {
-    pub source: Source,
-    pub url: String,
-}
-
-impl SenderSettings {
-    /// The settings of the relay that `serve --forward` runs with this secret.
-    pub fn of_omnara_secret(secret: &str) -> Result<Self, Error> {
-        let table = file::Source {
-            kind: OMNARA.to_owned().into(),
-            secrets: vec![secret.to_owned().into()],
-            ..Default::default()
-        };
-        let source = sources::source(&Reader::of_flags(), &OMNARA.to_owned().into(), &table)?;
-        Ok(Self {
-            url: format!(
-                "http://{}{}",
-                crate::settings::values::DEFAULT_INGEST,
-                source.path
-            ),
-            source,
-        })
-    }
-}
-
-/// Reads one source, so that the secrets of other sources and of targets need not be available. Without a
-/// `name`, it is the first Omnara source, or else the only source.
-pub fn sender_settings(path: &Path, name: Option<&str>) -> Result<SenderSettings, Error> {
-    let text = read_text(path).map_err(Error::misconfigured)?;
-    let reader = Reader::of_file(path, &text, Secrets::Read);
-    let file: file::File = reader.parse()?;
-    let mut tables = file.sources.iter();
-    let found = match name {
-        Some(wanted) => tables.find(|(name, _)| ***name == wanted),
-        None => tables.find(|(_, table)| *table.kind == OMNARA || file.sources.len() == 1),
-    };
-    let (name, table) = found.ok_or_else(|| {
-        let known = Vec::from_iter(file.sources.keys().map(|name| name.as_str())).join(", ");
-        reader.error(format!("--source must name one of its sources: {known}"))
-    })?;
-    let source = sources::source(&reader, name, table)?;
-    let mut address = reader
-        .address(file.ingest.listen.as_ref())?
-        .map_or(crate::settings::values::DEFAULT_INGEST, |listen| listen.0);
-    if address.ip().is_unspecified() {
-        address.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
-    }
-    let domain = file
-        .ingest
-        .acme
-        .as_ref()
-        .and_then(|it| acme::domain(it.domains.first()?).ok());
-    let origin = match domain {
-        Some(domain) => format!("https://{domain}"),
-        None if file.ingest.tls.is_some() => format!("https://{address}"),
-        None => format!("http://{address}"),
-    };
-    Ok(SenderSettings {
-        url: format!("{origin}{}", source.path),
-        source,
-    })
 }

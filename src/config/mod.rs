@@ -3,22 +3,16 @@
 //! Everything that can fail is done here, including reading secrets and certificates and compiling templates. A
 //! reload can therefore apply a new `Config` completely, or keep the old one untouched.
 
-mod batch;
-mod brokers;
 mod changes;
 mod file;
 mod flags;
 mod forward;
-mod ineffective;
-mod labels;
 mod load;
-mod omnara;
 mod secret_file;
 mod sections;
-mod senders;
+mod sender;
 mod sources;
 mod targets;
-mod transports;
 mod warnings;
 
 pub(crate) use crate::settings::reader::Secrets;
@@ -26,9 +20,10 @@ pub use crate::settings::references::{read_text, resolve};
 pub(crate) use changes::Outline;
 pub use flags::{DEFAULT_DIR, Overrides};
 pub use forward::{SECRET_FILE, SECRET_VARIABLE};
-pub use load::{Config, SenderSettings, sender_settings};
+pub use load::Config;
 pub(crate) use load::{Fixed, Origin};
 pub use secret_file::{create_secret_file, generate_secret_file};
+pub use sender::{SenderSettings, sender_settings};
 
 #[cfg(test)]
 mod tests;

@@ -26,6 +26,7 @@ fn parse(text: &str) -> Result<Config, String> {
 }
 
 #[test]
+#[cfg(all(feature = "amqp", feature = "nats", feature = "redis"))]
 fn the_json_schema_is_current() {
     crate::testing::assert_schema_is_current(
         "config.schema.json",
@@ -59,21 +60,8 @@ fn the_defaults_are_the_documented_ones() {
         ("/webhooks/omnara", seconds(300), false)
     );
     assert_eq!((lane.concurrency, lane.rate_limit), (32, None));
-    let text = valid();
-    let reader =
-        crate::settings::reader::Reader::of_file(Path::new("hookhold.toml"), &text, Secrets::Read);
-    let (name, table) = reader
-        .parse::<file::File>()
-        .unwrap()
-        .targets
-        .pop_first()
-        .unwrap();
-    assert_eq!(
-        transports::http_transport(&reader, &name, &table)
-            .unwrap()
-            .timeout,
-        seconds(30)
-    );
+    // An accepted tool call is overdue after twice the timeout.
+    assert_eq!(config.admin.targets[0].overdue_after, 2 * seconds(30));
     assert_eq!(
         (
             lane.retry.first_delay,
@@ -208,11 +196,50 @@ fn a_broker_is_accepted_exactly_if_its_feature_is_built() {
             &Overrides::default(),
             Secrets::Read,
         ) {
-            Ok(config) => assert!(is_built && config.lanes["bus"].target.kind() == kind),
+            Ok(config) => assert!(is_built && config.lanes["bus"].target.kind == kind),
             Err(error) => assert!(
                 !is_built && error.to_string().contains(&format!("`--features {kind}`")),
                 "{error}"
             ),
         }
+    }
+}
+
+#[test]
+fn a_key_of_another_kind_is_refused_at_its_line_and_names_that_kind() {
+    for (table, key, owner) in [
+        (
+            "[targets.b]\nurl = 'http://b'",
+            "tools = ['a']",
+            "kind = \"omnara-tools\"",
+        ),
+        (
+            "[targets.b]\nkind = 'pull'",
+            "timeout = '1s'",
+            "kinds other than \"pull\"",
+        ),
+        ("[targets.b]\nkind = 'ao'", "batch = {}", "kind = \"http\""),
+        (
+            "[sources.b]\nkind = 'github'",
+            "poll = true",
+            "kind = \"omnara\"",
+        ),
+        (
+            "[sources.b]\nkind = 'token'",
+            "signed = '{body}'",
+            "kind = \"hmac\"",
+        ),
+        (
+            "[sources.b]\nkind = 'ao'",
+            "id = 'body.id'",
+            "kinds other than",
+        ),
+    ] {
+        let message = parse(&format!("{}{table}\n{key}", valid())).err().unwrap();
+        let name = key.split(' ').next().unwrap();
+        assert!(
+            message.starts_with(&format!("hookhold.toml:8: `{name}`")) && message.contains(owner),
+            "{message}"
+        );
     }
 }

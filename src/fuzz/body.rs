@@ -30,7 +30,7 @@ pub fn check(input: &[u8]) {
     let decoded = body.decode();
     match &decoded {
         Ok(document) => its_strings_can_be_searched_for(body, document),
-        Err(message) => assert!(!message.contains(char::is_control), "{message:?}"),
+        Err(error) => assert!(!error.to_string().contains(char::is_control), "{error:?}"),
     }
     if body.content_encoding.is_none() {
         compression_changes_nothing(body, decoded);
@@ -57,7 +57,7 @@ fn its_strings_can_be_searched_for(body: Body, document: &Document) {
     }
 }
 
-fn compression_changes_nothing(body: Body, plain: Result<Document, String>) {
+fn compression_changes_nothing(body: Body, plain: Result<Document, crate::payload::Error>) {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none());
     encoder.write_all(body.bytes).unwrap();
     let compressed = Body {
@@ -106,7 +106,12 @@ fn a_form_keeps_every_value(bytes: &[u8]) {
         Ok(document) => document
             .outer_form
             .unwrap_or_else(|| serde_json::from_str(&document.text).unwrap()),
-        Err(message) => return assert!(message.contains("`payload`"), "{message}"),
+        Err(error) => {
+            return assert!(
+                matches!(error, crate::payload::Error::InvalidPayloadField(_)),
+                "{error}"
+            );
+        }
     };
     let mut expected = Vec::from_iter(fields.iter().map(|(_, value)| &**value));
     let mut found = strings(&object);

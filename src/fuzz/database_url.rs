@@ -26,7 +26,7 @@ pub fn check(input: &[u8]) {
 }
 
 fn postgres(url: &str) -> Result<PostgresSettings, String> {
-    PostgresSettings::with_environment(url, None, &|_| None)
+    PostgresSettings::with_environment(url, None, &|_| None).map_err(|error| error.to_string())
 }
 
 fn broker(url: &str) -> Result<BrokerUrl, String> {
@@ -35,7 +35,7 @@ fn broker(url: &str) -> Result<BrokerUrl, String> {
         default_port: 6379,
         uses_tls,
     });
-    BrokerUrl::new(url, &schemes)
+    BrokerUrl::new(url, &schemes).map_err(|error| error.to_string())
 }
 
 fn escaped_values_are_read_exactly(user: &str, password: &str, database: &str) {

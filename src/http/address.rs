@@ -1,7 +1,8 @@
 //! A host and a port to connect to, and the two steps that open a connection to one.
 
-use std::fmt;
+use std::error::Error;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use http::Uri;
 use hyper_util::client::legacy::connect::HttpConnector;
@@ -11,6 +12,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tower_service::Service;
 
+use super::connect_error::ConnectError;
 use super::stream::{KeepReading, Stream};
 use crate::text;
 
@@ -32,27 +34,39 @@ pub(super) fn tcp_connector() -> HttpConnector {
 
 impl Address {
     /// The form in which hyper's connectors take an address, whatever protocol is spoken there.
-    pub(super) fn uri(&self) -> Result<Uri, String> {
-        let uri = format!("http://{self}").parse();
-        uri.map_err(|_| "the URL's host is not valid".into())
+    pub(super) fn uri(&self) -> Result<Uri, ConnectError> {
+        format!("http://{self}")
+            .parse()
+            .map_err(|_| ConnectError::InvalidHost)
     }
 
-    pub(super) async fn connect(&self) -> Result<Stream, String> {
-        match tcp_connector().call(self.uri()?).await {
-            Ok(socket) => Ok(Box::new(KeepReading(socket.into_inner()))),
-            Err(error) => Err(text::causes(&error).replace("tcp connect error: ", "")),
-        }
+    pub(super) async fn connect(&self) -> Result<Stream, ConnectError> {
+        let connected = tcp_connector().call(self.uri()?).await;
+        let socket = connected.map_err(|error| {
+            // A failed lookup is the only error here that the system gives no number.
+            match error
+                .source()
+                .and_then(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error())
+            {
+                Some(number) => ConnectError::Tcp(io::Error::from_raw_os_error(number)),
+                None => ConnectError::Dns(text::causes(&error)),
+            }
+        })?;
+        Ok(Box::new(KeepReading(socket.into_inner())))
     }
 
     pub(super) async fn start_tls(
         &self,
         config: &Arc<ClientConfig>,
         stream: Stream,
-    ) -> Result<TlsStream<Stream>, String> {
+    ) -> io::Result<TlsStream<Stream>> {
         let name = ServerName::try_from(self.host.trim_matches(['[', ']']).to_owned());
-        let name = name.map_err(|_| "the URL's host is not a name that a certificate can have")?;
-        let started = TlsConnector::from(config.clone()).connect(name, stream);
-        started.await.map_err(|error| text::causes(&error))
+        let name = name.map_err(|_| {
+            io::Error::other("the URL's host is not a name that a certificate can have")
+        })?;
+        TlsConnector::from(config.clone())
+            .connect(name, stream)
+            .await
     }
 }
 

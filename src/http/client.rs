@@ -15,11 +15,12 @@ use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 
+use super::connect_error::ConnectError;
 use super::connector::{Connector, Options, Protocol};
 use super::endpoint::Endpoint;
 use super::proxy::{self, Reach};
 use super::session::{ExchangeError, LARGEST_HEAD, MAX_HEADERS, Session};
-use super::tls;
+use super::tls::{Fault, SetupError};
 use crate::text;
 use crate::time::{Timestamp, millis};
 
@@ -31,8 +32,8 @@ const AGENT: &str = concat!("hookhold/", env!("CARGO_PKG_VERSION"));
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
-    #[error("{0}")]
-    NotSent(String),
+    #[error("cannot connect: {0}")]
+    NotSent(ConnectError),
     /// The request was written to a reused connection, which then closed. The server may have acted on it,
     /// but it has more probably closed an idle connection at that moment.
     #[error("{0}")]
@@ -43,17 +44,6 @@ pub enum Failure {
     /// The server may still be working on the request.
     #[error("{0}")]
     TimedOut(String),
-}
-
-impl Failure {
-    /// The remedy for an untrusted certificate names the config key `ca_file`, which does not apply to a command's
-    /// own requests. `place` says where that command reads its root certificates from, such as `--ca-file`.
-    pub fn replace_ca_file_with(self, place: &str) -> Self {
-        match self {
-            Self::NotSent(cause) => Self::NotSent(cause.replace("`ca_file`", place)),
-            other => other,
-        }
-    }
 }
 
 /// Which connection a request may use.
@@ -95,16 +85,21 @@ enum Reuse {
 }
 
 impl Client {
-    /// A client that connects directly.
-    pub fn new(endpoint: Endpoint, ca_file: Option<&Path>) -> Result<Self, String> {
+    /// A client that connects directly. `roots_name` is what the user calls `ca_file`, such as `--ca-file`.
+    pub fn new(
+        endpoint: Endpoint,
+        ca_file: Option<&Path>,
+        roots_name: &'static str,
+    ) -> Result<Self, SetupError> {
         let options = Options {
             ca_file: ca_file.map(Into::into),
+            roots_name: Some(roots_name),
             ..Options::default()
         };
         Self::with_options(endpoint, options)
     }
 
-    pub fn with_options(endpoint: Endpoint, options: Options) -> Result<Self, String> {
+    pub fn with_options(endpoint: Endpoint, options: Options) -> Result<Self, SetupError> {
         Ok(Self {
             connector: Connector::new(options, Protocol::Http, endpoint.is_https())?,
             endpoint,
@@ -173,10 +168,12 @@ impl Client {
                     request = *unwritten;
                     continue;
                 }
-                Err(ExchangeError::Unwritten(_)) => Failure::NotSent(format!(
-                    "cannot connect: the server closed the connection at once{}",
-                    self.hint_before_first_answer()
-                )),
+                Err(ExchangeError::Unwritten(_)) => {
+                    Failure::NotSent(ConnectError::Broken(format!(
+                        "the server closed the connection at once{}",
+                        self.hint_before_first_answer()
+                    )))
+                }
                 Err(ExchangeError::Broken(error)) => self.explain(&error, reused),
                 Err(ExchangeError::TimedOut) => Failure::TimedOut(format!(
                     "timed out: no answer in {}",
@@ -206,7 +203,7 @@ impl Client {
         {
             let cause = proxy.refusal(head.status, server);
             return Err(match reach {
-                Reach::NotSent => cannot_connect(&cause),
+                Reach::NotSent => Failure::NotSent(ConnectError::Proxy(cause)),
                 Reach::MaybeSent => Failure::Unanswered(cause),
             });
         }
@@ -222,8 +219,9 @@ impl Client {
 
     fn explain(&self, error: &hyper::Error, reused: bool) -> Failure {
         let cause = text::causes(error);
-        if tls::is_refusal_of_client(&cause) {
-            cannot_connect(&tls::explain(&cause, "http://"))
+        let of_tls = self.connector.tls_failure(cause.clone());
+        if of_tls.fault == Some(Fault::ClientRefused) {
+            Failure::NotSent(of_tls.into())
         } else if error.is_parse_too_large() {
             Failure::Unanswered(format!(
                 "the response has over {MAX_HEADERS} headers, or over {} KiB of them: have the server send fewer",
@@ -301,13 +299,9 @@ impl Client {
             .connector
             .connect(&self.endpoint.address, timeout)
             .await;
-        let session = Session::start(connected.map_err(|cause| cannot_connect(&cause))?).await;
-        session.map_err(|error| cannot_connect(&text::causes(&error)))
+        let session = Session::start(connected.map_err(Failure::NotSent)?).await;
+        session.map_err(|error| Failure::NotSent(ConnectError::Broken(text::causes(&error))))
     }
-}
-
-fn cannot_connect(cause: &str) -> Failure {
-    Failure::NotSent(format!("cannot connect: {cause}"))
 }
 
 fn broken(error: hyper::Error) -> Failure {

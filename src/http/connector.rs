@@ -11,9 +11,11 @@ use tokio::net::UnixStream;
 use tokio::time::{Instant, timeout_at};
 
 use super::address::Address;
+use super::connect_error::ConnectError;
 use super::proxy::{self, Proxy};
 use super::stream::{KeepReading, Stream};
-use super::tls::{self, Identity};
+use super::tls::{self, Identity, SetupError, Verifier};
+use crate::text;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -21,6 +23,8 @@ pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone, Default)]
 pub struct Options {
     pub ca_file: Option<PathBuf>,
+    /// What messages call the source of root certificates, if that is not the config key `ca_file`.
+    pub roots_name: Option<&'static str>,
     pub identity: Option<Identity>,
     pub route: ConnectVia,
 }
@@ -48,6 +52,7 @@ pub struct Connector {
     protocol: Protocol,
     tls: Option<Arc<ClientConfig>>,
     proxy_tls: Option<Arc<ClientConfig>>,
+    roots_name: &'static str,
 }
 
 pub struct Connected {
@@ -56,17 +61,14 @@ pub struct Connected {
 }
 
 impl Options {
-    pub fn tls(&self) -> Result<ClientConfig, String> {
-        tls::trusting(
-            self.ca_file.as_deref(),
-            self.ca_file.is_none(),
-            self.identity.as_ref(),
-        )
+    pub fn tls(&self) -> Result<ClientConfig, SetupError> {
+        let verifier = Verifier::new(self.ca_file.as_deref(), self.ca_file.is_none())?;
+        tls::client(verifier, self.identity.as_ref())
     }
 }
 
 impl Connector {
-    pub fn new(options: Options, protocol: Protocol, uses_tls: bool) -> Result<Self, String> {
+    pub fn new(options: Options, protocol: Protocol, uses_tls: bool) -> Result<Self, SetupError> {
         // Loading the system's roots takes a megabyte, which a plain connection has no use for.
         let tls = (uses_tls || options.ca_file.is_some()).then(|| options.tls());
         let mut tls = tls.transpose()?;
@@ -75,12 +77,14 @@ impl Connector {
         }
         // A proxy's certificate may come from the system's roots even where the server's comes from `ca_file`.
         let proxy_tls = match &options.route {
-            ConnectVia::Proxy(proxy) if proxy.address.uses_tls => {
-                Some(tls::trusting(options.ca_file.as_deref(), true, None)?)
-            }
+            ConnectVia::Proxy(proxy) if proxy.address.uses_tls => Some(tls::client(
+                Verifier::new(options.ca_file.as_deref(), true)?,
+                None,
+            )?),
             _ => None,
         };
         Ok(Self {
+            roots_name: options.roots_name.unwrap_or(tls::CA_FILE),
             route: options.route,
             protocol,
             tls: tls.map(Arc::new),
@@ -108,39 +112,49 @@ impl Connector {
         }
     }
 
-    /// The error gives the cause, and the remedy if one is known.
-    pub async fn connect(&self, server: &Address, timeout: Duration) -> Result<Connected, String> {
+    pub async fn connect(
+        &self,
+        server: &Address,
+        timeout: Duration,
+    ) -> Result<Connected, ConnectError> {
         let deadline = Instant::now() + CONNECT_TIMEOUT.min(timeout);
+        let timed_out = |_| match &self.route {
+            ConnectVia::Proxy(proxy) => {
+                ConnectError::Proxy(format!("timed out, going through {proxy}"))
+            }
+            _ => ConnectError::TimedOut,
+        };
         let connected = async {
-            let stream =
-                timeout_at(deadline, self.open(server))
-                    .await
-                    .map_err(|_| match &self.route {
-                        ConnectVia::Proxy(proxy) => format!("timed out, going through {proxy}"),
-                        _ => "timed out".into(),
-                    })??;
+            let stream = timeout_at(deadline, self.open(server))
+                .await
+                .map_err(timed_out)??;
             let secured = timeout_at(deadline, self.secure(server, stream)).await;
-            secured.map_err(|_| tls::HANDSHAKE_TIMED_OUT)?
+            secured.map_err(|_| tls::Failure::timed_out(self.plain_scheme()))?
         };
         connected
             .await
-            .map_err(|cause| self.explain(server, &cause))
+            .map_err(|error| match (&self.route, proxy::variable_for(server)) {
+                (ConnectVia::Unset, Some((variable, _))) => {
+                    ConnectError::ProxyUnused(error.into(), variable)
+                }
+                _ => error,
+            })
     }
 
-    async fn open(&self, server: &Address) -> Result<Stream, String> {
+    async fn open(&self, server: &Address) -> Result<Stream, ConnectError> {
         let proxy_tls = self.proxy_tls.as_ref();
-        Ok(match (&self.route, self.forwarding_proxy(server)) {
-            (_, Some(proxy)) => proxy.connect(proxy_tls).await?,
-            (ConnectVia::Proxy(proxy), None) => proxy.tunnel(server, proxy_tls).await?,
+        match (&self.route, self.forwarding_proxy(server)) {
+            (_, Some(proxy)) => proxy.connect(proxy_tls).await,
+            (ConnectVia::Proxy(proxy), None) => proxy.tunnel(server, proxy_tls).await,
             (ConnectVia::Socket(path), None) => match UnixStream::connect(path).await {
-                Ok(socket) => Box::new(KeepReading(socket)),
-                Err(error) => return Err(format!("the socket {}: {error}", path.display())),
+                Ok(socket) => Ok(Box::new(KeepReading(socket))),
+                Err(error) => Err(ConnectError::Socket(path.clone(), error)),
             },
-            (ConnectVia::Unset | ConnectVia::Direct, None) => server.connect().await?,
-        })
+            (ConnectVia::Unset | ConnectVia::Direct, None) => server.connect().await,
+        }
     }
 
-    async fn secure(&self, server: &Address, stream: Stream) -> Result<Connected, String> {
+    async fn secure(&self, server: &Address, stream: Stream) -> Result<Connected, ConnectError> {
         if !server.uses_tls {
             return Ok(Connected {
                 stream,
@@ -150,29 +164,23 @@ impl Connector {
         let config = self
             .tls
             .as_ref()
-            .ok_or("TLS is not set up for this server")?;
-        let stream = server.start_tls(config, stream).await?;
+            .ok_or_else(|| self.tls_failure("TLS is not set up for this server".into()))?;
+        let started = server.start_tls(config, stream).await;
+        let stream = started.map_err(|error| self.tls_failure(text::causes(&error)))?;
         Ok(Connected {
             is_http2: stream.get_ref().1.alpn_protocol() == Some(b"h2"),
             stream: Box::new(stream),
         })
     }
 
-    fn explain(&self, server: &Address, cause: &str) -> String {
-        let mut message = match self.protocol {
-            Protocol::Http => tls::explain(cause, "http://"),
-            Protocol::Other => tls::explain(cause, "the scheme without TLS"),
-        };
-        if let ConnectVia::Unset = self.route
-            && let Some((name, _)) = proxy::variable_for(server)
-        {
-            message += &format!(
-                ". {name} is set, but it is used only where the config has proxy = \"env\""
-            );
-        } else if cause.starts_with("dns error") {
-            message +=
-                ". Check the host name, or set `proxy` if this network has no direct way out";
+    pub(super) fn tls_failure(&self, cause: String) -> tls::Failure {
+        tls::Failure::new(cause, self.plain_scheme(), self.roots_name)
+    }
+
+    fn plain_scheme(&self) -> &'static str {
+        match self.protocol {
+            Protocol::Http => "http://",
+            Protocol::Other => "the scheme without TLS",
         }
-        message
     }
 }

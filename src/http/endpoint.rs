@@ -22,10 +22,27 @@ pub struct Endpoint {
     url: Url,
 }
 
+const EXAMPLE: &str = "write it like http://127.0.0.1:3000/webhooks";
+
+/// Each message completes "the URL …", and never quotes it.
+#[derive(Debug, thiserror::Error)]
+pub enum UrlError {
+    #[error("does not start with {schemes}: {example}")]
+    Scheme { schemes: String, example: String },
+    #[error("cannot be read ({cause}): {example}")]
+    Unreadable { cause: String, example: String },
+    #[error("is a broker's, which needs a target with kind = \"{0}\"")]
+    Broker(&'static str),
+    #[error(
+        "names a Unix socket: write it like http://localhost/webhooks, and put the socket's path in `socket`"
+    )]
+    UnixSocket,
+    #[error("in the environment variable {0} {1}")]
+    InVariable(&'static str, Box<Self>),
+}
+
 impl Endpoint {
-    /// The error completes "the URL …", and never quotes it.
-    pub fn new(text: &str) -> Result<Self, String> {
-        let example = "write it like http://127.0.0.1:3000/webhooks";
+    pub fn new(text: &str) -> Result<Self, UrlError> {
         let broker = match text.split_once("://").unwrap_or_default().0 {
             "redis" | "rediss" => Some("redis"),
             "nats" | "tls" => Some("nats"),
@@ -33,22 +50,24 @@ impl Endpoint {
             _ => None,
         };
         if let Some(kind) = broker {
-            return Err(format!(
-                "is a broker's, which needs a target with kind = \"{kind}\""
-            ));
+            return Err(UrlError::Broker(kind));
         }
         if text.starts_with("unix:") || text.starts_with("http+unix:") {
-            return Err("names a Unix socket: write it like http://localhost/webhooks, and put the socket's path in `socket`".into());
+            return Err(UrlError::UnixSocket);
         }
         if !["http://", "https://"]
             .iter()
             .any(|scheme| text.to_ascii_lowercase().starts_with(scheme))
         {
-            return Err(format!(
-                "does not start with http:// or https://: {example}"
-            ));
+            return Err(UrlError::Scheme {
+                schemes: "http:// or https://".into(),
+                example: EXAMPLE.into(),
+            });
         }
-        let unreadable = |error: &dyn fmt::Display| format!("cannot be read ({error}): {example}");
+        let unreadable = |cause: &dyn fmt::Display| UrlError::Unreadable {
+            cause: cause.to_string(),
+            example: EXAMPLE.into(),
+        };
         let url = Url::parse(text).map_err(|error| unreadable(&error))?;
         let host = &url[Position::BeforeHost..Position::AfterPort];
         http::uri::Authority::try_from(host).map_err(|error| unreadable(&error))?;

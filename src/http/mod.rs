@@ -2,6 +2,7 @@
 
 mod address;
 pub mod client;
+mod connect_error;
 mod connections;
 pub mod connector;
 mod endpoint;
@@ -12,10 +13,10 @@ pub mod server;
 mod session;
 pub mod stream;
 pub mod tls;
-pub mod trust;
 
 pub use address::Address;
+pub use connect_error::ConnectError;
 pub use connections::Peer;
-pub use endpoint::Endpoint;
+pub use endpoint::{Endpoint, UrlError};
 pub use forwarded::TrustedProxies;
 pub use proxy::Proxy;

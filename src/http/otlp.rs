@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use anyhow::anyhow;
 use bytes::Bytes;
 use http::{Request, Response};
 use opentelemetry_http::{HttpClient, HttpError};
@@ -15,6 +16,7 @@ use super::endpoint::Endpoint;
 
 const ENDPOINT: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
 const TRACES_ENDPOINT: &str = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT";
+const CERTIFICATE: &str = "OTEL_EXPORTER_OTLP_CERTIFICATE";
 const TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_RESPONSE: usize = 64 << 10;
 
@@ -37,12 +39,12 @@ fn variable(name: &str) -> Option<String> {
 /// shows as a failed export.
 pub fn exporter() -> Option<SpanExporter> {
     build_exporter().unwrap_or_else(|cause| {
-        *LAST_FAILURE.lock() = Some(cause);
+        *LAST_FAILURE.lock() = Some(cause.to_string());
         None
     })
 }
 
-fn build_exporter() -> Result<Option<SpanExporter>, String> {
+fn build_exporter() -> anyhow::Result<Option<SpanExporter>> {
     let named = [TRACES_ENDPOINT, ENDPOINT]
         .into_iter()
         .find_map(|name| Some((name, variable(name)?)));
@@ -52,10 +54,10 @@ fn build_exporter() -> Result<Option<SpanExporter>, String> {
         return Ok(None);
     };
     let endpoint = Endpoint::new(url.trim())
-        .map_err(|_| format!("{name} is not a URL such as http://127.0.0.1:4318"))?;
-    let roots = variable("OTEL_EXPORTER_OTLP_CERTIFICATE");
+        .map_err(|_| anyhow!("{name} is not a URL such as http://127.0.0.1:4318"))?;
+    let roots = variable(CERTIFICATE);
     let collector = Collector {
-        client: Client::new(endpoint, roots.as_deref().map(AsRef::as_ref))?,
+        client: Client::new(endpoint, roots.as_deref().map(AsRef::as_ref), CERTIFICATE)?,
         runtime: Handle::current(),
     };
     let exporter = SpanExporter::builder()
@@ -64,7 +66,7 @@ fn build_exporter() -> Result<Option<SpanExporter>, String> {
     let exporter = exporter.with_http_client(collector).build();
     exporter
         .map(Some)
-        .map_err(|cause| format!("an OTEL_EXPORTER_OTLP variable cannot be used: {cause}"))
+        .map_err(|cause| anyhow!("an OTEL_EXPORTER_OTLP variable cannot be used: {cause}"))
 }
 
 struct Collector {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use base64::prelude::*;
 use bytes::Bytes;
-use http::header::{HOST, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION};
+use http::header::{HOST, PROXY_AUTHORIZATION};
 use http::{HeaderValue, Request, StatusCode};
 use http_body_util::Empty;
 use hyper_util::client::legacy::connect::proxy::SocksV5;
@@ -17,7 +17,10 @@ use tower_service::Service;
 use url::Url;
 
 use super::address::{Address, tcp_connector};
+use super::connect_error::ConnectError;
+use super::endpoint::UrlError;
 use super::stream::{KeepReading, Stream};
+use super::tls;
 use crate::text;
 
 const EXAMPLE: &str = "write it like http://proxy.internal:3128 or socks5://proxy.internal:1080";
@@ -60,12 +63,14 @@ pub(super) fn variable_for(address: &Address) -> Option<(&'static str, String)> 
 }
 
 impl Proxy {
-    /// As in curl, a URL with no scheme is an HTTP proxy's. The error completes "the proxy …", and never quotes it.
-    pub fn new(text: &str) -> Result<Self, String> {
+    /// As in curl, a URL with no scheme is an HTTP proxy's.
+    pub fn new(text: &str) -> Result<Self, UrlError> {
+        let unreadable = |cause: &dyn fmt::Display| UrlError::Unreadable {
+            cause: cause.to_string(),
+            example: format!("{EXAMPLE}, and percent-encode any password"),
+        };
         let scheme = if text.contains("://") { "" } else { "http://" };
-        let url = Url::parse(&format!("{scheme}{text}")).map_err(|error| {
-            format!("cannot be read ({error}): {EXAMPLE}, and percent-encode any password")
-        })?;
+        let url = Url::parse(&format!("{scheme}{text}")).map_err(|error| unreadable(&error))?;
         let protocol = match url.scheme() {
             "http" | "https" => Protocol::Http,
             "socks5" => Protocol::Socks {
@@ -75,16 +80,17 @@ impl Proxy {
                 resolves_names: true,
             },
             _ => {
-                return Err(format!(
-                    "does not start with http://, https://, socks5:// or socks5h://: {EXAMPLE}"
-                ));
+                return Err(UrlError::Scheme {
+                    schemes: "http://, https://, socks5:// or socks5h://".into(),
+                    example: EXAMPLE.into(),
+                });
             }
         };
         let host = url
             .host_str()
-            .ok_or_else(|| format!("has no host: {EXAMPLE}"))?;
+            .ok_or_else(|| unreadable(&"it has no host"))?;
         if url[url::Position::BeforePath..].contains('@') {
-            return Err("has a password with a character such as / or #: percent-encode it".into());
+            return Err(unreadable(&"its password has a character such as / or #"));
         }
         let decode = |part| percent_decode_str(part).decode_utf8_lossy().into_owned();
         let credentials = (!url.username().is_empty() || url.password().is_some()).then(|| {
@@ -110,10 +116,9 @@ impl Proxy {
     }
 
     /// The proxy that the environment names for this address, if there is one.
-    pub fn from_environment(address: &Address) -> Result<Option<Self>, String> {
+    pub fn from_environment(address: &Address) -> Result<Option<Self>, UrlError> {
         let parse = |(name, value): (_, String)| {
-            Self::new(&value)
-                .map_err(|problem| format!("in the environment variable {name} {problem}"))
+            Self::new(&value).map_err(|problem| UrlError::InVariable(name, problem.into()))
         };
         variable_for(address).map(parse).transpose()
     }
@@ -131,17 +136,27 @@ impl Proxy {
     }
 
     /// Opens a connection to the proxy itself.
-    pub(super) async fn connect(&self, tls: Option<&Arc<ClientConfig>>) -> Result<Stream, String> {
-        let connected = async {
-            let stream = self.address.connect().await?;
-            match tls {
-                Some(tls) => Ok(Box::new(self.address.start_tls(tls, stream).await?) as Stream),
-                None => Ok::<_, String>(stream),
-            }
+    pub(super) async fn connect(
+        &self,
+        tls: Option<&Arc<ClientConfig>>,
+    ) -> Result<Stream, ConnectError> {
+        let failed = |cause: &dyn fmt::Display| {
+            ConnectError::Proxy(format!("{self} cannot be reached: {cause}"))
         };
-        connected
+        let stream = self
+            .address
+            .connect()
             .await
-            .map_err(|cause| format!("{self} cannot be reached: {cause}"))
+            .map_err(|cause| failed(&cause))?;
+        let Some(tls) = tls else { return Ok(stream) };
+        match self.address.start_tls(tls, stream).await {
+            Ok(stream) => Ok(Box::new(stream)),
+            Err(error) => Err(failed(&tls::Failure::new(
+                text::causes(&error),
+                "http://",
+                tls::CA_FILE,
+            ))),
+        }
     }
 
     /// Opens a connection to `server`, whose bytes the proxy passes on unchanged.
@@ -149,12 +164,12 @@ impl Proxy {
         &self,
         server: &Address,
         tls: Option<&Arc<ClientConfig>>,
-    ) -> Result<Stream, String> {
+    ) -> Result<Stream, ConnectError> {
         let failed = |error: &dyn std::error::Error| {
-            format!(
+            ConnectError::Proxy(format!(
                 "{self} did not connect to {server}: {}",
                 text::causes(error)
-            )
+            ))
         };
         if let Protocol::Socks { resolves_names } = self.protocol {
             let mut socks =
@@ -185,7 +200,7 @@ impl Proxy {
             .await
             .map_err(|error| failed(&error))?;
         if !response.status().is_success() {
-            return Err(self.refusal(response.status(), server));
+            return Err(ConnectError::Proxy(self.refusal(response.status(), server)));
         }
         let tunnel = hyper::upgrade::on(response)
             .await
@@ -217,34 +232,27 @@ pub(super) enum Reach {
 
 /// Returns `None` unless a forwarding proxy made this response itself, about itself or the way to the server.
 pub(super) fn own_answer(response: &http::response::Parts) -> Option<Reach> {
-    let header = |name| {
-        response
-            .headers
-            .get(name)
-            .and_then(|it| it.to_str().ok())
-            .unwrap_or_default()
-    };
-    let is_tinyproxy = header("server").starts_with("tinyproxy");
+    if response.status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+        return Some(Reach::NotSent);
+    }
     // Each proxy on the way adds a member to this header, and the nearest adds the last.
-    let statuses = response.headers.get_all("proxy-status").iter().next_back();
-    let nearest = statuses.and_then(|it| it.to_str().ok()?.rsplit(',').next());
-    let standard_error = nearest.and_then(|it| Some(it.split_once("error=")?.1));
-    let error = standard_error.unwrap_or(header("x-squid-error"));
-    let is_own =
-        is_tinyproxy || !error.is_empty() || response.headers.contains_key(PROXY_AUTHENTICATE);
-    let before_sending = [
-        "dns_",
-        "destination_",
-        "connection_refused",
-        "ERR_DNS_FAIL",
-        "ERR_CONNECT_FAIL",
-    ];
+    let members = response
+        .headers
+        .get_all("proxy-status")
+        .iter()
+        .next_back()?;
+    let (_, error) = members
+        .to_str()
+        .ok()?
+        .rsplit(',')
+        .next()?
+        .split_once("error=")?;
+    let before_sending = ["dns_", "destination_", "connection_refused"];
     match response.status.as_u16() {
-        407 => Some(Reach::NotSent),
-        _ if !is_own => None,
         401 | 403 | 405 => Some(Reach::NotSent),
-        500 | 502 if is_tinyproxy => Some(Reach::NotSent),
-        500.. if before_sending.iter().any(|it| error.starts_with(it)) => Some(Reach::NotSent),
+        500.. if before_sending.iter().any(|start| error.starts_with(start)) => {
+            Some(Reach::NotSent)
+        }
         500.. => Some(Reach::MaybeSent),
         _ => None,
     }
@@ -262,14 +270,25 @@ mod tests {
 
     #[test]
     fn a_proxys_own_answer_is_told_from_the_servers() {
-        let squid = |error| vec![("x-squid-error", error)];
         let standard = |members| vec![("proxy-status", members)];
         for (status, headers, expected) in [
             (503, vec![], None),
             (407, vec![], Some(Reach::NotSent)),
-            (403, squid("ERR_ACCESS_DENIED 0"), Some(Reach::NotSent)),
-            (503, squid("ERR_CONNECT_FAIL 111"), Some(Reach::NotSent)),
-            (504, squid("ERR_READ_TIMEOUT 110"), Some(Reach::MaybeSent)),
+            (
+                403,
+                standard("egress; error=http_request_denied"),
+                Some(Reach::NotSent),
+            ),
+            (
+                503,
+                standard("egress; error=connection_refused"),
+                Some(Reach::NotSent),
+            ),
+            (
+                504,
+                standard("egress; error=http_response_timeout"),
+                Some(Reach::MaybeSent),
+            ),
             (
                 502,
                 standard("egress; error=dns_timeout"),

@@ -1,5 +1,6 @@
 //! An attempt: one request to a target, how it is classified, and what the store records for it.
 
+use std::error::Error;
 use std::time::Duration;
 
 use super::delivery::{Delivery, GiveUp, RetryState};
@@ -68,6 +69,11 @@ pub enum Outcome {
     PermanentFailure(GiveUp),
 }
 
+/// A target cannot be reached, so nothing was sent. The message gives the cause, and the remedy if one is known.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unreachable(pub String);
+
 /// One attempt, and the deliveries that it carried.
 #[derive(Debug)]
 pub struct AttemptResult {
@@ -93,10 +99,10 @@ impl AttemptResult {
     }
 
     /// The result for a delivery that can never be sent, so that no request was made.
-    pub fn unsendable(delivery: Delivery, at: Timestamp, cause: &str) -> Self {
+    pub fn unsendable(delivery: Delivery, at: Timestamp, cause: &dyn Error) -> Self {
         Self::new(
             delivery,
-            Attempt::failed(at, cause),
+            Attempt::failed(at, &cause.to_string()),
             Outcome::PermanentFailure(GiveUp::Permanent),
         )
     }

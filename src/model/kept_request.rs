@@ -4,11 +4,13 @@
 //! a line its purpose, and a line without a mark is an ordinary forwarded header.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 use http::{HeaderMap, HeaderValue};
 
 use super::event::Event;
 use crate::payload::Body;
+use crate::text;
 
 const CREDENTIAL_MARK: &str = "(credential)";
 const LOCAL_MARK: &str = "(local)";
@@ -145,6 +147,18 @@ impl Event {
         self.kept_headers().filter(|header| {
             header.usage != HeaderUse::Credential && !is_credential_name(header.name)
         })
+    }
+
+    /// The headers that may be shown, each name once.
+    pub fn joined_visible_headers(&self) -> BTreeMap<String, String> {
+        let joined = text::join_headers(
+            self.visible_headers()
+                .map(|header| (header.name, header.value)),
+        );
+        joined
+            .into_iter()
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect()
     }
 
     /// The query string as it was sent, except for the source's token.

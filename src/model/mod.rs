@@ -12,10 +12,13 @@ mod order;
 mod pull;
 mod rejection;
 mod sameness;
+mod sizes;
 mod state;
 mod tool_call;
 
-pub use attempt::{Attempt, AttemptResult, Completion, Outcome, SendResult, Transition};
+pub use attempt::{
+    Attempt, AttemptResult, Completion, Outcome, SendResult, Transition, Unreachable,
+};
 pub use delivery::{CallStage, Delivery, EarlyRetry, GiveUp, RetryState};
 pub use event::{
     BATCH_TYPE, DedupeKeys, Destination, ElementTypes, Event, Latest, NewEvent, StoredEvent,
@@ -29,5 +32,6 @@ pub use order::{Order, OrderKey, OrderRule};
 pub use pull::{LeaseAction, PULL_KIND, Receipt, WorkerLease};
 pub use rejection::{KeptRejection, RefusalRun, Rejection, RejectionId};
 pub use sameness::{Elements, Sameness};
+pub use sizes::{count_in_list, count_within};
 pub use state::{DeliveryState, State};
 pub use tool_call::{Miss, Posted, ResultRecord, Run, RunEnd, RunId, TOOLS_KIND, ToolResult};

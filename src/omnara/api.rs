@@ -12,13 +12,14 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::project::{Error, MAX_RETRY_AFTER, Project};
+use crate::backoff::Backoff;
 use crate::json;
 use crate::time::{Clock, Timestamp, Uptime};
 
 /// This stays under a tenth of Omnara's burst of 1,000.
 const BURST: f64 = 90.0;
 const MAX_TRIES: u32 = 3;
-const RETRY_STEP: Duration = Duration::from_millis(500);
+const RETRY: Backoff = Backoff::new(Duration::from_millis(500), MAX_WAIT);
 /// A request that would have to wait longer than this fails instead, so that the operator sees the delay.
 const MAX_WAIT: Duration = Duration::from_secs(30);
 
@@ -203,7 +204,7 @@ impl<'a> Api<'a> {
                 return Err(failure);
             }
             if self.throttle.pause().is_zero() {
-                clock.sleep(RETRY_STEP * tries).await;
+                clock.sleep(RETRY.after(tries)).await;
             }
         }
     }

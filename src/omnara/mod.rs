@@ -9,5 +9,6 @@ pub mod lists;
 pub mod project;
 pub mod ready_call;
 pub mod result;
+pub mod settings;
 pub mod tool_calls;
 pub mod webhook;

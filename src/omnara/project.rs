@@ -127,7 +127,7 @@ impl Project {
 
     /// A field of an error response, which has an `error` and a `code`.
     pub fn error_field(&self, response: &Response, name: &str) -> String {
-        let body = json::text(&response.body).replace(self.token.expose_secret(), "[hidden]");
+        let body = text::redact(&response.body, &[self.token.expose_secret()]);
         let value = json::fields(&body, [name]).and_then(|[value]| json::string(value));
         text::line(&value.unwrap_or_default(), 200)
     }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::views::AlertStatus;
 use crate::signature::Key;
-use crate::targets::HttpTransport;
+use crate::targets::HttpUpstream;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum AlertFormat {
@@ -21,7 +21,7 @@ pub struct AlertDestination {
     pub format: AlertFormat,
     /// How long a condition lasts before it is sent.
     pub after: Duration,
-    pub transport: HttpTransport,
+    pub upstream: HttpUpstream,
     /// Alerts are not signed if there are none.
     pub keys: Vec<Key>,
 }
@@ -42,7 +42,7 @@ impl AlertStates {
         let states = self.0.lock();
         let describe = |it: &Arc<AlertDestination>| {
             let status = AlertStatus {
-                origin: it.transport.client.endpoint.to_string(),
+                origin: it.upstream.client.endpoint.to_string(),
                 format: if it.format == AlertFormat::Slack {
                     "slack"
                 } else {

@@ -5,6 +5,7 @@ use std::io::Read;
 
 use flate2::bufread::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 
+use super::error::Error;
 use crate::text;
 
 const MAX_DECOMPRESSED_MIB: u64 = 32;
@@ -30,13 +31,11 @@ pub fn is_compressed(content_encoding: Option<&str>) -> bool {
 pub fn decompress<'a>(
     body: &'a [u8],
     content_encoding: Option<&str>,
-) -> Result<Cow<'a, [u8]>, String> {
+) -> Result<Cow<'a, [u8]>, Error> {
     let mut body = Cow::Borrowed(body);
     for (depth, name) in layers(content_encoding).enumerate() {
         if depth == MAX_LAYERS {
-            return Err(format!(
-                "the body's content-encoding has more than {MAX_LAYERS} layers"
-            ));
+            return Err(Error::TooManyLayers(MAX_LAYERS));
         }
         body = Cow::Owned(decompress_layer(
             &body,
@@ -46,27 +45,25 @@ pub fn decompress<'a>(
     Ok(body)
 }
 
-fn decompress_layer(body: &[u8], name: &str) -> Result<Vec<u8>, String> {
+fn decompress_layer(body: &[u8], name: &str) -> Result<Vec<u8>, Error> {
     let decoder: Box<dyn Read> = match name {
         "gzip" | "x-gzip" => Box::new(MultiGzDecoder::new(body)),
         "deflate" if has_zlib_header(body) => Box::new(ZlibDecoder::new(body)),
         "deflate" => Box::new(DeflateDecoder::new(body)),
-        _ => {
-            return Err(format!(
-                "the body has the content-encoding \"{name}\", which cannot be read: have the sender use gzip, deflate or none"
-            ));
-        }
+        _ => return Err(Error::UnknownEncoding(name.into())),
     };
     let limit = MAX_DECOMPRESSED_MIB << 20;
     let mut plain = Vec::new();
     match decoder.take(limit + 1).read_to_end(&mut plain) {
-        Ok(length) if length as u64 > limit => Err(format!(
-            "the {name} body is over {MAX_DECOMPRESSED_MIB} MiB when decompressed, which is too large to read"
-        )),
+        Ok(length) if length as u64 > limit => Err(Error::TooLarge {
+            encoding: name.into(),
+            mib: MAX_DECOMPRESSED_MIB,
+        }),
         Ok(_) => Ok(plain),
-        Err(error) => Err(format!(
-            "the body has the content-encoding {name}, but is not valid {name}: {error}"
-        )),
+        Err(error) => Err(Error::Corrupt {
+            encoding: name.into(),
+            cause: error.to_string(),
+        }),
     }
 }
 

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use serde_json::Value;
 
 use super::compression::decompress;
+use super::error::Error;
 use super::form::Form;
 use super::media_type::{MediaType, Text};
 use crate::json;
@@ -36,8 +37,7 @@ pub struct Document<'a> {
 
 impl<'a> Body<'a> {
     /// The body as it was written, whatever its format.
-    pub fn text(self) -> Result<Text<'a>, String> {
-        let media_type = MediaType(self.content_type.unwrap_or_default());
+    fn text(self, media_type: &MediaType) -> Result<Text<'a>, Error> {
         match decompress(self.bytes, self.content_encoding)? {
             Cow::Borrowed(bytes) => media_type.decode(bytes),
             Cow::Owned(bytes) => media_type.decode(&bytes).map(|decoded| Text {
@@ -47,19 +47,22 @@ impl<'a> Body<'a> {
         }
     }
 
-    pub fn decode(self) -> Result<Document<'a>, String> {
-        let media_type = MediaType(self.content_type.unwrap_or_default());
-        if media_type.is("multipart/form-data") {
+    pub fn decode(self) -> Result<Document<'a>, Error> {
+        let media_type = MediaType::parse(self.content_type);
+        if media_type.essence() == "multipart/form-data" {
             let bytes = decompress(self.bytes, self.content_encoding)?;
-            return Document::of_form(Form::multipart(&bytes, media_type)?);
+            return Document::of_form(Form::multipart(
+                &bytes,
+                self.content_type.unwrap_or_default(),
+            )?);
         }
-        let Text { mut text, is_lossy } = self.text()?;
-        if is_form(&text, media_type) {
-            let mut form = Form::urlencoded(&text, media_type)?;
+        let Text { mut text, is_lossy } = self.text(&media_type)?;
+        if is_form(&text, &media_type) {
+            let mut form = Form::urlencoded(&text, &media_type)?;
             form.is_lossy |= is_lossy;
             return Document::of_form(form);
         }
-        if JSON_LINES.iter().any(|essence| media_type.is(essence)) {
+        if JSON_LINES.contains(&media_type.essence()) {
             text = json_lines_to_array(&text).into();
         }
         Ok(Document {
@@ -72,8 +75,8 @@ impl<'a> Body<'a> {
 
     /// The content type without its parameters, for use in messages.
     pub fn media_type(self) -> Option<String> {
-        let essence = MediaType(self.content_type?).essence();
-        Some(crate::text::line(essence, 60))
+        let media_type = MediaType::parse(self.content_type);
+        Some(crate::text::line(media_type.essence(), 60)).filter(|essence| !essence.is_empty())
     }
 }
 
@@ -85,15 +88,13 @@ impl Document<'_> {
     }
 
     /// GitHub, Slack and others send the JSON that they would otherwise post as the field `payload`.
-    fn of_form(form: Form) -> Result<Self, String> {
+    fn of_form(form: Form) -> Result<Self, Error> {
         let fields = Value::Object(form.fields);
         let payload = fields["payload"]
             .as_str()
             .filter(|payload| starts_like_json(payload));
         if let Some(Err(cause)) = payload.map(json::validate) {
-            return Err(format!(
-                "the body is a form whose `payload` field is not valid JSON: {cause}"
-            ));
+            return Err(Error::InvalidPayloadField(cause.to_string()));
         }
         Ok(match payload.map(String::from) {
             Some(payload) => Self {
@@ -117,7 +118,7 @@ fn starts_like_json(text: &str) -> bool {
 }
 
 /// The content outweighs the label, because curl labels JSON as a form and some senders label nothing.
-fn is_form(text: &str, media_type: MediaType) -> bool {
+fn is_form(text: &str, media_type: &MediaType) -> bool {
     if starts_like_json(text) {
         return false;
     }
@@ -131,7 +132,7 @@ fn is_form(text: &str, media_type: MediaType) -> bool {
         text.split_once('=').is_some_and(|(name, _)| is_name(name))
             && !text.trim_end().contains(char::is_whitespace)
     };
-    media_type.is(FORM) || (!media_type.is("text/plain") && looks_like_form())
+    media_type.essence() == FORM || (media_type.essence() != "text/plain" && looks_like_form())
 }
 
 fn json_lines_to_array(text: &str) -> String {

@@ -9,6 +9,7 @@ use futures_util::FutureExt;
 use percent_encoding::percent_decode;
 use serde_json::{Map, Value, json};
 
+use super::error::Error;
 use super::media_type::{MediaType, Text};
 
 const MAX_FIELDS: usize = 50_000;
@@ -22,7 +23,7 @@ pub struct Form {
 }
 
 impl Form {
-    pub fn urlencoded(body: &str, media_type: MediaType) -> Result<Self, String> {
+    pub fn urlencoded(body: &str, media_type: &MediaType) -> Result<Self, Error> {
         let encoding = media_type.form_encoding();
         let mut is_lossy = false;
         let mut decode = |text: &str| {
@@ -45,9 +46,9 @@ impl Form {
     }
 
     /// A file that is not text is represented by its name, type and size.
-    pub fn multipart(body: &[u8], media_type: MediaType) -> Result<Self, String> {
-        let invalid = |_| "the body is not valid multipart/form-data".to_owned();
-        let boundary = multer::parse_boundary(media_type.0).map_err(invalid)?;
+    pub fn multipart(body: &[u8], content_type: &str) -> Result<Self, Error> {
+        let invalid = |_| Error::InvalidMultipart;
+        let boundary = multer::parse_boundary(content_type).map_err(invalid)?;
         let whole = futures_util::stream::iter([Ok::<_, Infallible>(Bytes::copy_from_slice(body))]);
         let mut parts = multer::Multipart::new(whole, boundary);
         let read = async {
@@ -60,7 +61,7 @@ impl Form {
                     .map(ToString::to_string)
                     .unwrap_or_default();
                 let bytes = part.bytes().await.map_err(invalid)?;
-                let value = match MediaType(&content_type).decode(&bytes)? {
+                let value = match MediaType::parse(Some(&content_type)).decode(&bytes)? {
                     Text { text, is_lossy }
                         if filename.is_some() && (is_lossy || text.contains('\0')) =>
                     {
@@ -80,12 +81,10 @@ impl Form {
             .unwrap_or_else(|| Err(invalid(multer::Error::IncompleteStream)))
     }
 
-    fn add(&mut self, name: &str, value: Value) -> Result<(), String> {
+    fn add(&mut self, name: &str, value: Value) -> Result<(), Error> {
         self.count += 1;
         if self.count > MAX_FIELDS {
-            return Err(format!(
-                "the form has over {MAX_FIELDS} fields, which is too many to read"
-            ));
+            return Err(Error::TooManyFields(MAX_FIELDS));
         }
         let is_list = name.ends_with("[]");
         let name = name.strip_suffix("[]").unwrap_or(name);

@@ -8,12 +8,14 @@
 
 mod compression;
 mod document;
+mod error;
 mod form;
 mod media_type;
 mod search;
 
 pub use compression::{decompress, is_compressed};
 pub use document::{Body, Document};
+pub use error::Error;
 pub use media_type::MediaType;
 pub use search::SearchText;
 

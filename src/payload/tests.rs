@@ -56,5 +56,22 @@ fn a_payload_that_is_cut_short_is_an_error() {
         content_type: Some("application/x-www-form-urlencoded"),
         content_encoding: None,
     };
-    assert!(body.decode().is_err_and(|error| error.contains("form")));
+    assert!(matches!(body.decode(), Err(Error::InvalidPayloadField(_))));
+}
+
+#[test]
+fn a_charset_is_found_however_the_type_is_spaced() {
+    for content_type in [
+        "text/plain;charset=latin1",
+        "Text/Plain ;\tCharset = \"LATIN1\" ; a=b;",
+    ] {
+        let media_type = MediaType::parse(Some(content_type));
+        assert_eq!(
+            (
+                media_type.essence(),
+                &*media_type.decode(b"\xe9").unwrap().text
+            ),
+            ("text/plain", "é")
+        );
+    }
 }

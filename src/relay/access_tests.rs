@@ -173,7 +173,7 @@ async fn each_route_allows_exactly_the_roles_in_the_table() {
     let dir = tempfile::tempdir().unwrap();
     let relay = start(&dir).await;
     let endpoint = Endpoint::new(&format!("http://{}", relay.admin_address())).unwrap();
-    let client = Client::new(endpoint, None).unwrap();
+    let client = Client::new(endpoint, None, "").unwrap();
 
     let mut credentials = vec![("none", "authorization", String::new())];
     for role in ROLES {

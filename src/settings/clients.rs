@@ -56,6 +56,7 @@ impl Reader<'_> {
         Ok(Options {
             ca_file: ca_file.filter(|_| self.reads_secrets()),
             identity,
+            roots_name: None,
             route: self.route(keys, server)?,
         })
     }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::values::At;
 
 /// The certificate to present to a server that asks for one. Both files are PEM, and are read again on SIGHUP.
-#[derive(Deserialize, JsonSchema)]
+#[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ClientCert {
     /// The certificate, followed by its chain.

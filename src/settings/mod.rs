@@ -5,4 +5,5 @@ pub mod connection;
 pub mod reader;
 pub mod references;
 pub mod secrets;
+pub mod table;
 pub mod values;

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::references::{self, Expanded};
+use super::references::{self, Expanded, Problem};
 use super::values::{Address, At, Span, WrittenAddress};
 use crate::error::Error;
 use crate::http::Endpoint;
@@ -53,8 +53,12 @@ impl<'a> Reader<'a> {
         }
     }
 
-    pub fn of_flags() -> Self {
-        Self::default()
+    /// `text` is the config that the flags imply.
+    pub fn of_flags(text: &'a str) -> Self {
+        Self {
+            text,
+            ..Self::default()
+        }
     }
 
     pub fn reads_secrets(&self) -> bool {
@@ -62,11 +66,16 @@ impl<'a> Reader<'a> {
     }
 
     /// A variable that is not set becomes an error when its value is used, or in [`Self::require_variables`].
-    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
+    pub fn document(&self) -> Result<Spanned<DeTable<'a>>, Error> {
         let mut table = DeTable::parse(self.text).map_err(|error| self.explain(&error))?;
-        for (_, value) in table.get_mut().iter_mut() {
+        // A shell has expanded the flags already.
+        for (_, value) in table.get_mut().iter_mut().filter(|_| self.path.is_some()) {
             self.expand(value)?;
         }
+        Ok(table)
+    }
+
+    pub fn deserialize<T: DeserializeOwned>(&self, table: Spanned<DeTable>) -> Result<T, Error> {
         T::deserialize(toml::de::Deserializer::from(table)).map_err(|error| self.explain(&error))
     }
 
@@ -139,6 +148,13 @@ impl<'a> Reader<'a> {
         self.at_offset(at.offset, problem)
     }
 
+    /// Fails if the key is set.
+    pub fn refuse<T>(&self, value: &Option<At<T>>, problem: &str) -> Result<(), Error> {
+        value
+            .as_ref()
+            .map_or(Ok(()), |value| Err(self.error_at(value, problem)))
+    }
+
     /// Records a setting that is valid, but is probably a mistake.
     pub fn warn_at<T>(&self, at: &At<T>, problem: impl Display) {
         self.warn(self.at_offset(at.offset, problem));
@@ -172,7 +188,7 @@ impl<'a> Reader<'a> {
     /// If the value there has a variable that is not set, that is the real problem.
     fn at_offset(&self, offset: usize, problem: impl Display) -> Error {
         let problem = match self.unset_at(offset) {
-            Some(name) => format!("this value {}", references::not_set(&name)),
+            Some(name) => format!("this value {}", Problem::NotSet(name)),
             None => problem.to_string(),
         };
         let Some(path) = self.path else {
@@ -214,7 +230,7 @@ impl<'a> Reader<'a> {
         let checked = match self.expanded.borrow_mut().get_mut(&written.offset) {
             // The message about a variable that is not set would quote the first one's value, which may be the secret.
             Some(expanded) if expanded.literal.trim().starts_with("env:") => {
-                Err("has both env: and ${NAME}: write only one of them")
+                Err(Problem::TwoReferences)
             }
             Some(expanded) => {
                 expanded.unset.take_if(|_| skips);
@@ -318,9 +334,9 @@ impl<'a> Reader<'a> {
             .iter()
             .any(|&quote| secret.len() > 1 && secret.starts_with(quote) && secret.ends_with(quote));
         let checked = if is_quoted {
-            Err("is in quotes, which would count as part of it: remove them")
+            Err(Problem::Quoted)
         } else if secret.contains(['\n', '\r']) && !(format.allows_lines() && is_wrapped(&secret)) {
-            Err("has more than one line: keep one, and list each secret separately")
+            Err(Problem::SeveralLines)
         } else {
             references::refuse_name_of_secret(&secret, self.is_literal(written), self.base())
         };

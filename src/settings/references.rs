@@ -1,7 +1,7 @@
 //! Replaces the references in a config's values: `${NAME}`, `env:NAME`, `file:PATH` and `~/`.
 //!
 //! A reference in any other syntax is refused, because its text would become a secret that anyone can guess, or a
-//! directory that nobody meant. Each error completes "the value …", and none quotes a value.
+//! directory that nobody meant.
 
 use std::path::{Path, PathBuf};
 
@@ -11,6 +11,59 @@ use crate::text;
 
 /// The characters that would end a URL's user name or password early, and so change its host.
 const ENDS_CREDENTIALS: &AsciiSet = &CONTROLS.add(b'/').add(b'\\').add(b'?').add(b'#').add(b'@');
+
+/// Each message completes "the value …", and none quotes a value.
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    #[error("is to come from the environment variable {}, which is not set: export it", text::line(.0, 80))]
+    NotSet(String),
+    #[error("is to come from a file, but {0}")]
+    File(#[from] FileError),
+    #[error("has the secret itself after {0}:, where a name belongs: remove \"{0}:\"")]
+    SecretAsName(String),
+    #[error("has both env: and ${{NAME}}: write only one of them")]
+    TwoReferences,
+    #[error("is in quotes, which would count as part of it: remove them")]
+    Quoted,
+    #[error("has more than one line: keep one, and list each secret separately")]
+    SeveralLines,
+    #[error(
+        "has a ${{ that does not start a reference: write ${{NAME}} for a variable, or $${{ for the text itself"
+    )]
+    StrayBrace,
+    #[error("must be the path of a file or a directory, and not empty or a URL")]
+    NotAPath,
+    #[error("starts with ~NAME, which is not expanded: write the full path")]
+    OtherHome,
+    #[error(
+        "has a variable in a form that is not expanded: write ${{NAME}}. If this text is meant, give it as env:NAME or file:PATH"
+    )]
+    OtherSyntax,
+    #[error(
+        "has a reference that is not expanded: env: and file: must be in lower case, and start the whole value. Elsewhere, write ${{NAME}}"
+    )]
+    MisplacedPrefix,
+    #[error("is itself a reference to a variable, which was not expanded: set it to the secret")]
+    NestedVariable,
+    #[error(
+        "is a reference to a secret manager, which is not expanded: have the manager set a variable, and write ${{NAME}}"
+    )]
+    SecretManager,
+    #[error("is a placeholder: write the secret, or env:NAME")]
+    Placeholder,
+    #[error("is the name of an environment variable: write env:NAME to read it")]
+    VariableName,
+    #[error("is a path: write file:PATH to read the file")]
+    Path,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum FileError {
+    #[error("cannot read {0}: {1}")]
+    Unreadable(PathBuf, std::io::Error),
+    #[error("{0} is not UTF-8: save it as UTF-8")]
+    NotUtf8(PathBuf),
+}
 
 /// A string in which `${NAME}` has been replaced.
 #[derive(Default)]
@@ -23,7 +76,7 @@ pub struct Expanded {
     pub unset: Option<String>,
 }
 
-pub fn expand(written: &str) -> Result<Expanded, &'static str> {
+pub fn expand(written: &str) -> Result<Expanded, Problem> {
     let mut expanded = Expanded::default();
     let mut rest = written;
     while let Some((before, after)) = rest.split_once("${") {
@@ -32,9 +85,10 @@ pub fn expand(written: &str) -> Result<Expanded, &'static str> {
             (before, "${".to_owned())
         } else {
             let name;
-            (name, rest) = after.split_once('}').filter(|(name, _)| is_name(name)).ok_or(
-                "has a ${ that does not start a reference: write ${NAME} for a variable, or $${ for the text itself",
-            )?;
+            (name, rest) = after
+                .split_once('}')
+                .filter(|(name, _)| is_name(name))
+                .ok_or(Problem::StrayBrace)?;
             expanded.variables.push(name.into());
             let value = std::env::var(name).unwrap_or_else(|_| {
                 expanded.unset.get_or_insert(name.into());
@@ -77,61 +131,50 @@ pub fn is_reference(written: &str) -> bool {
     matches!(written.trim().split_once(':'), Some(("env" | "file", _)))
 }
 
-pub fn not_set(name: &str) -> String {
-    format!(
-        "is to come from the environment variable {}, which is not set: export it",
-        text::line(name, 80)
-    )
-}
-
 /// A value as it is written, or from `env:NAME` or `file:PATH`.
-pub fn resolve(written: &str, base: &Path) -> Result<String, String> {
+pub fn resolve(written: &str, base: &Path) -> Result<String, Problem> {
     let is_a_secret = |text: &str| text.trim().starts_with("whsec_") || text.ends_with('=');
     let value = match written.trim().split_once(':') {
         Some((way @ ("env" | "file"), name)) if is_a_secret(name) => {
-            return Err(format!(
-                "has the secret itself after {way}:, where a name belongs: remove \"{way}:\""
-            ));
+            return Err(Problem::SecretAsName(way.into()));
         }
-        Some(("env", name)) => std::env::var(name.trim()).map_err(|_| not_set(name.trim()))?,
-        Some(("file", path)) => read_text(&resolve_path(path.trim(), base)?)
-            .map_err(|cause| format!("is to come from a file, but {cause}"))?,
+        Some(("env", name)) => {
+            std::env::var(name.trim()).map_err(|_| Problem::NotSet(name.trim().into()))?
+        }
+        Some(("file", path)) => read_text(&resolve_path(path.trim(), base)?)?,
         _ => written.to_owned(),
     };
     Ok(value.trim().to_owned())
 }
 
 /// A path as it is written or from `env:NAME`. It is relative to `base`, unless it starts with `/` or `~/`.
-pub fn resolve_path(written: &str, base: &Path) -> Result<PathBuf, String> {
+pub fn resolve_path(written: &str, base: &Path) -> Result<PathBuf, Problem> {
     let path = match written.starts_with("env:") {
         true => &resolve(written, base)?,
         false => written,
     };
     if path.is_empty() || path.starts_with("file:") || path.contains("://") {
-        return Err("must be the path of a file or a directory, and not empty or a URL".into());
+        return Err(Problem::NotAPath);
     }
     match Path::new(path).strip_prefix("~") {
         Ok(rest) => std::env::home_dir()
             .map(|home| home.join(rest))
-            .ok_or_else(|| not_set("HOME")),
-        Err(_) if path.starts_with('~') => {
-            Err("starts with ~NAME, which is not expanded: write the full path".into())
-        }
+            .ok_or_else(|| Problem::NotSet("HOME".into())),
+        Err(_) if path.starts_with('~') => Err(Problem::OtherHome),
         Err(_) => Ok(base.join(path)),
     }
 }
 
-pub fn read_text(path: &Path) -> Result<String, String> {
-    let bytes =
-        std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+pub fn read_text(path: &Path) -> Result<String, FileError> {
+    let bytes = std::fs::read(path).map_err(|error| FileError::Unreadable(path.into(), error))?;
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) => Ok(text.into_owned()),
-        _ => Err(format!("{} is not UTF-8: save it as UTF-8", path.display())),
+        _ => Err(FileError::NotUtf8(path.into())),
     }
 }
 
 /// Refuses a reference that the config does not expand. `literal` is a value as it is written, without its `${NAME}`s.
-pub fn refuse_unexpanded(literal: &str) -> Result<(), &'static str> {
+pub fn refuse_unexpanded(literal: &str) -> Result<(), Problem> {
     let literal = literal.trim();
     let is_variable = |word: &str| {
         let windows = word
@@ -168,24 +211,16 @@ pub fn refuse_unexpanded(literal: &str) -> Result<(), &'static str> {
             .into_iter()
             .any(is_enclosed)
     {
-        Err(
-            "has a variable in a form that is not expanded: write ${NAME}. If this text is meant, give it as env:NAME or file:PATH",
-        )
+        Err(Problem::OtherSyntax)
     } else if !is_reference(literal) && literal.split(' ').any(has_way) {
-        Err(
-            "has a reference that is not expanded: env: and file: must be in lower case, and start the whole value. Elsewhere, write ${NAME}",
-        )
+        Err(Problem::MisplacedPrefix)
     } else {
         Ok(())
     }
 }
 
 /// Refuses a secret that names the place where the secret is. `is_literal` says that it is written in the config itself.
-pub fn refuse_name_of_secret(
-    secret: &str,
-    is_literal: bool,
-    base: &Path,
-) -> Result<(), &'static str> {
+pub fn refuse_name_of_secret(secret: &str, is_literal: bool, base: &Path) -> Result<(), Problem> {
     let is_enclosed = |(open, close): (&str, &str)| {
         secret
             .strip_prefix(open)
@@ -197,16 +232,14 @@ pub fn refuse_name_of_secret(
         .any(is_name)
         && !is_literal
     {
-        Err("is itself a reference to a variable, which was not expanded: set it to the secret")
+        Err(Problem::NestedVariable)
     } else if ["op://", "vault:", "arn:aws:", "secret://", "sm://"]
         .iter()
         .any(|start| secret.starts_with(start))
     {
-        Err(
-            "is a reference to a secret manager, which is not expanded: have the manager set a variable, and write ${NAME}",
-        )
+        Err(Problem::SecretManager)
     } else if is_literal && is_enclosed(("<", ">")).is_some() {
-        Err("is a placeholder: write the secret, or env:NAME")
+        Err(Problem::Placeholder)
     } else if is_literal
         && is_name(secret)
         && (std::env::var_os(secret).is_some()
@@ -214,14 +247,14 @@ pub fn refuse_name_of_secret(
                 .iter()
                 .any(|end| secret.ends_with(end)))
     {
-        Err("is the name of an environment variable: write env:NAME to read it")
+        Err(Problem::VariableName)
     } else if is_literal
         && (["./", "../", "~/", "/run/"]
             .iter()
             .any(|start| secret.starts_with(start))
             || base.join(secret).is_file())
     {
-        Err("is a path: write file:PATH to read the file")
+        Err(Problem::Path)
     } else {
         Ok(())
     }

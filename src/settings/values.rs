@@ -32,6 +32,15 @@ impl<T> From<T> for At<T> {
     }
 }
 
+impl At<String> {
+    pub fn of_key(key: &toml::Spanned<Cow<str>>) -> Self {
+        Self {
+            offset: key.span().start,
+            value: key.get_ref().to_string(),
+        }
+    }
+}
+
 impl<T> At<T> {
     /// Another value at the same place.
     pub fn with<U>(&self, value: U) -> At<U> {
@@ -39,10 +48,6 @@ impl<T> At<T> {
             offset: self.offset,
             value,
         }
-    }
-
-    pub fn position(&self) -> At<()> {
-        self.with(())
     }
 }
 

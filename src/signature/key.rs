@@ -3,8 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use ring::hmac;
+use hmac::{EagerHash, Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
+use sha1::Sha1;
+use sha2::{Digest, Sha256, Sha512};
 use subtle::ConstantTimeEq;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -16,31 +18,31 @@ pub enum Hash {
 }
 
 impl Hash {
-    fn hmac(self) -> hmac::Algorithm {
+    pub fn output_len(self) -> usize {
         match self {
-            Self::Sha1 => hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY,
-            Self::Sha256 => hmac::HMAC_SHA256,
-            Self::Sha512 => hmac::HMAC_SHA512,
+            Self::Sha1 => Sha1::output_size(),
+            Self::Sha256 => Sha256::output_size(),
+            Self::Sha512 => Sha512::output_size(),
         }
     }
+}
 
-    pub fn output_len(self) -> usize {
-        self.hmac().digest_algorithm().output_len()
-    }
+fn keyed<H: EagerHash>(key: &[u8]) -> Hmac<H> {
+    Hmac::new_from_slice(key).expect("HMAC takes a key of any length")
 }
 
 #[derive(Clone)]
 pub struct Key {
     bytes: Arc<[u8]>,
     /// Almost every scheme uses SHA-256, so its key schedule is computed once.
-    sha256: Arc<hmac::Key>,
+    sha256: Arc<Hmac<Sha256>>,
 }
 
 impl Key {
     pub fn new(bytes: &[u8]) -> Self {
         Self {
             bytes: bytes.into(),
-            sha256: hmac::Key::new(hmac::HMAC_SHA256, bytes).into(),
+            sha256: keyed(bytes).into(),
         }
     }
 
@@ -48,20 +50,32 @@ impl Key {
         &self.bytes
     }
 
-    pub(super) fn start(&self, hash: Hash) -> hmac::Context {
+    /// The HMAC of all that `write` passes to its argument, or `None` if `write` gives up.
+    pub(super) fn mac(
+        &self,
+        hash: Hash,
+        write: impl FnOnce(&mut dyn FnMut(&[u8])) -> Option<()>,
+    ) -> Option<Vec<u8>> {
+        fn run(
+            mut mac: impl Mac,
+            write: impl FnOnce(&mut dyn FnMut(&[u8])) -> Option<()>,
+        ) -> Option<Vec<u8>> {
+            write(&mut |bytes| mac.update(bytes))?;
+            Some(mac.finalize().into_bytes().to_vec())
+        }
         match hash {
-            Hash::Sha256 => hmac::Context::with_key(&self.sha256),
-            _ => hmac::Context::with_key(&hmac::Key::new(hash.hmac(), &self.bytes)),
+            Hash::Sha1 => run(keyed::<Sha1>(&self.bytes), write),
+            Hash::Sha256 => run(Hmac::clone(&self.sha256), write),
+            Hash::Sha512 => run(keyed::<Sha512>(&self.bytes), write),
         }
     }
 
     /// The HMAC-SHA256 of `prefix` followed by `body`.
     pub fn digest(&self, prefix: &[u8], body: &[u8]) -> [u8; 32] {
-        let mut context = self.start(Hash::Sha256);
-        context.update(prefix);
-        context.update(body);
-        let tag = context.sign();
-        std::array::from_fn(|index| tag.as_ref()[index])
+        let mac = Hmac::clone(&self.sha256)
+            .chain_update(prefix)
+            .chain_update(body);
+        mac.finalize().into_bytes().into()
     }
 
     /// Compares digests in constant time, so that the timing reveals neither the key nor its length.

@@ -110,13 +110,11 @@ impl Scheme {
         format!("{algorithm} in {encoding}")
     }
 
-    pub(super) fn mac(&self, key: &Key, message: &Message) -> Option<ring::hmac::Tag> {
+    pub(super) fn mac(&self, key: &Key, message: &Message) -> Option<Vec<u8>> {
         let Algorithm::Hmac(hash) = self.algorithm else {
             return None;
         };
-        let mut context = key.start(hash);
-        self.signed.write(message, |bytes| context.update(bytes))?;
-        Some(context.sign())
+        key.mac(hash, |sink| self.signed.write(message, sink))
     }
 
     /// Decodes one entry of the signature header, if it has the length of this scheme's signatures.

@@ -4,19 +4,22 @@ use std::sync::LazyLock;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::field::Field;
 use super::key::Key;
-use super::message::{Part, SignedContent};
+use super::message::{Message, Part, SignedContent};
 use super::scheme::{Algorithm, Encoding, Scheme};
 use super::secret::Secret;
+use crate::time::Timestamp;
 
+const ID: &str = "webhook-id";
+const TIMESTAMP: &str = "webhook-timestamp";
 pub const CHALLENGE: HeaderName = HeaderName::from_static("webhook-challenge");
 pub const CHALLENGE_RESPONSE: HeaderName = HeaderName::from_static("webhook-challenge-response");
 
 pub static SCHEME: LazyLock<Scheme> =
-    LazyLock::new(|| under_names("webhook-id", "webhook-timestamp", "webhook-signature"));
+    LazyLock::new(|| under_names(ID, TIMESTAMP, "webhook-signature"));
 /// The same scheme under the header names that Svix used before the specification.
 pub static SVIX: LazyLock<Scheme> =
     LazyLock::new(|| under_names("svix-id", "svix-timestamp", "svix-signature"));
@@ -31,6 +34,38 @@ fn under_names(id: &'static str, timestamp: &'static str, signature: &'static st
         allows_many: true,
         ..Scheme::hmac(Field::new(signature, "v1,"))
     }
+}
+
+/// Sets the id, the time and a signature for each key. With no key, it sets only an id and a time that are missing,
+/// because those that are there may be covered by the sender's own signature.
+pub fn add_headers<'k>(
+    headers: &mut HeaderMap,
+    keys: impl Iterator<Item = &'k Key>,
+    id: &str,
+    body: &[u8],
+    now: Timestamp,
+) {
+    let mut keys = keys.peekable();
+    if keys.peek().is_none() {
+        if let Ok(id) = HeaderValue::from_str(id) {
+            headers
+                .entry(const { HeaderName::from_static(ID) })
+                .or_insert(id);
+        }
+        headers
+            .entry(const { HeaderName::from_static(TIMESTAMP) })
+            .or_insert(now.unix_seconds().into());
+        return;
+    }
+    for name in SCHEME.headers() {
+        headers.remove(name);
+    }
+    let message = Message {
+        id: id.as_bytes(),
+        body,
+        ..Message::default()
+    };
+    SCHEME.sign(keys, message, now, headers);
 }
 
 /// The `v1a` variant of `scheme`, which signs the same content with Ed25519.

@@ -87,7 +87,7 @@ impl Scheme {
         let (algorithm, public_key): (&dyn VerificationAlgorithm, _) = match secret {
             Secret::Shared(key) => {
                 let expected = self.mac(key, message)?;
-                return signatures.find(|signature| signature.ct_eq(expected.as_ref()).into());
+                return signatures.find(|signature| signature.ct_eq(&expected).into());
             }
             Secret::Ed25519(key) => (&ED25519, key),
             Secret::P256(key) => (&ECDSA_P256_SHA256_ASN1, key),

@@ -1,6 +1,7 @@
 //! Validates an `ao.webhook.v1` envelope by the same rules as AO. Each record becomes one event.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -38,8 +39,8 @@ struct Entity {
     identity_tags: BTreeMap<String, String>,
 }
 
-fn invalid(problem: impl AsRef<str>) -> Refusal {
-    Refusal::with_detail(Code::InvalidSchema, text::line(problem.as_ref(), 300))
+fn invalid(problem: impl Display) -> Refusal {
+    Refusal::with_detail(Code::InvalidSchema, text::line(&problem.to_string(), 300))
 }
 
 pub fn parse(request: &Request) -> Result<Vec<EventMeta>, Refusal> {
@@ -78,9 +79,7 @@ fn describe(at: usize, record: &str) -> Result<EventMeta, Refusal> {
     let record_type =
         json::fields(record, ["type"]).and_then(|[record_type]| json::string(record_type));
     let kind = match record_type.as_deref() {
-        Some("event") => {
-            checked_kind(record).map_err(|problem| invalid(format!("records[{at}]: {problem}")))?
-        }
+        Some("event") => checked_kind(at, record)?,
         Some(reserved) if reserved == "telemetry" || reserved.starts_with("graph.") => {
             let problem =
                 format!("records[{at}]: this type is reserved for a future version; use \"event\"");
@@ -101,17 +100,18 @@ fn describe(at: usize, record: &str) -> Result<EventMeta, Refusal> {
     })
 }
 
-fn checked_kind(record: &str) -> Result<String, String> {
-    let record: Record = serde_json::from_str(record).map_err(|error| error.to_string())?;
+fn checked_kind(at: usize, record: &str) -> Result<String, Refusal> {
+    let refuse = |problem: &str| invalid(format!("records[{at}]: {problem}"));
+    let record: Record =
+        serde_json::from_str(record).map_err(|error| refuse(&error.to_string()))?;
     if record.source_event_id.is_empty() {
-        return Err("source_event_id is empty".into());
+        return Err(refuse("source_event_id is empty"));
     }
     if !ao::is_kind(&record.kind) {
-        return Err(
+        return Err(refuse(
             "kind must be a namespace, one \":\" or \".\", and a name of two characters or more, each \
-                    starting with a lowercase letter and made of a-z, 0-9, \"_\" and \"-\""
-                .into(),
-        );
+                    starting with a lowercase letter and made of a-z, 0-9, \"_\" and \"-\"",
+        ));
     }
     let times = [
         ("opened_at", Some(&record.opened_at)),
@@ -122,9 +122,9 @@ fn checked_kind(record: &str) -> Result<String, String> {
         .iter()
         .find(|(_, time)| time.is_some_and(|time| !ao::is_time(time)))
     {
-        return Err(format!(
+        return Err(refuse(&format!(
             "{name} must be an RFC 3339 time, such as 2026-05-22T14:03:00Z"
-        ));
+        )));
     }
     for entity in record
         .affected_entities
@@ -134,10 +134,10 @@ fn checked_kind(record: &str) -> Result<String, String> {
     {
         // serde would read a list as a struct.
         if !entity.starts_with('{') {
-            return Err("each of affected_entities must be an object".into());
+            return Err(refuse("each of affected_entities must be an object"));
         }
         serde_json::from_str::<Entity>(entity)
-            .map_err(|error| format!("affected_entities: {error}"))?;
+            .map_err(|error| refuse(&format!("affected_entities: {error}")))?;
     }
     Ok(record.kind)
 }

@@ -13,7 +13,9 @@ use crate::signature::standard;
 
 pub fn parse(request: &Request, authentication: &Authentication) -> Result<EventMeta, Refusal> {
     let invalid = |problem: &str| Refusal::with_detail(Code::InvalidPayload, problem);
-    let document = request.document().map_err(|problem| invalid(problem))?;
+    let document = request
+        .document()
+        .map_err(|problem| invalid(&problem.to_string()))?;
     let mut meta = describe(&document.text, authentication.is_verified()).ok_or_else(|| {
         let shape = "the body must be a JSON object with a string \"event\" and an object \"data\"";
         invalid(document.syntax_error().as_deref().unwrap_or(shape))

@@ -9,14 +9,14 @@ use http::{HeaderMap, HeaderName, Response};
 
 use super::locator::Locator;
 use crate::model::{DedupeKeys, ElementTypes, NewEvent};
-use crate::payload::{Body, Document};
+use crate::payload::{self, Body, Document};
 use crate::signature::{Key, Scheme};
 
 pub struct Request<'a> {
     pub headers: &'a HeaderMap,
     pub query: Option<&'a str>,
     pub body: &'a Bytes,
-    document: OnceCell<Result<Document<'a>, String>>,
+    document: OnceCell<Result<Document<'a>, payload::Error>>,
 }
 
 impl<'a> Request<'a> {
@@ -30,7 +30,7 @@ impl<'a> Request<'a> {
     }
 
     /// The decoded body. It is decoded at most once, and not at all for a sender that uses only headers.
-    pub(super) fn document(&self) -> Result<&Document<'a>, &String> {
+    pub(super) fn document(&self) -> Result<&Document<'a>, &payload::Error> {
         let text = |name: HeaderName| self.headers.get(name).and_then(|value| value.to_str().ok());
         let decode = || {
             Body {

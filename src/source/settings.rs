@@ -36,6 +36,27 @@ pub struct Source {
 }
 
 impl Source {
+    /// A source with no path and no secret, and with its kind's defaults.
+    pub fn new(name: Arc<str>, kind: Kind) -> Self {
+        Self {
+            name,
+            tolerance: kind.tolerance,
+            kind,
+            path: String::new(),
+            secrets: Vec::new(),
+            allow_unsigned: false,
+            events: None,
+            backfilled: false,
+            polled: false,
+            public_url: None,
+            verify_token: None,
+            endpoint_id: None,
+            forward_headers: Vec::new(),
+            headers_read: Vec::new(),
+            query_is_forwarded: false,
+        }
+    }
+
     /// An `ao` source must refuse what AO would refuse, so AO's own limit applies too.
     pub fn max_body(&self, configured: usize) -> usize {
         match self.kind.protocol {

@@ -5,7 +5,6 @@
 //! Fixtures contain this description, so its JSON must stay readable by later versions.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use http::HeaderName;
 use serde::{Deserialize, Serialize};
@@ -15,6 +14,7 @@ use super::locator::Locator;
 use super::presets::find_kind;
 use super::resign::ForwardedSignature;
 use super::settings::Source;
+use super::sign_error::SignError;
 use crate::model::Event;
 use crate::signature::{
     Algorithm, Encoding, Field, Hash, Part, Scheme, SecretFormat, SignedContent, TimeUnit,
@@ -97,17 +97,13 @@ impl Signing {
         signing
     }
 
-    /// Builds a source that signs in the described way with `secret`. An error is a message for the user.
-    pub fn local_source(&self, name: &str, secret: &str) -> Result<Source, String> {
-        let mut kind = find_kind(&self.kind).ok_or_else(|| {
-            format!(
-                "this version of hookhold does not know the kind {:?}: upgrade it to the relay's version",
-                self.kind
-            )
-        })?;
+    /// Builds a source that signs in the described way with `secret`.
+    pub fn local_source(&self, name: &str, secret: &str) -> Result<Source, SignError> {
+        let mut kind =
+            find_kind(&self.kind).ok_or_else(|| SignError::UnknownKind(self.kind.clone()))?;
         if let Some(hmac) = &self.hmac {
             let scheme = hmac.to_scheme(kind.schemes.first());
-            kind.schemes = vec![scheme.ok_or("a header's name under \"signing\" is not valid")?];
+            kind.schemes = vec![scheme.ok_or(SignError::InvalidScheme)?];
             if let Some(path) = &hmac.id_path {
                 kind.id = vec![Locator::Body(path.clone())];
             }
@@ -118,28 +114,14 @@ impl Signing {
             SecretFormat::Text
         };
         let secret = self.shared_secret.then(|| format.parse(secret)).transpose();
-        let secret = secret.map_err(|problem| {
-            format!(
-                "for a source of kind {}, the local secret {problem}",
-                kind.name
-            )
+        let secret = secret.map_err(|problem| SignError::InvalidSecret {
+            kind: kind.name,
+            problem: problem.to_string(),
         })?;
         Ok(Source {
-            name: name.into(),
-            kind,
-            path: String::new(),
             secrets: secret.into_iter().collect(),
-            tolerance: Duration::ZERO,
-            allow_unsigned: false,
-            events: None,
-            backfilled: false,
-            polled: false,
-            public_url: None,
-            verify_token: None,
-            endpoint_id: None,
-            forward_headers: Vec::new(),
-            headers_read: Vec::new(),
             query_is_forwarded: true,
+            ..Source::new(name.into(), kind)
         })
     }
 }

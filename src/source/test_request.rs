@@ -11,6 +11,7 @@ use super::kind::Protocol;
 use super::locator::Locator;
 use super::request::Request;
 use super::settings::Source;
+use super::sign_error::SignError;
 use crate::json;
 use crate::model::ao;
 use crate::signature::{Message, Part, Secret};
@@ -68,17 +69,15 @@ impl Source {
         body.to_string().into()
     }
 
-    /// Authenticates `body` as the sender would when posting it to `url`. An error is a message for the user.
+    /// Authenticates `body` as the sender would when posting it to `url`.
     pub fn test_request(
         &self,
         event: &TestEvent,
         body: &Bytes,
         mut url: Url,
-    ) -> Result<TestRequest, String> {
-        let header_value = |bytes: &[u8]| {
-            HeaderValue::from_bytes(bytes)
-                .map_err(|_| "the id, the type and the token must each be one line of text")
-        };
+    ) -> Result<TestRequest, SignError> {
+        let header_value =
+            |bytes: &[u8]| HeaderValue::from_bytes(bytes).map_err(|_| SignError::NotAHeader);
         let content_type = guess_content_type(body);
         let mut headers =
             HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(content_type))]);
@@ -163,13 +162,7 @@ impl Source {
                 }
             }
             _ if self.allow_unsigned => {}
-            _ => {
-                return Err(format!(
-                    "source \"{}\" has only the sender's public key, which cannot sign. Send a test event from the sender, \
-                     or try the routing with `hookhold check --event FILE --source {}`",
-                    self.name, self.name
-                ));
-            }
+            _ => return Err(SignError::OnlyPublicKey(self.name.to_string())),
         }
         Ok(TestRequest { url, headers })
     }

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::json;
 use crate::model::{Delivery, StoredEvent, TOOL_CALL_UPDATE, ao, derived_webhook_id};
+use crate::payload;
 use crate::text;
 use crate::time::Timestamp;
 
@@ -57,7 +58,7 @@ struct Record<'a> {
 }
 
 /// With `scope_ids`, a record from an `ao` source gets its source's name in front of its id.
-pub fn record(delivery: &Delivery, scope_ids: bool) -> Result<String, String> {
+pub fn record(delivery: &Delivery, scope_ids: bool) -> Result<String, payload::Error> {
     let stored = &*delivery.stored;
     let event = &stored.event;
     let body = event.encoded_body().decode()?.text;

@@ -1,17 +1,6 @@
-//! What the kinds of target that send many events in one request share: filling a request, and splitting one
-//! that is refused.
+//! Splits a batch that its target has refused.
 
 use crate::model::{Attempt, AttemptResult, Delivery, GiveUp, Outcome};
-
-/// How many of the first items fit into `limit` bytes, with a comma between each two. The first always does.
-pub fn count_that_fit(lengths: impl IntoIterator<Item = usize>, limit: usize) -> usize {
-    let mut bytes = 0;
-    let fits = |&(index, length): &(usize, usize)| {
-        bytes += length + usize::from(index > 0);
-        index == 0 || bytes <= limit
-    };
-    lengths.into_iter().enumerate().take_while(fits).count()
-}
 
 /// Whether this status says that something in the request's body can never be accepted.
 pub fn refuses_content(attempt: &Attempt) -> bool {

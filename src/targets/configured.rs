@@ -1,4 +1,4 @@
-//! A configured target: its kind's sender, and the checks that every kind makes before it sends.
+//! A configured target: its kind's transport, and the checks that every kind makes before it sends.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,68 +7,61 @@ use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
 use super::forwarding::Forwarding;
-use super::pull::PulledRequest;
-use super::sender::{BatchLimit, Connection, Sender};
-use super::tools::Tools;
-use crate::model::{
-    Attempt, AttemptResult, Delivery, GiveUp, Outcome, PULL_KIND, SendResult, TOOLS_KIND,
-};
+use super::pulled_request::PulledRequest;
+use super::tool_runner::Tools;
+use super::transport::{BatchLimit, Connection, Transport, Unsendable, Upstream};
+use crate::model::{Attempt, AttemptResult, Delivery, GiveUp, Outcome, SendResult, Unreachable};
 use crate::time::{Clock, Timestamp};
 
 const UNVERIFIED: &str = "the event is unverified, and this target does not set accept_unverified";
 
 /// Whether the relay sends a target's deliveries, runs them as tool calls, or lets workers take them.
-pub enum Transport {
-    Push(Box<dyn Sender>),
+pub enum Mode {
+    Push(Box<dyn Transport>),
     Tools(Arc<dyn Tools>),
     Pull(Forwarding),
 }
 
 pub struct Target {
-    pub transport: Transport,
+    /// The value of `kind` in the config.
+    pub kind: &'static str,
+    pub mode: Mode,
     pub accept_unverified: bool,
     pub max_age: Option<Duration>,
 }
 
 impl Target {
     pub fn tools(&self) -> Option<&Arc<dyn Tools>> {
-        match &self.transport {
-            Transport::Tools(tools) => Some(tools),
+        match &self.mode {
+            Mode::Tools(tools) => Some(tools),
             _ => None,
         }
     }
 
     pub fn is_pulled(&self) -> bool {
-        matches!(self.transport, Transport::Pull(_))
+        matches!(self.mode, Mode::Pull(_))
     }
 
-    pub fn kind(&self) -> &'static str {
-        match &self.transport {
-            Transport::Push(sender) => sender.kind(),
-            Transport::Tools(_) => TOOLS_KIND,
-            Transport::Pull(_) => PULL_KIND,
+    fn upstream(&self) -> Option<&dyn Upstream> {
+        match &self.mode {
+            Mode::Push(transport) => Some(transport.upstream()),
+            Mode::Tools(tools) => Some(tools.upstream()),
+            Mode::Pull(_) => None,
         }
     }
 
     pub fn origin(&self) -> String {
-        match &self.transport {
-            Transport::Push(sender) => sender.origin(),
-            Transport::Tools(tools) => tools.origin(),
-            Transport::Pull(_) => "workers that pull".into(),
-        }
+        self.upstream()
+            .map_or("workers that pull".into(), Upstream::origin)
     }
 
     fn address(&self) -> &str {
-        match &self.transport {
-            Transport::Push(sender) => sender.address(),
-            Transport::Tools(tools) => tools.address(),
-            Transport::Pull(_) => "",
-        }
+        self.upstream().map_or("", Upstream::address)
     }
 
     pub fn batch_limit(&self) -> BatchLimit {
-        match &self.transport {
-            Transport::Push(sender) => sender.batch_limit(),
+        match &self.mode {
+            Mode::Push(transport) => transport.batch_limit(),
             _ => BatchLimit::ONE,
         }
     }
@@ -82,11 +75,11 @@ impl Target {
         hex::encode(&Sha256::digest(self.address())[..2])
     }
 
-    pub async fn connect(&self) -> Result<(), String> {
-        match &self.transport {
-            Transport::Push(sender) => sender.connect().await,
-            Transport::Tools(tools) => tools.probe().await,
-            Transport::Pull(_) => Ok(()),
+    pub async fn connect(&self) -> Result<(), Unreachable> {
+        match &self.mode {
+            Mode::Push(transport) => transport.upstream().connect().await,
+            Mode::Tools(tools) => tools.probe().await,
+            Mode::Pull(_) => Ok(()),
         }
     }
 
@@ -96,14 +89,14 @@ impl Target {
         delivery: &Delivery,
         now: Timestamp,
     ) -> Result<PulledRequest, (GiveUp, String)> {
-        let Transport::Pull(forwarding) = &self.transport else {
+        let Mode::Pull(forwarding) = &self.mode else {
             return Err((GiveUp::Permanent, "the target is not a pull target".into()));
         };
         if let Some((cause, error)) = self.refusal(delivery, now) {
             return Err((cause, error.into()));
         }
         let request = PulledRequest::new(forwarding, delivery, now).await;
-        request.map_err(|error| (GiveUp::Permanent, error))
+        request.map_err(|error| (GiveUp::Permanent, error.to_string()))
     }
 
     pub async fn send(
@@ -112,7 +105,7 @@ impl Target {
         connection: Connection,
         clock: &Clock,
     ) -> SendResult {
-        let Transport::Push(sender) = &self.transport else {
+        let Mode::Push(transport) = &self.mode else {
             return SendResult {
                 unsent: deliveries,
                 ..SendResult::default()
@@ -132,7 +125,7 @@ impl Target {
             ));
             false
         });
-        let mut result = sender.send(deliveries, connection, clock).await;
+        let mut result = transport.send(deliveries, connection, clock).await;
         result.results.extend(refused);
         result
     }
@@ -151,11 +144,11 @@ impl Target {
         ))
     }
 
-    pub fn preview(&self, delivery: &Delivery) -> Result<Bytes, String> {
-        match &self.transport {
-            Transport::Push(sender) => sender.preview(delivery),
-            Transport::Tools(_) => Ok(delivery.stored.event.body.clone()),
-            Transport::Pull(forwarding) => forwarding.preview(&delivery.stored),
+    pub fn preview(&self, delivery: &Delivery) -> Result<Bytes, Unsendable> {
+        match &self.mode {
+            Mode::Push(transport) => transport.preview(delivery),
+            Mode::Tools(_) => Ok(delivery.stored.event.body.clone()),
+            Mode::Pull(forwarding) => forwarding.preview(&delivery.stored),
         }
     }
 }

@@ -3,18 +3,21 @@
 //! The aim is that an app which used to receive the sender's webhooks directly needs no change. It gets the
 //! sender's bytes and headers, with a signature in the sender's scheme that is current for every attempt.
 
-use std::collections::HashMap;
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 
+use super::transport::Unsendable;
 use crate::model::{Delivery, Event, StoredEvent, TRACEPARENT, TRACESTATE};
-use crate::signature::{Key, Message, standard};
+use crate::signature::{Key, standard};
 use crate::source::Source;
 use crate::template::{Fields, Template};
 use crate::time::Timestamp;
+use crate::{json, text};
 
 #[derive(Default)]
 pub struct Forwarding {
@@ -40,7 +43,7 @@ impl Forwarding {
     }
 
     /// A template is rendered on a blocking thread, so that it delays neither acknowledgements nor other targets.
-    pub async fn body(&self, stored: &Arc<StoredEvent>) -> Result<Bytes, String> {
+    pub async fn body(&self, stored: &Arc<StoredEvent>) -> Result<Bytes, Unsendable> {
         let Some(template) = self.template.clone() else {
             return Ok(stored.event.body.clone());
         };
@@ -50,17 +53,15 @@ impl Forwarding {
             let _permit = permit;
             render(&template, &stored)
         });
-        rendering
-            .await
-            .unwrap_or_else(|_| Err("the `body` template stopped before its end".into()))
+        rendering.await.unwrap_or(Err(Unsendable::Stopped))
     }
 
     /// Calls `build` for each delivery on one blocking thread, for work that renders templates or parses bodies.
     pub async fn build_all<T: Send + 'static>(
         &self,
         deliveries: &[Delivery],
-        mut build: impl FnMut(&Delivery) -> Result<T, String> + Send + 'static,
-    ) -> Vec<Result<T, String>> {
+        mut build: impl FnMut(&Delivery) -> Result<T, Unsendable> + Send + 'static,
+    ) -> Vec<Result<T, Unsendable>> {
         let permit = match &self.template {
             Some(template) => template.acquire_render_permit().await,
             None => None,
@@ -70,14 +71,14 @@ impl Forwarding {
             let _permit = permit;
             owned.iter().map(&mut build).collect()
         });
-        let stopped = |_| Err("building the request stopped before its end".into());
+        let stopped = |_| Err(Unsendable::Stopped);
         building
             .await
             .unwrap_or_else(|_| deliveries.iter().map(stopped).collect())
     }
 
     /// The same as [`Self::body`], on the caller's thread.
-    pub fn preview(&self, stored: &StoredEvent) -> Result<Bytes, String> {
+    pub fn preview(&self, stored: &StoredEvent) -> Result<Bytes, Unsendable> {
         self.template.as_ref().map_or_else(
             || Ok(stored.event.body.clone()),
             |template| render(template, stored),
@@ -166,39 +167,12 @@ impl Forwarding {
         let verified = delivery.stored.event.verified;
         let inherited =
             source.filter(|source| self.own_keys.is_none() && source.kind.uses_standard_webhooks());
-        let keys = || {
-            self.own_keys
-                .iter()
-                .flatten()
-                .chain(inherited.into_iter().flat_map(Source::shared_keys))
-        };
-        let id = delivery.webhook_id();
-        if !verified || keys().next().is_none() {
-            // These names may already hold the sender's own signed values, which must then stay.
-            if let Ok(id) = HeaderValue::from_str(id) {
-                headers
-                    .entry(const { HeaderName::from_static("webhook-id") })
-                    .or_insert(id);
-            }
-            headers
-                .entry(const { HeaderName::from_static("webhook-timestamp") })
-                .or_insert(now.unix_seconds().into());
-            return;
-        }
-        for name in standard::SCHEME.headers() {
-            headers.remove(name);
-        }
-        standard::SCHEME.sign(
-            keys(),
-            Message {
-                id: id.as_bytes(),
-                body,
-                ..Message::default()
-            },
-            now,
-            headers,
-        );
-        if source.is_some_and(Source::needs_svix_headers) {
+        let own_keys = self.own_keys.iter().flatten();
+        let keys = own_keys.chain(inherited.into_iter().flat_map(Source::shared_keys));
+        let mut keys = keys.filter(|_| verified).peekable();
+        let is_signed = keys.peek().is_some();
+        standard::add_headers(headers, keys, delivery.webhook_id(), body, now);
+        if is_signed && source.is_some_and(Source::needs_svix_headers) {
             for (name, svix_name) in standard::SCHEME.headers().zip(standard::SVIX.headers()) {
                 if let Some(value) = headers.get(name).cloned() {
                     headers.insert(svix_name, value);
@@ -206,6 +180,15 @@ impl Forwarding {
             }
         }
     }
+}
+
+/// The headers as text, for a worker or a broker that takes each name once.
+pub fn joined_headers(headers: &HeaderMap) -> BTreeMap<&str, Cow<'_, str>> {
+    text::join_headers(
+        headers
+            .iter()
+            .map(|(name, value)| (name.as_str(), json::text(value.as_bytes()))),
+    )
 }
 
 /// A sender cannot override a parameter that the target's own query sets.
@@ -225,12 +208,12 @@ fn append_query(base: &str, own: &str, forwarded: &str) -> String {
     format!("{base}?{}", Vec::from_iter(pairs).join("&"))
 }
 
-fn render(template: &Template, stored: &StoredEvent) -> Result<Bytes, String> {
+fn render(template: &Template, stored: &StoredEvent) -> Result<Bytes, Unsendable> {
     let fields = Fields::new(&stored.event, Some(&stored.public_id), stored.received_at);
     template
         .render(&fields)
         .map(Bytes::from)
-        .map_err(|cause| format!("the `body` template failed: {cause}"))
+        .map_err(|cause| Unsendable::Template("body", cause))
 }
 
 fn add_metadata(delivery: &Delivery, headers: &mut HeaderMap) {

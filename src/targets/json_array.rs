@@ -3,68 +3,121 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use async_trait::async_trait;
 use bytes::Bytes;
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
-use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue};
+use schemars::JsonSchema;
+use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use super::batch::{count_that_fit, split_or_fail};
+use super::batch::split_or_fail;
+use super::context::Context;
 use super::forwarding::Forwarding;
-use super::sender::{BatchLimit, Connection, Sender};
-use super::transport::{BodyLimit, Exchange, HttpTransport};
+use super::transport::{BatchLimit, Connection, Transport, Unsendable, Upstream};
+use super::upstream::{Exchange, HttpUpstream};
+use crate::error::Error;
 use crate::json;
-use crate::model::{Attempt, AttemptResult, Delivery, Outcome, SendResult};
-use crate::signature::{Key, Message, standard};
+use crate::model::{Attempt, AttemptResult, Delivery, Outcome, SendResult, count_in_list};
+use crate::settings::reader::{Reader, duration};
+use crate::settings::values::{At, Size, Span};
+use crate::signature::{Key, standard};
+use crate::source::Source;
 use crate::time::{Clock, Timestamp};
 
-pub struct ArraySender {
-    pub transport: HttpTransport,
-    pub forwarding: Arc<Forwarding>,
-    pub keys: Vec<Key>,
-    pub limit: BatchLimit,
-    /// Whether the last request succeeded, not counting those that were split to find the cause of a 403, 502 or 504.
-    pub is_accepting: AtomicBool,
+/// A lane keeps no more than this in memory, so a batch cannot be larger.
+const MAX_EVENTS: usize = 1000;
+const MAX_BYTES: u64 = 4 << 20;
+
+/// For kind "http": send the bodies of many events as one JSON array.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Batch {
+    /// The most events in one request. Default 500.
+    max_events: Option<At<usize>>,
+    /// The largest request body, unless one event is larger by itself. Default "1MiB".
+    max_bytes: Option<At<Size>>,
+    /// How long an event waits for others to fill its request. Default "1s".
+    max_wait: Option<At<Span>>,
 }
 
-impl Sender for ArraySender {
-    fn kind(&self) -> &'static str {
-        "http"
+impl Batch {
+    pub(super) fn transport(
+        &self,
+        body: Option<&At<String>>,
+        context: &mut Context,
+    ) -> Result<ArrayTransport, Error> {
+        context.refuse_senders_url()?;
+        let forwarding = context.forwarding(body, None)?;
+        let keys = forwarding
+            .own_keys
+            .clone()
+            .or_else(|| keys_of_only_source(&context.taken));
+        if keys.is_none() {
+            context.reader.warn(context.error("gets unsigned requests, because no source's secret can sign a batch: give it `secrets`, or secrets = [] if it needs no signature"));
+        }
+        Ok(ArrayTransport {
+            is_accepting: false.into(),
+            upstream: context.http_upstream()?,
+            forwarding: forwarding.into(),
+            keys: keys.unwrap_or_default(),
+            limit: self.limit(context.reader)?,
+        })
     }
 
-    fn origin(&self) -> String {
-        self.transport.client.endpoint.to_string()
+    fn limit(&self, reader: &Reader) -> Result<BatchLimit, Error> {
+        if let Some(zero) = self.max_events.filter(|it| **it == 0) {
+            return Err(reader.error_at(&zero, "max_events must be at least 1"));
+        }
+        if let Some(zero) = self.max_bytes.filter(|it| it.0 == 0) {
+            return Err(reader.error_at(&zero, "max_bytes must be more than zero"));
+        }
+        let count = self.max_events.map_or(500, |it| *it);
+        let bytes = self.max_bytes.map_or(1 << 20, |it| it.0);
+        if count > MAX_EVENTS || bytes > MAX_BYTES {
+            reader.note(
+                "A batch has at most 1,000 events and 4 MiB, even where `batch` allows more."
+                    .into(),
+            );
+        }
+        Ok(BatchLimit {
+            count: count.min(MAX_EVENTS),
+            bytes: bytes.min(MAX_BYTES) as usize,
+            max_wait: Some(duration(&self.max_wait, 1)),
+        })
     }
+}
 
-    fn address(&self) -> &str {
-        self.transport.client.endpoint.expose_url()
+/// One source's secret must not vouch for another's events.
+fn keys_of_only_source(taken: &[&Source]) -> Option<Vec<Key>> {
+    let [source] = taken else { return None };
+    let keys: Vec<_> = source.shared_keys().cloned().collect();
+    (source.kind.uses_standard_webhooks() && !keys.is_empty()).then_some(keys)
+}
+
+pub struct ArrayTransport {
+    upstream: HttpUpstream,
+    forwarding: Arc<Forwarding>,
+    keys: Vec<Key>,
+    limit: BatchLimit,
+    /// Whether the last request succeeded, not counting those that were split to find the cause of a 403, 502 or 504.
+    is_accepting: AtomicBool,
+}
+
+#[async_trait]
+impl Transport for ArrayTransport {
+    fn upstream(&self) -> &dyn Upstream {
+        &self.upstream
     }
 
     fn batch_limit(&self) -> BatchLimit {
         self.limit
     }
 
-    fn connect(&self) -> BoxFuture<'_, Result<(), String>> {
-        self.transport.connect().boxed()
-    }
-
-    fn send<'a>(
-        &'a self,
-        deliveries: Vec<Delivery>,
-        connection: Connection,
-        clock: &'a Clock,
-    ) -> BoxFuture<'a, SendResult> {
-        self.send_batch(deliveries, connection, clock).boxed()
-    }
-
-    fn preview(&self, delivery: &Delivery) -> Result<Bytes, String> {
+    fn preview(&self, delivery: &Delivery) -> Result<Bytes, Unsendable> {
         Ok(array(&[element(&self.forwarding, delivery)?]))
     }
-}
 
-impl ArraySender {
-    async fn send_batch(
+    async fn send(
         &self,
         deliveries: Vec<Delivery>,
         connection: Connection,
@@ -95,19 +148,14 @@ impl ArraySender {
                 )),
             }
         }
-        let count = count_that_fit(
-            elements.iter().map(Bytes::len),
-            self.limit.bytes.saturating_sub("[]".len()),
-        );
+        let sizes: Vec<_> = elements.iter().map(Bytes::len).collect();
+        let count = count_in_list(self.limit.bytes.saturating_sub("[]".len()), &sizes);
         unsent.splice(..0, deliveries.drain(count..).chain(alike));
         if count > 0 {
             let body = array(&elements[..count]);
             drop(elements);
             let headers = self.headers(&deliveries, &body, verified, clock.timestamp());
-            let uri = self.transport.uri().clone();
-            let posted =
-                self.transport
-                    .post(uri, headers, body, connection, BodyLimit::Start, clock);
+            let posted = self.upstream.post_json(headers, body, connection, clock);
             let Exchange {
                 attempt, outcome, ..
             } = posted.await;
@@ -119,10 +167,12 @@ impl ArraySender {
             stale: Vec::new(),
         }
     }
+}
 
+impl ArrayTransport {
     /// The elements of the first deliveries. Decompressing or a template can make one far larger than its event,
     /// so no more are built once the request is full.
-    async fn elements(&self, deliveries: &[Delivery]) -> Vec<Result<Bytes, String>> {
+    async fn elements(&self, deliveries: &[Delivery]) -> Vec<Result<Bytes, Unsendable>> {
         let forwarding = self.forwarding.clone();
         let limit = self.limit.bytes;
         let mut bytes = 0;
@@ -179,22 +229,9 @@ impl ArraySender {
         now: Timestamp,
     ) -> HeaderMap {
         let mut headers = HeaderMap::new();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert("hookhold-batch-size", deliveries.len().into());
-        let id = batch_id(deliveries);
-        if verified && !self.keys.is_empty() {
-            let message = Message {
-                id: id.as_bytes(),
-                body,
-                ..Message::default()
-            };
-            standard::SCHEME.sign(&self.keys, message, now, &mut headers);
-            return headers;
-        }
-        if let Ok(id) = HeaderValue::from_str(&id) {
-            headers.insert("webhook-id", id);
-        }
-        headers.insert("webhook-timestamp", now.unix_seconds().into());
+        let keys = self.keys.iter().filter(|_| verified);
+        standard::add_headers(&mut headers, keys, &batch_id(deliveries), body, now);
         if !verified {
             headers.insert("hookhold-unverified", HeaderValue::from_static("true"));
         }
@@ -213,14 +250,12 @@ fn batch_id(deliveries: &[Delivery]) -> String {
 }
 
 /// One JSON value. It is validated, because a body such as `1, 2` would otherwise add elements to the array.
-fn element(forwarding: &Forwarding, delivery: &Delivery) -> Result<Bytes, String> {
+fn element(forwarding: &Forwarding, delivery: &Delivery) -> Result<Bytes, Unsendable> {
     if forwarding.template.is_some() {
         return forwarding.preview(&delivery.stored);
     }
     let document = delivery.stored.event.encoded_body().decode()?;
-    json::validate(&document.text).map_err(|error| {
-        format!("the body is not JSON or a form ({error}), so it cannot be in a batch: give the target body = \"{{{{ hookhold.body }}}}\" to send its text")
-    })?;
+    json::validate(&document.text).map_err(Unsendable::NotJson)?;
     Ok(document.text.into_owned().into())
 }
 

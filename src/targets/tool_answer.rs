@@ -1,10 +1,10 @@
 //! Decides from an app's answer whether its tool has run, and what the agent is told.
 
-use super::transport::{Exchange, redact};
-use crate::json;
+use super::upstream::Exchange;
 use crate::model::{Attempt, GiveUp, Outcome, RunEnd};
 use crate::omnara::result::{self, MAX_RESULT_BYTES};
 use crate::payload::MediaType;
+use crate::{json, text};
 
 /// One request to run a tool, once it has ended.
 pub struct EndedRun {
@@ -28,9 +28,9 @@ pub fn interpret(exchange: Exchange, secrets: &[String]) -> EndedRun {
         content_type,
         timed_out,
     } = exchange;
-    let content_type = content_type.unwrap_or_default();
+    let media_type = MediaType::parse(content_type.as_deref());
     // The tool has run, so its answer is passed on even if its character set is unknown.
-    let answer = || match MediaType(&content_type).decode(&body) {
+    let answer = || match media_type.decode(&body) {
         Ok(decoded) => decoded.text,
         Err(_) => json::text(&body),
     };
@@ -43,13 +43,14 @@ pub fn interpret(exchange: Exchange, secrets: &[String]) -> EndedRun {
             RunEnd::NoResult(GiveUp::ResultRefused)
         }
         Some(200..300) => {
-            let mut result = result::succeeded(&answer(), content_type.starts_with("text/"));
-            result.summary = redact(secrets, result.summary.as_bytes());
+            let mut result =
+                result::succeeded(&answer(), media_type.essence().starts_with("text/"));
+            result.summary = text::redact(result.summary.as_bytes(), secrets);
             RunEnd::Answered(result)
         }
         Some(status) if is_result(status) => {
             attempt.error = None;
-            RunEnd::Answered(result::failed(&redact(secrets, answer().as_bytes())))
+            RunEnd::Answered(result::failed(&text::redact(answer().as_bytes(), secrets)))
         }
         status if timed_out || status == Some(504) => RunEnd::NoResult(GiveUp::TimedOut),
         _ => RunEnd::NoResult(GiveUp::NoAnswer),

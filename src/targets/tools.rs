@@ -3,95 +3,130 @@
 //! A call is first prepared, which runs nothing: Omnara must say that it is still ready, and the app must answer a probe.
 //! `dispatch::calls` then stores its start, runs it, stores how it ended, and posts its result.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method, Request};
+use schemars::JsonSchema;
+use serde::Deserialize;
 
+use super::configured::Mode;
+use super::context::Context;
 use super::forwarding::Forwarding;
-use super::sender::Connection;
+use super::kind::Kind;
 use super::tool_answer::{self, EndedRun};
-use super::transport::{BodyLimit, HttpTransport};
-use crate::model::{Delivery, GiveUp, Outcome, Posted};
+use super::tool_runner::{PreparedCall, Tools, Unprepared};
+use super::transport::{Connection, Upstream};
+use super::upstream::{BodyLimit, HttpUpstream};
+use crate::error::Error;
+use crate::model::{Delivery, GiveUp, Outcome, Posted, TOOLS_KIND, Unreachable};
 use crate::omnara::completion::{CompletedBy, completed_by};
-use crate::omnara::project::Error;
+use crate::omnara::project::{self, Project};
 use crate::omnara::ready_call::{ReadyCall, ServedTools};
 use crate::omnara::result::MAX_RESULT_BYTES;
+use crate::omnara::settings::OmnaraApi;
 use crate::omnara::tool_calls::{CallId, CurrentCall, ToolCalls};
+use crate::settings::values::At;
 use crate::time::Clock;
 
 /// An app that takes longer than this to answer the probe before a call is taken to be busy, and not down.
 const PROBE_PATIENCE: Duration = Duration::from_secs(2);
 const CLOSE: HeaderValue = HeaderValue::from_static("close");
 
-/// A call that can be sent now.
-pub struct PreparedCall {
-    pub id: CallId,
-    pub is_idempotent: bool,
-    pub body: Bytes,
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    /// For kind "omnara-tools": the names of the tools that it serves. `*` is a wildcard. Default: every custom tool.
+    tools: Option<At<Vec<String>>>,
+    #[serde(default)]
+    omnara: OmnaraApi,
+    /// For kind "omnara-tools": the tools that may run more than once, or true for all of them. Default false.
+    idempotent: Option<Idempotent>,
 }
 
-/// Why a call is not sent now.
-pub enum Unprepared {
-    /// The call needs no result from this relay. `missed_tool` is set if its tool should probably have run.
-    Skipped {
-        reason: &'static str,
-        missed_tool: Option<String>,
-    },
-    Failed {
-        outcome: Outcome,
-        error: String,
-    },
+#[derive(Deserialize, JsonSchema)]
+#[serde(
+    untagged,
+    expecting = "write true, false, or a list of tools such as [\"look_up_*\"]"
+)]
+enum Idempotent {
+    All(bool),
+    Tools(Vec<String>),
 }
 
-/// The app that runs a target's tools, and the Omnara project that calls them. The simulator has its own.
-#[async_trait]
-pub trait Tools: Send + Sync {
-    /// Where calls go, for people to read. It contains no secret.
-    fn origin(&self) -> String;
+impl Kind for Settings {
+    const NAME: &str = TOOLS_KIND;
 
-    /// The whole address, which may contain secrets.
-    fn address(&self) -> &str;
-
-    fn project_id(&self) -> &str;
-
-    /// Finds out whether the app is up, with a request that runs nothing. The error says why it is not.
-    async fn probe(&self) -> Result<(), String>;
-
-    async fn prepare(&self, delivery: &Delivery, clock: &Clock)
-    -> Result<PreparedCall, Unprepared>;
-
-    /// Writes the request at most once.
-    async fn run(&self, delivery: &Delivery, call: PreparedCall, clock: &Clock) -> EndedRun;
-
-    /// An error means that the same result should be posted again later.
-    async fn post_result(
-        &self,
-        call: &CallId,
-        result: Bytes,
-        clock: &Clock,
-    ) -> Result<Posted, Error>;
+    fn build(self, context: &mut Context) -> Result<Mode, Error> {
+        let no_tools = self.tools.clone().filter(|tools| tools.is_empty());
+        context.reader.refuse(
+            &no_tools,
+            "with an empty list this target would take nothing: name some, or remove the line",
+        )?;
+        Ok(Mode::Tools(Arc::new(HttpTools {
+            omnara: ToolCalls::new(self.project(context)?),
+            upstream: context.http_upstream()?,
+            forwarding: context.forwarding(None, None)?,
+            served: ServedTools(self.tools.as_deref().cloned()),
+            idempotent: ServedTools(match self.idempotent {
+                Some(Idempotent::All(true)) => None,
+                Some(Idempotent::Tools(tools)) => Some(tools),
+                Some(Idempotent::All(false)) | None => Some(Vec::new()),
+            }),
+        })))
+    }
 }
 
-pub struct HttpTools {
-    pub transport: HttpTransport,
-    pub forwarding: Forwarding,
-    pub omnara: ToolCalls,
-    pub served: ServedTools,
+impl Settings {
+    /// The project whose calls the target runs.
+    fn project(&self, context: &Context) -> Result<Project, Error> {
+        let none = OmnaraApi::default();
+        let mut projects = Vec::new();
+        for source in context
+            .taken
+            .iter()
+            .filter(|source| source.kind.is_omnara())
+        {
+            let inherited = context.omnara_apis.get(&source.name).unwrap_or(&none);
+            let project = self.omnara.project(
+                context.reader,
+                inherited,
+                "the tools target's Omnara token",
+            )?;
+            projects.push(project.ok_or_else(|| context.error("needs Omnara's API: add omnara = { token = \"env:OMNARA_API_KEY\", org = \"…\", project = \"…\" }, or give its source a backfill table"))?);
+        }
+        let project = projects.pop().ok_or_else(|| {
+            context.error("runs Omnara's tool calls, so it must take a source of kind \"omnara\"")
+        })?;
+        if context.reader.reads_secrets() && projects.iter().any(|other| other.id != project.id) {
+            return Err(context.error(
+                "takes sources of several Omnara projects: give each project a target of its own",
+            ));
+        }
+        Ok(project)
+    }
+}
+
+struct HttpTools {
+    upstream: HttpUpstream,
+    forwarding: Forwarding,
+    omnara: ToolCalls,
+    served: ServedTools,
     /// The tools that may run more than once.
-    pub idempotent: ServedTools,
+    idempotent: ServedTools,
 }
 
 #[async_trait]
 impl Tools for HttpTools {
-    fn origin(&self) -> String {
-        self.transport.client.endpoint.to_string()
+    fn upstream(&self) -> &dyn Upstream {
+        &self.upstream
     }
 
-    fn address(&self) -> &str {
-        self.transport.client.endpoint.expose_url()
+    fn served(&self) -> ServedTools {
+        self.served.clone()
     }
 
     fn project_id(&self) -> &str {
@@ -99,23 +134,27 @@ impl Tools for HttpTools {
     }
 
     /// Any answer will do, other than those that a proxy gives for an app that is down.
-    async fn probe(&self) -> Result<(), String> {
-        let HttpTransport {
+    async fn probe(&self) -> Result<(), Unreachable> {
+        let HttpUpstream {
             client,
             headers,
             timeout,
             ..
-        } = &self.transport;
+        } = &self.upstream;
         let mut request = Request::new(Bytes::new());
         *request.method_mut() = Method::OPTIONS;
-        *request.uri_mut() = self.transport.uri().clone();
+        *request.uri_mut() = self.upstream.uri().clone();
         *request.headers_mut() = headers.clone();
         request.headers_mut().insert(CONNECTION, CLOSE);
         let response = client.send_once(request, Connection::New, *timeout).await;
-        match response.map_err(|failure| failure.to_string())?.head.status {
-            status if (502..=504).contains(&status.as_u16()) => {
-                Err(format!("answered {status} to an OPTIONS request"))
-            }
+        match response
+            .map_err(|failure| Unreachable(failure.to_string()))?
+            .head
+            .status
+        {
+            status if (502..=504).contains(&status.as_u16()) => Err(Unreachable(format!(
+                "answered {status} to an OPTIONS request"
+            ))),
             _ => Ok(()),
         }
     }
@@ -129,7 +168,9 @@ impl Tools for HttpTools {
             .ok_or(skipped("the event is not a ready tool call"))?;
         let current = self.confirm(&call, clock).await?;
         // A proxy's 502 does not say whether the tool ran, so no call is sent until the app is known to be up.
-        if let Ok(Err(error)) = tokio::time::timeout(PROBE_PATIENCE, self.probe()).await {
+        if let Ok(Err(Unreachable(error))) =
+            tokio::time::timeout(PROBE_PATIENCE, self.probe()).await
+        {
             return Err(Unprepared::Failed {
                 outcome: Outcome::Unreachable,
                 error,
@@ -146,17 +187,17 @@ impl Tools for HttpTools {
         let headers = self.headers(delivery, &call, clock);
         let uri = self
             .forwarding
-            .uri(self.transport.uri(), &delivery.stored.event);
+            .uri(self.upstream.uri(), &delivery.stored.event);
         let body_limit = BodyLimit::Whole {
             bytes: MAX_RESULT_BYTES,
             for_status: tool_answer::is_result,
         };
         // If a reused connection broke, it would not be known whether the app had closed it before or after the request.
         let exchange = self
-            .transport
+            .upstream
             .post(uri, headers, call.body, Connection::New, body_limit, clock)
             .await;
-        tool_answer::interpret(exchange, &self.transport.redactions)
+        tool_answer::interpret(exchange, &self.upstream.redactions)
     }
 
     async fn post_result(
@@ -164,7 +205,7 @@ impl Tools for HttpTools {
         call: &CallId,
         result: Bytes,
         clock: &Clock,
-    ) -> Result<Posted, Error> {
+    ) -> Result<Posted, project::Error> {
         self.omnara.post_result(call, result, clock).await
     }
 }
@@ -183,14 +224,16 @@ fn failed(cause: GiveUp, error: String) -> Unprepared {
     }
 }
 
-fn on_api_error(error: Error) -> Unprepared {
+fn on_api_error(error: project::Error) -> Unprepared {
     match error {
         // Other calls can be read, so only this one backs off.
-        Error::Refused(_) => Unprepared::Failed {
+        project::Error::Refused(_) => Unprepared::Failed {
             outcome: Outcome::Unavailable { retry_after: None },
             error: error.to_string(),
         },
-        Error::Invalid(_) | Error::TooLarge => failed(GiveUp::Permanent, error.to_string()),
+        project::Error::Invalid(_) | project::Error::TooLarge => {
+            failed(GiveUp::Permanent, error.to_string())
+        }
         _ => Unprepared::Failed {
             outcome: Outcome::DependencyUnavailable,
             error: error.to_string(),
@@ -245,7 +288,7 @@ impl HttpTools {
         clock: &Clock,
     ) -> Result<CurrentCall, Unprepared> {
         let result = match self.omnara.find_result(&call.id, clock).await {
-            Err(error @ Error::Failed(_)) => return Err(on_api_error(error)),
+            Err(error @ project::Error::Failed(_)) => return Err(on_api_error(error)),
             found => found.ok().flatten(),
         };
         match completed_by(&current, result.as_deref()) {

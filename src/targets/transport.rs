@@ -1,199 +1,77 @@
-//! The HTTP transport that the `http`, `ao` and `omnara-tools` kinds share: one POST, and what its response means.
+//! What a kind of target implements so that the relay can push deliveries to it.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use async_trait::async_trait;
 use bytes::Bytes;
-use http::{HeaderMap, Method, Request, Uri};
 
-use crate::http::client::{Client, Connection, Failure, Response};
-use crate::model::{Attempt, Outcome};
-use crate::text;
+pub use crate::http::client::Connection;
+use crate::model::{Delivery, SendResult, Unreachable};
 use crate::time::Clock;
+use crate::{payload, template};
 
-/// The status decides the outcome, so a response body that exceeds either limit is simply not read further.
-const LONGEST_BODY: usize = 64 << 10;
-const BODY_TIMEOUT: Duration = Duration::from_secs(1);
-const KEPT_CHARACTERS: usize = 512;
-/// Redacting shorter values, such as `1` or `prod`, would hide ordinary words.
-const SHORTEST_REDACTION: usize = 6;
-
-pub struct HttpTransport {
-    pub client: Client,
-    pub headers: HeaderMap,
-    pub timeout: Duration,
-    /// Secrets that a response might echo. They are hidden before any part of a response is kept.
-    pub redactions: Vec<String>,
+/// How much one request can carry. A single delivery may exceed `bytes`.
+#[derive(Clone, Copy, Debug)]
+pub struct BatchLimit {
+    pub count: usize,
+    pub bytes: usize,
+    /// How long a delivery waits for others to fill its request. `None` waits until no request is in flight.
+    pub max_wait: Option<Duration>,
 }
 
-pub struct Exchange {
-    pub attempt: Attempt,
-    pub outcome: Outcome,
-    /// As much of the response body as was read. It may echo secrets.
-    pub body: Vec<u8>,
-    pub content_type: Option<String>,
-    /// The request was sent, and the target may still be working on it.
-    pub timed_out: bool,
+impl BatchLimit {
+    pub const ONE: Self = Self {
+        count: 1,
+        bytes: usize::MAX,
+        max_wait: None,
+    };
 }
 
-/// How much of a response body matters.
-#[derive(Clone, Copy)]
-pub enum BodyLimit {
-    /// Only its start is kept, for people to read.
-    Start,
-    /// With some statuses all of it is needed, so it must arrive within the timeout. Reading stops once it exceeds `bytes`.
-    Whole {
-        bytes: usize,
-        for_status: fn(u16) -> bool,
-    },
+/// Why no request can ever be built for a delivery.
+#[derive(Debug, thiserror::Error)]
+pub enum Unsendable {
+    /// It has the template's key in the config.
+    #[error("the `{0}` template failed: {1}")]
+    Template(&'static str, template::Error),
+    #[error(transparent)]
+    Body(#[from] payload::Error),
+    #[error(
+        "the body is not JSON or a form ({0}), so it cannot be in a batch: give the target body = \"{{{{ hookhold.body }}}}\" to send its text"
+    )]
+    NotJson(serde_json::Error),
+    #[error("building the request stopped before its end")]
+    Stopped,
 }
 
-impl HttpTransport {
-    pub async fn connect(&self) -> Result<(), String> {
-        self.client
-            .connect_idle(self.timeout)
-            .await
-            .map_err(|failure| failure.to_string())
+/// The server that a target's deliveries go to.
+#[async_trait]
+pub trait Upstream: Send + Sync {
+    /// Where it is, for people to read. It must contain no secret.
+    fn origin(&self) -> String;
+
+    /// The whole address, which may contain secrets. It is only compared, to tell whether a reload changed it.
+    fn address(&self) -> &str;
+
+    /// Finds out whether it can be reached, without sending anything.
+    async fn connect(&self) -> Result<(), Unreachable>;
+}
+
+#[async_trait]
+pub trait Transport: Send + Sync {
+    fn upstream(&self) -> &dyn Upstream;
+
+    fn batch_limit(&self) -> BatchLimit {
+        BatchLimit::ONE
     }
 
-    /// The path and the query of the target's URL.
-    pub fn uri(&self) -> &Uri {
-        self.client.endpoint.path_and_query()
-    }
-
-    pub async fn post(
+    /// Makes at most one request. Every delivery must be in the result exactly once.
+    async fn send(
         &self,
-        uri: Uri,
-        mut headers: HeaderMap,
-        body: Bytes,
+        deliveries: Vec<Delivery>,
         connection: Connection,
-        body_limit: BodyLimit,
         clock: &Clock,
-    ) -> Exchange {
-        for (name, value) in &self.headers {
-            headers.insert(name, value.clone());
-        }
-        let mut request = Request::new(body);
-        *request.method_mut() = Method::POST;
-        *request.uri_mut() = uri;
-        *request.headers_mut() = headers;
+    ) -> SendResult;
 
-        let at = clock.timestamp();
-        let started = Instant::now();
-        let mut exchange = match self
-            .client
-            .send_once(request, connection, self.timeout)
-            .await
-        {
-            Ok(response) => {
-                self.read_response(response, body_limit, started, clock)
-                    .await
-            }
-            Err(failure) => failed(&failure),
-        };
-        exchange.attempt.at = at;
-        exchange.attempt.duration = started.elapsed();
-        exchange
-    }
-
-    async fn read_response(
-        &self,
-        mut response: Response,
-        body_limit: BodyLimit,
-        started: Instant,
-        clock: &Clock,
-    ) -> Exchange {
-        let mut body = Vec::new();
-        match body_limit {
-            BodyLimit::Whole { bytes, for_status } if for_status(response.head.status.as_u16()) => {
-                let remaining = self.timeout.saturating_sub(started.elapsed());
-                if let Err(failure) = response
-                    .read(&mut body, bytes, remaining.max(BODY_TIMEOUT))
-                    .await
-                {
-                    return failed(&failure);
-                }
-            }
-            _ => {
-                _ = response
-                    .read(&mut body, LONGEST_BODY, BODY_TIMEOUT.min(self.timeout))
-                    .await
-            }
-        }
-        let start = self.redact(&body[..body.len().min(LONGEST_BODY)]);
-        let media_type = response.head.headers.get(http::header::CONTENT_TYPE);
-        let status = response.head.status.as_u16();
-        Exchange {
-            attempt: Attempt {
-                status: Some(status),
-                answer: Some(text::lines(start.trim(), KEPT_CHARACTERS))
-                    .filter(|start| !start.is_empty()),
-                error: self.describe_failure(&response),
-                ..Attempt::default()
-            },
-            outcome: match status {
-                200..300 => Outcome::Delivered,
-                429 | 502..=504 => Outcome::Unavailable {
-                    retry_after: response.retry_after(clock.timestamp()),
-                },
-                _ => Outcome::Rejected,
-            },
-            body,
-            content_type: media_type.and_then(|value| Some(value.to_str().ok()?.into())),
-            timed_out: false,
-        }
-    }
-
-    fn describe_failure(&self, response: &Response) -> Option<String> {
-        let status = Some(response.head.status).filter(|status| !status.is_success())?;
-        let answered = format!(
-            "answered {} {}",
-            status.as_u16(),
-            status.canonical_reason().unwrap_or_default()
-        );
-        let location = response
-            .head
-            .headers
-            .get(http::header::LOCATION)
-            .filter(|_| status.is_redirection());
-        Some(match location {
-            Some(location) => {
-                let location = text::line(&self.redact(location.as_bytes()), 300);
-                format!(
-                    "{answered} with Location: {location}. Redirects are not followed: give the target its final URL"
-                )
-            }
-            None => answered.trim_end().to_owned(),
-        })
-    }
-
-    pub fn redact(&self, bytes: &[u8]) -> String {
-        redact(&self.redactions, bytes)
-    }
-}
-
-/// The bytes as text, with these secrets hidden.
-pub fn redact(secrets: &[String], bytes: &[u8]) -> String {
-    let secrets = secrets
-        .iter()
-        .filter(|it| it.len() >= SHORTEST_REDACTION && !bytes.is_empty());
-    secrets.fold(
-        String::from_utf8_lossy(bytes).into_owned(),
-        |text, secret| text.replace(secret, "[hidden]"),
-    )
-}
-
-fn failed(failure: &Failure) -> Exchange {
-    Exchange {
-        attempt: Attempt::failed(Default::default(), &failure.to_string()),
-        outcome: match failure {
-            Failure::NotSent(_) => Outcome::Unreachable,
-            Failure::ReusedConnectionClosed(_) => Outcome::ConnectionClosed,
-            Failure::Unanswered(_) | Failure::TimedOut(_) => {
-                Outcome::Unavailable { retry_after: None }
-            }
-        },
-        body: Vec::new(),
-        content_type: None,
-        timed_out: matches!(failure, Failure::TimedOut(_)),
-    }
+    /// The body that would be sent for this delivery, for `hookhold check`.
+    fn preview(&self, delivery: &Delivery) -> Result<Bytes, Unsendable>;
 }

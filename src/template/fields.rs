@@ -5,15 +5,16 @@
 //! looks like a body that merely lacks the field, because a filter would then skip the event in silence.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 
 use minijinja::value::{Enumerator, Object, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
 use super::parse::parse_json;
-use crate::json;
 use crate::model::Event;
 use crate::time::Timestamp;
+use crate::{json, payload};
 
 pub const VARIABLE: &str = "hookhold";
 pub const ATTRIBUTES: [&str; 8] = [
@@ -41,7 +42,7 @@ struct Input {
     event: Event,
     id: Option<String>,
     received_at: Timestamp,
-    body: OnceLock<Result<ParsedBody, String>>,
+    body: OnceLock<Result<ParsedBody, Unreadable>>,
 }
 
 #[derive(Debug)]
@@ -51,6 +52,17 @@ struct ParsedBody {
     no_fields: Option<String>,
     outer_form: Option<Value>,
     bytes: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unreadable {
+    #[error(transparent)]
+    Encoding(#[from] payload::Error),
+    #[error("the body ({label}) cannot be read as JSON or as a form: {cause}")]
+    Syntax {
+        label: String,
+        cause: serde_json::Error,
+    },
 }
 
 impl Fields {
@@ -87,36 +99,35 @@ impl Fields {
     }
 
     /// Why the body cannot be read at all, if it cannot.
-    pub fn body_error(&self) -> Option<&str> {
+    pub fn body_error(&self) -> Option<&Unreadable> {
         self.input.body().err()
     }
 
     /// The size of the decoded body. Only a compressed one has to be parsed to find it.
     pub(super) fn bytes(&self) -> usize {
         let event = &self.input.event;
-        let compressed = crate::payload::is_compressed(event.encoded_body().content_encoding);
+        let compressed = payload::is_compressed(event.encoded_body().content_encoding);
         let parsed = compressed.then(|| self.input.body().ok()).flatten();
         parsed.map_or(event.body.len(), |body| body.bytes)
     }
 }
 
 impl Input {
-    fn body(&self) -> Result<&ParsedBody, &str> {
-        self.body
-            .get_or_init(|| self.parse())
-            .as_ref()
-            .map_err(String::as_str)
+    fn body(&self) -> Result<&ParsedBody, &Unreadable> {
+        self.body.get_or_init(|| self.parse()).as_ref()
     }
 
-    fn parse(&self) -> Result<ParsedBody, String> {
+    fn parse(&self) -> Result<ParsedBody, Unreadable> {
         let body = self.event.encoded_body();
         let document = body.decode()?;
         let bytes = document.text.len();
         if let Err(error) = json::validate(&document.text) {
             let label = body.media_type().unwrap_or("no content type".into());
-            let problem =
-                format!("the body ({label}) cannot be read as JSON or as a form: {error}");
-            let claims_json = label.to_ascii_lowercase().contains("json");
+            let claims_json = label.contains("json");
+            let problem = Unreadable::Syntax {
+                label,
+                cause: error,
+            };
             if (claims_json && !document.text.trim().is_empty()) || document.is_lossy {
                 return Err(problem);
             }
@@ -143,8 +154,8 @@ impl Input {
         })
     }
 
-    fn field(&self, name: &Value, requires_object: bool) -> Result<Option<Value>, &str> {
-        let body = self.body()?;
+    fn field(&self, name: &Value, requires_object: bool) -> Result<Option<Value>, &dyn Display> {
+        let body = self.body().map_err(|problem| problem as &dyn Display)?;
         if let Some(problem) = &body.no_fields {
             return if requires_object {
                 Err(problem)
@@ -160,8 +171,8 @@ impl Input {
     }
 }
 
-fn unreadable(problem: &str) -> Value {
-    Error::new(UNREADABLE_BODY, problem.to_owned()).into()
+fn unreadable(problem: impl Display) -> Value {
+    Error::new(UNREADABLE_BODY, problem.to_string()).into()
 }
 
 #[derive(Debug)]
@@ -204,7 +215,7 @@ impl Object for Metadata {
                 .input
                 .body()
                 .map_or_else(unreadable, |body| body.value.clone()),
-            "headers" => headers(event),
+            "headers" => Value::from_object(Headers(event.joined_visible_headers())),
             "id" => id.as_deref().into(),
             "query" => query(event),
             "received_at" => received_at.to_string().into(),
@@ -238,15 +249,6 @@ impl Object for Headers {
     fn enumerate(self: &Arc<Self>) -> Enumerator {
         Enumerator::Values(self.0.keys().map(|name| name.as_str().into()).collect())
     }
-}
-
-fn headers(event: &Event) -> Value {
-    let mut headers = BTreeMap::<String, String>::new();
-    for header in event.visible_headers() {
-        let list = headers.entry(header.name.into()).or_default();
-        list.extend([if list.is_empty() { "" } else { ", " }, header.value]);
-    }
-    Value::from_object(Headers(headers))
 }
 
 /// A repeated parameter becomes a list, as in a form.

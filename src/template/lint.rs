@@ -5,15 +5,16 @@ use std::collections::HashSet;
 use minijinja::machinery::{Instruction, Instructions, get_compiled_template};
 use minijinja::{Environment, Template, Value};
 
-use super::fields::VARIABLE;
+use super::error::{Error, INSIDE_QUOTES};
+use super::fields::{ATTRIBUTES, VARIABLE};
 use super::parse::Quotes;
-use super::printing::INSIDE_QUOTES;
+use crate::model;
 
 /// Functions that exist only inside a loop or a macro, and the methods of `loop`.
 const LOCAL_FUNCTIONS: [&str; 2] = ["loop", "caller"];
 const METHODS: [&str; 2] = ["cycle", "changed"];
 
-pub fn check(environment: &Environment, template: &Template) -> Result<(), String> {
+pub fn check(environment: &Environment, template: &Template) -> Result<(), Error> {
     let program = &get_compiled_template(template).instructions;
     let mut functions = HashSet::from(LOCAL_FUNCTIONS);
     functions.extend(environment.globals().map(|(name, _)| name));
@@ -65,7 +66,7 @@ pub fn check(environment: &Environment, template: &Template) -> Result<(), Strin
             .get_line(at)
             .filter(|&line| line > 1)
             .map(|line| format!(" (in its line {line})"));
-        return Err(mistake + &line.unwrap_or_default());
+        return Err(Error::Program(mistake + &line.unwrap_or_default()));
     }
     Ok(())
 }
@@ -100,6 +101,35 @@ pub struct MetadataUse {
 }
 
 impl MetadataUse {
+    /// Says why the program `written` cannot do what it says, if so. `is_routing` is set if it runs before the event is stored.
+    pub fn mistake(&self, written: &str, is_routing: bool) -> Option<String> {
+        let mut names = self.headers.iter().chain(&self.parameters);
+        let problem = if is_routing
+            && self.variables.is_empty()
+            && written.trim().starts_with(['"', '\''])
+        {
+            "this expression reads nothing from the event, so it has one value for all events: remove any quotes around it".into()
+        } else if let Some(name) = self
+            .attributes
+            .iter()
+            .find(|name| !ATTRIBUTES.contains(&name.as_str()))
+        {
+            format!(
+                "there is no hookhold.{name}: use one of {}",
+                ATTRIBUTES.join(", ")
+            )
+        } else if is_routing && self.attributes.iter().any(|name| name == "id") {
+            "hookhold.id is none here, because an event gets its id after it is routed: use hookhold.webhook_id".into()
+        } else if let Some(name) = names.find(|name| model::is_credential_name(name)) {
+            format!(
+                "hookhold never holds {name:?}, because that name suggests a credential: remove it"
+            )
+        } else {
+            return None;
+        };
+        Some(problem)
+    }
+
     pub(super) fn of(template: &Template) -> Self {
         let program = &get_compiled_template(template).instructions;
         let mut found = Self::default();

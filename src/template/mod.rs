@@ -5,6 +5,7 @@
 
 mod builtins;
 mod compare;
+mod error;
 mod fields;
 mod lint;
 mod name;
@@ -18,7 +19,8 @@ mod program;
 #[cfg(test)]
 mod tests;
 
-pub use fields::{ATTRIBUTES, Fields};
+pub use error::Error;
+pub use fields::Fields;
 pub use lint::MetadataUse;
 pub use name::NameTemplate;
 pub use program::{Filter, KeyExpression, Template};

@@ -7,6 +7,7 @@ use minijinja::value::{Object, ValueKind};
 use minijinja::{Error, ErrorKind, Output, State, Value};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
+use super::error;
 use super::fields::{Fields, VARIABLE};
 use super::lint::MetadataUse;
 use super::numbers::is_number;
@@ -19,7 +20,7 @@ const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 #[derive(Debug)]
 pub struct NameTemplate {
     /// The key in the config.
-    key: &'static str,
+    pub key: &'static str,
     program: Program,
     constant: Option<String>,
 }
@@ -31,7 +32,7 @@ struct Dotted(String);
 impl Object for Dotted {}
 
 impl NameTemplate {
-    pub fn new(key: &'static str, source: &str) -> Result<Self, String> {
+    pub fn new(key: &'static str, source: &str) -> Result<Self, error::Error> {
         let program = Program::printing_with(source.into(), |environment| {
             environment.set_formatter(print);
             environment.add_filter("keep_dots", |value: &Value| {
@@ -40,9 +41,7 @@ impl NameTemplate {
         })?;
         let constant =
             (!["{{", "{%", "{#"].iter().any(|it| source.contains(it))).then(|| source.to_owned());
-        if constant.as_ref().is_some_and(|it| it.len() > LONGEST_NAME) {
-            return Err(format!("it is longer than {LONGEST_NAME} bytes"));
-        }
+        constant.as_deref().map_or(Ok(()), check_length)?;
         Ok(Self {
             key,
             program,
@@ -66,20 +65,22 @@ impl NameTemplate {
             || attributes.iter().any(|it| it == "body")
     }
 
-    pub fn render(&self, fields: impl FnOnce() -> Fields) -> Result<String, String> {
+    pub fn render(&self, fields: impl FnOnce() -> Fields) -> Result<String, error::Error> {
         if let Some(name) = &self.constant {
             return Ok(name.clone());
         }
-        let name = self
-            .program
-            .run_as_text(&fields())
-            .and_then(|name| match name.len() {
-                0..=LONGEST_NAME => Ok(name),
-                length => Err(format!(
-                    "its output has {length} bytes, but a name can have only {LONGEST_NAME}"
-                )),
-            });
-        name.map_err(|cause| format!("the `{}` template failed: {cause}", self.key))
+        let name = self.program.run_as_text(&fields())?;
+        check_length(&name).map(|()| name)
+    }
+}
+
+fn check_length(name: &str) -> Result<(), error::Error> {
+    match name.len() {
+        0..=LONGEST_NAME => Ok(()),
+        length => Err(error::Error::NameTooLong {
+            length,
+            longest: LONGEST_NAME,
+        }),
     }
 }
 
@@ -133,8 +134,9 @@ mod tests {
             body: json!({ "v": value }).to_string().into(),
             ..Event::default()
         };
-        NameTemplate::new("subject", template)?
-            .render(|| Fields::new(&event, None, Timestamp::EPOCH))
+        let name = NameTemplate::new("subject", template)
+            .and_then(|name| name.render(|| Fields::new(&event, None, Timestamp::EPOCH)));
+        name.map_err(|error| error.to_string())
     }
 
     #[test]

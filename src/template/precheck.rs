@@ -172,7 +172,7 @@ mod tests {
                             ruled_out += 1;
                             let passes =
                                 filter.passes(&Fields::new(&event, None, Default::default()));
-                            assert_ne!(passes, Ok(true), "{source} on {body}");
+                            assert_ne!(passes.ok(), Some(true), "{source} on {body}");
                         }
                     }
                 }

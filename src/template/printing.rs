@@ -11,13 +11,11 @@ use minijinja::{Environment, Error, ErrorKind, Output, OutputSpan, OutputSpanKin
 use serde::ser::{Error as _, Serialize, SerializeMap, SerializeSeq, Serializer};
 use serde_json::value::RawValue;
 
+use super::error;
 use super::numbers::Number;
 use super::parse::{Container, Quotes};
 
 pub const BYTES_PER_FUEL: u64 = 64;
-
-pub const INSIDE_QUOTES: &str = "a value is printed inside quotes, where a sender's text could end them. Values \
-    are quoted automatically: write {{ \"Hello \" ~ name }} in place of \"Hello {{ name }}\"";
 
 /// The outputs of `tojson` in this run. If one is printed unchanged, it is not encoded a second time.
 #[derive(Default)]
@@ -123,12 +121,12 @@ impl io::Write for Bounded {
 
 /// Inside a string, a value's opening quote would close it, and the sender's text would be structure.
 /// Branches and loops can put a value there in ways that reading the template does not show.
-pub fn check_outside_strings(output: &str, spans: &[OutputSpan]) -> Result<(), String> {
+pub fn check_outside_strings(output: &str, spans: &[OutputSpan]) -> Result<(), error::Error> {
     let mut quotes = Quotes::default();
     for span in spans {
         match span.kind() {
             OutputSpanKind::Raw => quotes.read(output.get(span.output_range()).unwrap_or_default()),
-            _ if quotes.open => return Err(INSIDE_QUOTES.into()),
+            _ if quotes.open => return Err(error::Error::InsideQuotes),
             _ => {}
         }
     }

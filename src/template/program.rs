@@ -12,7 +12,7 @@ use super::fields::{Fields, UNREADABLE_BODY};
 use super::lint::{self, MetadataUse};
 use super::precheck::Precheck;
 use super::printing::{self, Layout};
-use super::{builtins, operators};
+use super::{builtins, error, operators};
 
 /// One unit of fuel allows one instruction or 64 bytes of memory. A run gets this much, and one more for each byte
 /// of a body that is not small.
@@ -32,7 +32,11 @@ pub(super) struct Program {
 }
 
 impl Program {
-    fn new(source: String, undefined: UndefinedBehavior, layout: Layout) -> Result<Self, String> {
+    fn new(
+        source: String,
+        undefined: UndefinedBehavior,
+        layout: Layout,
+    ) -> Result<Self, error::Error> {
         Self::printing_with(source, |environment| {
             environment.set_undefined_behavior(undefined);
             printing::install(environment, layout);
@@ -43,7 +47,7 @@ impl Program {
     pub fn printing_with(
         source: String,
         install: impl FnOnce(&mut Environment),
-    ) -> Result<Self, String> {
+    ) -> Result<Self, error::Error> {
         let mut environment = Environment::new();
         environment.set_recursion_limit(50);
         environment.set_fuel(Some(MIN_FUEL));
@@ -90,7 +94,7 @@ impl Program {
         environment
     }
 
-    fn run(&self, fields: &Fields) -> Result<String, String> {
+    fn run(&self, fields: &Fields) -> Result<String, error::Error> {
         let environment = self.with_fuel_for(fields);
         let requires_object = environment.undefined_behavior() != UndefinedBehavior::Chainable;
         let rendered = environment.get_template(NAME).and_then(|template| {
@@ -107,23 +111,21 @@ impl Program {
     }
 
     /// Runs a program whose output is not JSON.
-    pub fn run_as_text(&self, fields: &Fields) -> Result<String, String> {
+    pub fn run_as_text(&self, fields: &Fields) -> Result<String, error::Error> {
         self.render(fields)
             .map_err(|error| explain(&error, &self.source))
     }
 }
 
-fn explain(error: &Error, source: &str) -> String {
+fn explain(error: &Error, source: &str) -> error::Error {
     let place = error.range().and_then(|range| source.get(range));
     let place = place
         .map(|text| format!(" at `{text}`"))
         .unwrap_or_default();
     let detail = error.detail().unwrap_or_default();
     let (cause, remedy) = match error.kind() {
-        ErrorKind::OutOfFuel => {
-            return "it exceeded its limit of work and memory: loop over less, or print a smaller part".into();
-        }
-        UNREADABLE_BODY => return detail.into(),
+        ErrorKind::OutOfFuel => return error::Error::OutOfFuel,
+        UNREADABLE_BODY => return error::Error::Program(detail.into()),
         MISMATCH => (format!("it {detail}{place}"), ""),
         // minijinja's detail is left out, because it can quote a key that the sender chose.
         ErrorKind::UndefinedError => (
@@ -137,7 +139,7 @@ fn explain(error: &Error, source: &str) -> String {
         .line()
         .filter(|&line| line > 1)
         .map(|line| format!(" (in its line {line})"));
-    format!("{cause}{}{remedy}", line.unwrap_or_default())
+    error::Error::Program(format!("{cause}{}{remedy}", line.unwrap_or_default()))
 }
 
 /// Compiles `source` as an expression, wrapped in the template that `wrap` makes from it.
@@ -145,9 +147,9 @@ fn expression(
     source: &str,
     undefined: UndefinedBehavior,
     wrap: impl Fn(&str) -> String,
-) -> Result<Arc<Program>, String> {
+) -> Result<Arc<Program>, error::Error> {
     if source.trim_start().starts_with("{{") {
-        return Err("it is a bare expression: remove the {{ and }}".into());
+        return Err(error::Error::HasBraces);
     }
     Environment::new()
         .compile_expression(source)
@@ -163,7 +165,7 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub fn new(source: &str) -> Result<Self, String> {
+    pub fn new(source: &str) -> Result<Self, error::Error> {
         expression(source, UndefinedBehavior::Lenient, |source| {
             format!("{{% if ({source}) %}}1{{% endif %}}")
         })
@@ -173,14 +175,14 @@ impl Filter {
         })
     }
 
-    pub fn passes(&self, fields: &Fields) -> Result<bool, String> {
+    pub fn passes(&self, fields: &Fields) -> Result<bool, error::Error> {
         self.evaluate(fields)
             .map_err(|error| explain(&error, &self.program.source))
     }
 
     /// As [`Self::passes`], but an event that lacks an outer field is not an error, because a search meets events
     /// of every type.
-    pub fn selects(&self, fields: &Fields) -> Result<bool, String> {
+    pub fn selects(&self, fields: &Fields) -> Result<bool, error::Error> {
         match self.evaluate(fields) {
             Err(error) if error.kind() == ErrorKind::UndefinedError => Ok(false),
             result => result.map_err(|error| explain(&error, &self.program.source)),
@@ -219,7 +221,7 @@ impl Filter {
 pub struct KeyExpression(Arc<Program>);
 
 impl KeyExpression {
-    pub fn new(source: &str) -> Result<Self, String> {
+    pub fn new(source: &str) -> Result<Self, error::Error> {
         expression(source, UndefinedBehavior::Chainable, |source| {
             format!("{{{{ ({source}) }}}}")
         })
@@ -228,7 +230,7 @@ impl KeyExpression {
 
     /// The expression's value as text, or `None` if it is none or the event lacks a field on the way to it.
     /// A string has no quotes, so that `7` in JSON and `7` in a form are the same key.
-    pub fn key(&self, fields: &Fields) -> Result<Option<String>, String> {
+    pub fn key(&self, fields: &Fields) -> Result<Option<String>, error::Error> {
         let json = self.0.run(fields)?;
         Ok(serde_json::from_str(&json).unwrap_or(Some(json)))
     }
@@ -252,7 +254,7 @@ pub struct Template {
 }
 
 impl Template {
-    pub fn new(source: &str) -> Result<Self, String> {
+    pub fn new(source: &str) -> Result<Self, error::Error> {
         let program = Arc::new(Program::new(
             source.to_owned(),
             UndefinedBehavior::Lenient,
@@ -273,11 +275,11 @@ impl Template {
         &self.program.metadata_use
     }
 
-    pub fn render(&self, fields: &Fields) -> Result<Vec<u8>, String> {
+    pub fn render(&self, fields: &Fields) -> Result<Vec<u8>, error::Error> {
         let output = self.program.run(fields)?;
         match serde_json::from_str::<IgnoredAny>(&output) {
             Ok(_) => Ok(output.into_bytes()),
-            Err(error) => Err(format!("its output is not JSON: {error}")),
+            Err(error) => Err(error::Error::NotJson(error)),
         }
     }
 }

@@ -15,11 +15,15 @@ fn fields(body: &str) -> Fields {
 }
 
 fn passes(source: &str, body: &str) -> Result<bool, String> {
-    Filter::new(source)?.passes(&fields(body))
+    Filter::new(source)
+        .and_then(|filter| filter.passes(&fields(body)))
+        .map_err(|error| error.to_string())
 }
 
 fn render(source: &str, body: &str) -> Result<String, String> {
-    let output = Template::new(source)?.render(&fields(body))?;
+    let output = Template::new(source)
+        .and_then(|template| template.render(&fields(body)))
+        .map_err(|error| error.to_string())?;
     Ok(String::from_utf8(output).unwrap())
 }
 
@@ -203,7 +207,7 @@ fn a_body_of_any_size_and_depth_can_be_read_and_printed() {
 
 #[test]
 fn equal_objects_are_the_same_order_key() {
-    let key = |body| KeyExpression::new("k").unwrap().key(&fields(body));
+    let key = |body| KeyExpression::new("k").unwrap().key(&fields(body)).unwrap();
     assert_eq!(
         key(r#"{"k":{"a":1,"b":2}}"#),
         key(r#"{"k":{"b":2, "a":1}}"#)

@@ -190,10 +190,10 @@ impl Preview {
                 .iter()
                 .find(|destination| destination.target == route.target);
             let body = destination.map(|destination| {
-                destination
-                    .filter_error
-                    .clone()
-                    .map_or_else(|| target.preview(&delivery), Err)
+                destination.filter_error.clone().map_or_else(
+                    || target.preview(&delivery).map_err(|cause| cause.to_string()),
+                    Err,
+                )
             });
             let result = match body {
                 None => Outcome::Skipped {

@@ -64,8 +64,18 @@ pub fn settings(
     }))
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum DomainError {
+    #[error("acme cannot obtain a wildcard certificate: list each name, or use `tls`")]
+    Wildcard,
+    #[error(
+        "this is not a domain name: write it like \"hooks.example.com\", with no scheme, port or path"
+    )]
+    NotAName,
+}
+
 /// Returns the name as a certificate has it: in lower case and ASCII, with no final dot.
-pub fn domain(written: &str) -> Result<String, &'static str> {
+pub fn domain(written: &str) -> Result<String, DomainError> {
     let is_label = |label: &str| {
         (1..=63).contains(&label.len())
             && label
@@ -73,13 +83,9 @@ pub fn domain(written: &str) -> Result<String, &'static str> {
                 .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
     };
     match Host::parse(written.trim().trim_end_matches('.')) {
-        _ if written.contains('*') => {
-            Err("acme cannot obtain a wildcard certificate: list each name, or use `tls`")
-        }
+        _ if written.contains('*') => Err(DomainError::Wildcard),
         Ok(Host::Domain(name)) if name.split('.').all(is_label) => Ok(name),
-        _ => Err(
-            "this is not a domain name: write it like \"hooks.example.com\", with no scheme, port or path",
-        ),
+        _ => Err(DomainError::NotAName),
     }
 }
 

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::config::file;
-use crate::config::transports::with_headers;
 use crate::error::Error;
 use crate::ops::alerts::{AlertDestination, AlertFormat};
 use crate::settings::reader::{Reader, duration};
 use crate::settings::secrets;
 use crate::settings::values::At;
 use crate::signature::{Secret, SecretFormat};
+use crate::targets::HttpUpstream;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -56,7 +56,7 @@ fn destination(
         name,
         format,
         after: duration(&table.after, 60),
-        transport: with_headers(reader, client, &table.headers, TIMEOUT)?,
+        upstream: HttpUpstream::new(reader, client, &table.headers, TIMEOUT)?,
         keys: secrets
             .iter()
             .filter_map(Secret::shared_key)

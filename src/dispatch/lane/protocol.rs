@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::retry::RetryPolicy;
-use crate::model::{Attempt, Delivery, OrderRule, Outcome, SendResult, StoredEvent, Transition};
+use crate::model::{
+    Attempt, Delivery, OrderRule, Outcome, SendResult, StoredEvent, Transition, Unreachable,
+};
 use crate::store::{self, CompletionBatch, FetchRequest, Fetched, LaneTask, Notification};
 use crate::targets::{BatchLimit, Connection};
 use crate::time::{Clock, Timestamp, Uptime};
@@ -65,7 +67,7 @@ pub enum Input {
         result: SendResult,
     },
     /// The error says why the target cannot be reached.
-    Connected(Result<(), String>),
+    Connected(Result<(), Unreachable>),
     /// On success, this has what is left of the flush's task.
     Flushed(store::Result<Option<LaneTask>>),
     LeaseChanged {

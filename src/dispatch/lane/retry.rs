@@ -2,16 +2,13 @@
 
 use std::time::Duration;
 
-use backon::{BackoffBuilder, ExponentialBuilder};
-
+use crate::backoff::Backoff;
 use crate::model::{Attempt, EarlyRetry, EventId, GiveUp, Outcome, RetryState, Transition};
 use crate::time::Timestamp;
 
 pub const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 const LONGEST_POST_DELAY: Duration = Duration::from_secs(15);
 const SHORTEST_POSTING: Duration = Duration::from_secs(7 * 86_400);
-/// Any first delay reaches any cap within this many doublings.
-const MAX_DOUBLINGS: i64 = 64;
 
 #[derive(Clone, Debug, Default)]
 pub struct RetryPolicy {
@@ -45,15 +42,8 @@ impl RetryPolicy {
     /// The jitter is seeded by the event, so it spreads out events that failed together and is still the same
     /// in every run. backon's own jitter is not used, because it only adds, and does so after the cap.
     fn delay(&self, failures: i64, event: EventId) -> Duration {
-        let schedule = ExponentialBuilder::new()
-            .with_min_delay(self.first_delay)
-            .with_max_delay(self.max_delay);
-        let doublings = (failures - 1).clamp(0, MAX_DOUBLINGS) as usize;
-        let base = schedule
-            .without_max_times()
-            .build()
-            .nth(doublings)
-            .unwrap_or(self.max_delay);
+        let base = Backoff::new(self.first_delay, self.max_delay)
+            .after(failures.try_into().unwrap_or(u32::MAX));
         let seed = event.0.cast_unsigned().rotate_left(24) ^ failures.cast_unsigned();
         let jitter = 0.75 + fastrand::Rng::with_seed(seed).f64() / 2.0;
         let jittered = Duration::from_millis((base.as_millis() as f64 * jitter).round() as u64);

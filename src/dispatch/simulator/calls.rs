@@ -27,14 +27,14 @@ use crate::dispatch::calls::Runs;
 use crate::dispatch::lane::RetryPolicy;
 use crate::dispatch::settings::LaneSettings;
 use crate::dispatch::supervisor;
-use crate::model::{DedupeKeys, Event, EventId, NewEvent, TOOL_CALL_UPDATE};
+use crate::model::{DedupeKeys, Event, EventId, NewEvent, TOOL_CALL_UPDATE, TOOLS_KIND};
 use crate::omnara::ready_call::ServedTools;
 use crate::omnara::{result, webhook};
 use crate::route::{Route, Router};
 use crate::store::{
     self, ActionRequest, EraseRequest, EventFilter, LaneLease, SimulatedFault, Store,
 };
-use crate::targets::{Target, Transport};
+use crate::targets::{Mode, Target};
 use crate::time::{Clock, Uptime};
 
 const MAX_AGE: Duration = Duration::from_secs(90);
@@ -123,7 +123,8 @@ fn lane_settings(random: &mut Rng, tools: &Arc<SimulatedTools>) -> Arc<LaneSetti
     };
     Arc::new(LaneSettings {
         target: Target {
-            transport: Transport::Tools(tools.clone()),
+            kind: TOOLS_KIND,
+            mode: Mode::Tools(tools.clone()),
             accept_unverified: false,
             max_age: Some(MAX_AGE),
         },

@@ -21,9 +21,9 @@ use futures_util::future::LocalBoxFuture;
 use super::operations::{self, run_to_end};
 use super::scenario::{Config, EventPlan, MAX_DELAY, Order, TARGET, millis, random_events};
 use crate::dispatch::{LaneSettings, PullQueue, RetryPolicy};
-use crate::model::{LeaseAction, Receipt, State};
+use crate::model::{LeaseAction, PULL_KIND, Receipt, State};
 use crate::store::{CompletionBatch, LaneLease, SavedLane, Store};
-use crate::targets::{Forwarding, Target, Transport};
+use crate::targets::{Forwarding, Mode, Target};
 use crate::time::{Clock, Timestamp};
 
 const MAX_ATTEMPTS: i64 = 6;
@@ -107,7 +107,8 @@ impl World {
         let store = Store::in_memory(clock.clone());
         let settings = Arc::new(LaneSettings {
             target: Target {
-                transport: Transport::Pull(Forwarding::default()),
+                kind: PULL_KIND,
+                mode: Mode::Pull(Forwarding::default()),
                 accept_unverified: false,
                 max_age: None,
             },

@@ -9,10 +9,13 @@ use fastrand::Rng;
 use parking_lot::Mutex;
 
 use super::scenario::millis;
-use crate::model::{Attempt, Delivery, Outcome, Posted};
+use crate::model::{Attempt, Delivery, Outcome, Posted, Unreachable};
 use crate::omnara::project::Error;
+use crate::omnara::ready_call::ServedTools;
 use crate::omnara::tool_calls::CallId;
-use crate::targets::{EndedRun, Exchange, PreparedCall, Tools, Unprepared, interpret_tool_answer};
+use crate::targets::{
+    EndedRun, Exchange, PreparedCall, Tools, Unprepared, Upstream, interpret_tool_answer,
+};
 use crate::time::{Clock, Uptime};
 
 pub const MAX_ATTEMPTS: i64 = 3;
@@ -87,7 +90,7 @@ impl SimulatedTools {
 }
 
 #[async_trait]
-impl Tools for SimulatedTools {
+impl Upstream for SimulatedTools {
     fn origin(&self) -> String {
         "the simulated app".into()
     }
@@ -96,15 +99,30 @@ impl Tools for SimulatedTools {
         "app"
     }
 
+    async fn connect(&self) -> Result<(), Unreachable> {
+        self.pause(0..=30).await;
+        (self.scene.lock().app == App::Up)
+            .then_some(())
+            .ok_or(Unreachable("it is down".into()))
+    }
+}
+
+#[async_trait]
+impl Tools for SimulatedTools {
+    fn upstream(&self) -> &dyn Upstream {
+        self
+    }
+
+    fn served(&self) -> ServedTools {
+        ServedTools(None)
+    }
+
     fn project_id(&self) -> &str {
         "project"
     }
 
-    async fn probe(&self) -> Result<(), String> {
-        self.pause(0..=30).await;
-        (self.scene.lock().app == App::Up)
-            .then_some(())
-            .ok_or("it is down".into())
+    async fn probe(&self) -> Result<(), Unreachable> {
+        self.connect().await
     }
 
     async fn prepare(&self, delivery: &Delivery, _: &Clock) -> Result<PreparedCall, Unprepared> {
@@ -126,10 +144,12 @@ impl Tools for SimulatedTools {
             }
             call.is_idempotent
         };
-        self.probe().await.map_err(|error| Unprepared::Failed {
-            outcome: Outcome::Unreachable,
-            error,
-        })?;
+        self.probe()
+            .await
+            .map_err(|Unreachable(error)| Unprepared::Failed {
+                outcome: Outcome::Unreachable,
+                error,
+            })?;
         Ok(PreparedCall {
             id: CallId {
                 agent: String::new(),

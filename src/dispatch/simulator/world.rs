@@ -354,7 +354,7 @@ impl World {
             } => self.send(request, deliveries, connection),
             Effect::Connect => {
                 let result = if self.target.condition == Condition::Unreachable {
-                    Err("refused".into())
+                    Err(crate::model::Unreachable("refused".into()))
                 } else {
                     Ok(())
                 };

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::backoff::Backoff;
 use crate::ops::views::Diagnostic;
 use crate::time::Uptime;
 
@@ -62,10 +63,9 @@ impl Entry {
         }
         let lasted = now.since(self.changed_at);
         let Some(current) = current else {
-            let wait = delays
-                .first_clear
-                .saturating_mul(2u32.saturating_pow(self.times_cleared));
-            if !self.is_raised || lasted < wait.min(delays.longest_clear) {
+            let wait = Backoff::new(delays.first_clear, delays.longest_clear)
+                .after(self.times_cleared + 1);
+            if !self.is_raised || lasted < wait {
                 return None;
             }
             self.is_raised = false;

@@ -3,8 +3,6 @@
 //! A copy has no header or query parameter that holds a credential, and no signature that was made with one
 //! of the relay's secrets. It describes the sender's scheme instead, so that the client signs for itself.
 
-use std::collections::BTreeMap;
-
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
@@ -53,7 +51,7 @@ impl Ops {
         let source = settings.sources.iter().find(|it| it.name == record.source);
         EventCopy {
             event: views::Event {
-                headers: Some(visible_headers(&event)),
+                headers: Some(event.joined_visible_headers()),
                 ..event_view(record)
             },
             query: visible_query(&event),
@@ -61,18 +59,6 @@ impl Ops {
             body_base64: request.body.map(|body| STANDARD.encode(body)),
         }
     }
-}
-
-/// The values of a repeated header are joined with commas, as HTTP allows.
-fn visible_headers(event: &Event) -> BTreeMap<String, String> {
-    let mut headers = BTreeMap::<String, String>::new();
-    for header in event.visible_headers() {
-        headers
-            .entry(header.name.into())
-            .and_modify(|values| values.extend([", ", header.value]))
-            .or_insert_with(|| header.value.into());
-    }
-    headers
 }
 
 /// The parameters keep the spelling that the sender gave them.

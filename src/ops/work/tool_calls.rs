@@ -39,9 +39,9 @@ impl Ops {
         targets: Vec<Arc<str>>,
         body: &[u8],
     ) -> Result<ResultStored> {
-        let text = &*MediaType("application/json")
+        let text = &*MediaType::parse(None)
             .decode(body)
-            .map_err(Error::invalid)?
+            .map_err(|cause| Error::invalid(cause.to_string()))?
             .text;
         json::validate(text)
             .map_err(|cause| Error::invalid(format!("the result is not valid JSON: {cause}")))?;

@@ -12,12 +12,14 @@ use futures_util::FutureExt;
 use super::cursor::Backlog;
 use super::handle::Outbox;
 use super::lanes::{self, LaneRow};
-use crate::model::{Attempt, Completion, Delivery, EventId, GiveUp, State, Transition};
+use crate::model::{
+    Attempt, Completion, Delivery, EventId, GiveUp, State, Transition, count_within,
+};
 use crate::store::error::{Error, Result};
 use crate::store::rules::delivery::DeliveryRow;
 use crate::store::sql::{Row, Sql, id_list, params};
 use crate::store::tables::deliveries::{self, PENDING, Table};
-use crate::store::tables::events::{self, among, count_within};
+use crate::store::tables::events::{self, among};
 use crate::time::Timestamp;
 
 /// A schedule that was made less than this far in the future is explained by the replicas' clocks differing.

@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use super::complete::{self, Adjustment};
 use super::handle::Outbox;
 use super::lanes;
-use crate::model::{EventId, Order, StoredEvent};
+use crate::model::{EventId, Order, StoredEvent, count_within};
 use crate::route::Route;
 use crate::store::backend::Backend;
 use crate::store::error::{Error, Result};
@@ -98,10 +98,7 @@ async fn read_batch(sql: &mut Sql, route: &Route, task: LaneTask, now: Timestamp
     let mut records = events::records(sql, &ids, History::None).await?;
     let mut stored = HashMap::new();
     if matches!(task, LaneTask::Reorder { .. }) && route.orders_by_body() {
-        records.truncate(events::count_within(
-            BULK_BYTES,
-            records.iter().map(|it| it.size),
-        ));
+        records.truncate(count_within(BULK_BYTES, records.iter().map(|it| it.size)));
         stored = match events::stored(sql, &ids[..records.len()]).await {
             // These deliveries get no key, so that a damaged body cannot stop the lane for good.
             Err(Error::Damaged(_)) => HashMap::new(),

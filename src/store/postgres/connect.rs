@@ -65,7 +65,10 @@ impl Connector {
         };
         Ok(Self {
             settings: Arc::new(settings.clone()),
-            tls: settings.trust.connector().map_err(Error::Failed)?,
+            tls: settings
+                .trust
+                .connector()
+                .map_err(|cause| Error::Failed(cause.to_string()))?,
             preferred: Arc::new(first.into()),
             direct: settings.hosts.iter().map(|_| Arc::default()).collect(),
         })

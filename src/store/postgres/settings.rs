@@ -11,7 +11,7 @@ use tokio_postgres::Config;
 use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
 
 use super::trust::{Check, Trust};
-use super::url::{AMBIGUOUS, Parameter, Parameters};
+use super::url::{Parameter, Parameters, UrlError};
 use crate::text;
 
 /// `Config` hides its password when it is printed.
@@ -86,8 +86,7 @@ fn pair(name: &str, value: &str) -> String {
 }
 
 impl PostgresSettings {
-    /// The error completes the sentence "the URL …", and never quotes a value.
-    pub fn new(url: &str, ca_file: Option<PathBuf>) -> Result<Self, String> {
+    pub fn new(url: &str, ca_file: Option<PathBuf>) -> Result<Self, UrlError> {
         Self::with_environment(url, ca_file, &|name| std::env::var(name).ok())
     }
 
@@ -95,7 +94,7 @@ impl PostgresSettings {
         url: &str,
         ca_file: Option<PathBuf>,
         environment: &dyn Fn(&str) -> Option<String>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, UrlError> {
         let mut parameters = Parameters::parse(url, environment)?;
         let default_root =
             environment("HOME").map(|home| Path::new(&home).join(".postgresql/root.crt"));
@@ -114,7 +113,7 @@ impl PostgresSettings {
         let is_ambiguous = url.matches('@').count() > 1;
         let common = client_parameters(parameters).map_err(|error| {
             if is_ambiguous {
-                AMBIGUOUS.into()
+                UrlError::Ambiguous
             } else {
                 error
             }
@@ -125,7 +124,7 @@ impl PostgresSettings {
         let mut hosts = Vec::new();
         for address in addresses {
             let config = format!("{address}{common}").parse::<Config>();
-            let mut config = config.map_err(|_| "has a port or a hostaddr that is not valid")?;
+            let mut config = config.map_err(|_| UrlError::InvalidAddress)?;
             config.ssl_mode(ssl_mode);
             if several || wants_primary {
                 config.target_session_attrs(TargetSessionAttrs::ReadWrite);
@@ -191,7 +190,7 @@ pub fn host_and_port(config: &Config) -> String {
 }
 
 /// The parameters of each host.
-fn addresses(parameters: &mut Parameters) -> Result<Vec<String>, &'static str> {
+fn addresses(parameters: &mut Parameters) -> Result<Vec<String>, UrlError> {
     let mut list = |name| {
         let values = parameters.take(name);
         Vec::from_iter(values.iter().flat_map(|it| it.split(',')).map(String::from))
@@ -203,16 +202,12 @@ fn addresses(parameters: &mut Parameters) -> Result<Vec<String>, &'static str> {
         &hosts
     };
     if hosts.is_empty() || hosts.iter().any(String::is_empty) {
-        return Err(
-            "names no host: write postgres://user:password@host/database, or add ?host=/socket/directory",
-        );
+        return Err(UrlError::NoHost);
     }
     if ![0, 1, hosts.len()].contains(&ports.len())
         || ![0, hosts.len()].contains(&ip_addresses.len())
     {
-        return Err(
-            "has lists of different lengths in host, hostaddr and port: give one of each for every host",
-        );
+        return Err(UrlError::UnevenLists);
     }
     let address = |(at, host): (usize, &String)| {
         let port = ports
@@ -228,12 +223,19 @@ fn addresses(parameters: &mut Parameters) -> Result<Vec<String>, &'static str> {
 }
 
 /// Formats the remaining parameters for tokio-postgres.
-fn client_parameters(parameters: Parameters) -> Result<String, String> {
+fn client_parameters(parameters: Parameters) -> Result<String, UrlError> {
     let mut formatted = String::new();
     for (name, Parameter { value, variable }) in parameters.0 {
-        let refuse = |why: &str| match variable {
-            Some(variable) => format!("gets the parameter {name} from {variable}, {why}"),
-            None => format!("has the parameter {}, {why}", text::line(&name, 40)),
+        let refuse = |why| {
+            let name = text::line(&name, 40);
+            match variable {
+                Some(variable) => UrlError::Variable {
+                    name,
+                    variable,
+                    why,
+                },
+                None => UrlError::Parameter { name, why },
+            }
         };
         match handling(&name, &value) {
             Handling::PassOn(name) if pair(name, &value).parse::<Config>().is_ok() => {
@@ -256,7 +258,7 @@ fn tls(
     ca_file: Option<PathBuf>,
     default_root: Option<PathBuf>,
     is_remote: bool,
-) -> Result<(SslMode, Trust), &'static str> {
+) -> Result<(SslMode, Trust), UrlError> {
     let root = parameters.take("sslrootcert");
     let system_roots = root.as_deref() == Some("system");
     // Naming a root in hookhold's own way asks for the strictest mode, which the environment cannot weaken.
@@ -274,7 +276,7 @@ fn tls(
     };
     let mode = mode.as_ref().map_or(default_mode, |it| &it.value);
     if mode == "disable" && ca_file.is_some() {
-        return Err("has sslmode=disable, so ca_file has no effect: remove one");
+        return Err(UrlError::UnusedCaFile);
     }
     // libpq also tries the default root in the weaker modes, but there it goes on without TLS if that fails.
     let default_root = default_root.filter(|_| !["allow", "prefer"].contains(&mode));
@@ -294,9 +296,7 @@ fn tls(
         "verify-ca" => (SslMode::Require, Check::Issuer),
         "verify-full" => (SslMode::Require, Check::IssuerAndName),
         _ => {
-            return Err(
-                "has an unknown sslmode, or PGSSLMODE has: use disable, prefer, require, verify-ca or verify-full",
-            );
+            return Err(UrlError::UnknownSslMode);
         }
     };
     // The system's roots vouch for anyone's server, so they prove nothing unless the name is checked too.
@@ -320,6 +320,7 @@ mod tests {
                 .map(|it| it.1.to_owned())
         };
         PostgresSettings::with_environment(&format!("postgres://{rest}"), None, &environment)
+            .map_err(|error| error.to_string())
     }
 
     #[test]

@@ -1,14 +1,16 @@
 //! Checks as much of the server's certificate as `sslmode` asks for.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::verify_tls13_signature_with_raw_key;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{CertificateError, DigitallySignedStruct, Error, SignatureScheme};
 use tokio_postgres_rustls::MakeRustlsConnect;
+use x509_cert::Certificate;
+use x509_cert::der::{Decode, Encode};
 
-use crate::http::{tls, trust};
+use crate::http::tls;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Check {
@@ -25,12 +27,13 @@ pub struct Trust {
 }
 
 impl Trust {
-    pub fn connector(&self) -> Result<MakeRustlsConnect, String> {
+    pub fn connector(&self) -> Result<MakeRustlsConnect, tls::SetupError> {
         let uses_system_roots = self.roots.is_none() && self.check != Check::Nothing;
-        let mut config = tls::client(Arc::new(Verifier {
+        let verifier = Verifier {
             check: self.check,
-            full_verifier: tls::verifier(self.roots.as_deref(), uses_system_roots)?,
-        }))?;
+            full_verifier: tls::Verifier::new(self.roots.as_deref(), uses_system_roots)?,
+        };
+        let mut config = tls::client(verifier, None)?;
         // PostgreSQL 17 needs this of a client that starts with TLS, and older ones ignore it.
         config.alpn_protocols = vec![b"postgresql".to_vec()];
         Ok(MakeRustlsConnect::new(config))
@@ -41,7 +44,7 @@ impl Trust {
 struct Verifier {
     check: Check,
     /// It checks the name last, so an error about the name means that all else is in order.
-    full_verifier: trust::Verifier,
+    full_verifier: tls::Verifier,
 }
 
 impl ServerCertVerifier for Verifier {
@@ -86,8 +89,16 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.full_verifier
-            .verify_tls13_signature(message, certificate, signature)
+        // A mode that checks nothing must work with any certificate, and rustls cannot read one of version 1.
+        let key = Certificate::from_der(certificate)
+            .and_then(|parsed| parsed.tbs_certificate.subject_public_key_info.to_der());
+        let key = key.map_err(|_| CertificateError::BadEncoding)?;
+        verify_tls13_signature_with_raw_key(
+            message,
+            &key.into(),
+            signature,
+            &self.full_verifier.algorithms,
+        )
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -33,11 +33,44 @@ const VARIABLES: [(&str, &str); 25] = [
     ("user", "PGUSER"),
 ];
 
-const UNREADABLE: &str = "is not a PostgreSQL URL: write postgres://user:password@host/database, with special \
-                          characters percent-encoded";
-
-pub const AMBIGUOUS: &str =
-    "can be read in two ways: in a user or a password, write @ as %40, / as %2F and ? as %3F";
+/// Each message completes the sentence "the URL …", and never quotes a value.
+#[derive(Debug, thiserror::Error)]
+pub enum UrlError {
+    #[error(
+        "is not a PostgreSQL URL: write postgres://user:password@host/database, with special characters percent-encoded"
+    )]
+    Unreadable,
+    #[error(
+        "can be read in two ways: in a user or a password, write @ as %40, / as %2F and ? as %3F"
+    )]
+    Ambiguous,
+    #[error("has a parameter with no value: write each as name=value")]
+    NoValue,
+    #[error(
+        "names no host: write postgres://user:password@host/database, or add ?host=/socket/directory"
+    )]
+    NoHost,
+    #[error(
+        "has lists of different lengths in host, hostaddr and port: give one of each for every host"
+    )]
+    UnevenLists,
+    #[error("has a port or a hostaddr that is not valid")]
+    InvalidAddress,
+    #[error("has the parameter {name}, {why}")]
+    Parameter { name: String, why: &'static str },
+    #[error("gets the parameter {name} from {variable}, {why}")]
+    Variable {
+        name: String,
+        variable: &'static str,
+        why: &'static str,
+    },
+    #[error("has sslmode=disable, so ca_file has no effect: remove one")]
+    UnusedCaFile,
+    #[error(
+        "has an unknown sslmode, or PGSSLMODE has: use disable, prefer, require, verify-ca or verify-full"
+    )]
+    UnknownSslMode,
+}
 
 pub struct Parameter {
     pub value: String,
@@ -49,22 +82,21 @@ pub struct Parameter {
 pub struct Parameters(pub BTreeMap<String, Parameter>);
 
 impl Parameters {
-    /// The error completes the sentence "the URL …", and never quotes the URL.
     pub fn parse(
         url: &str,
         environment: &dyn Fn(&str) -> Option<String>,
-    ) -> Result<Self, &'static str> {
+    ) -> Result<Self, UrlError> {
         let rest = ["postgres://", "postgresql://"]
             .into_iter()
             .find_map(|scheme| url.strip_prefix(scheme));
-        let rest = rest.ok_or(UNREADABLE)?;
+        let rest = rest.ok_or(UrlError::Unreadable)?;
         let (location, query) = rest.split_once('?').unwrap_or((rest, ""));
         let misplaced = rest
             .split_once('@')
             .is_some_and(|(before, _)| before.contains(['/', '?']));
         if misplaced || location.matches('@').count() > 1 {
             // Part of a password could be read as the host, and so be shown in a message.
-            return Err(AMBIGUOUS);
+            return Err(UrlError::Ambiguous);
         }
         let (credentials, location) = location.split_once('@').unwrap_or(("", location));
         let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
@@ -90,10 +122,7 @@ impl Parameters {
             parameters.set(name, value)?;
         }
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-            match pair
-                .split_once('=')
-                .ok_or("has a parameter with no value: write each as name=value")?
-            {
+            match pair.split_once('=').ok_or(UrlError::NoValue)? {
                 // libpq accepts this for the sake of URLs that were written for JDBC.
                 ("ssl", "true") => parameters.set("sslmode", "require")?,
                 (name, value) => parameters.set(name, value)?,
@@ -110,11 +139,11 @@ impl Parameters {
         Ok(parameters)
     }
 
-    fn set(&mut self, name: &str, value: &str) -> Result<(), &'static str> {
+    fn set(&mut self, name: &str, value: &str) -> Result<(), UrlError> {
         let decode = |text| {
             percent_decode_str(text)
                 .decode_utf8()
-                .map_err(|_| UNREADABLE)
+                .map_err(|_| UrlError::Unreadable)
         };
         if !value.is_empty() {
             self.0.insert(

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::deliveries::{self, Table};
 use super::rows::{self, ATTEMPT_COLUMNS};
-use crate::model::{AgentId, ElementTypes, Event, EventId, StoredEvent};
+use crate::model::{AgentId, ElementTypes, Event, EventId, StoredEvent, count_within};
 use crate::store::codec;
 use crate::store::error::Result;
 use crate::store::rules::delivery::{AttemptRow, DeliveryId, DeliveryRow, EventSummary, QueueId};
@@ -267,17 +267,6 @@ pub async fn erased_among(sql: &mut Sql, ids: &[EventId]) -> Result<Vec<EventId>
     let list = id_list(ids.iter().copied());
     let statement = format!("SELECT id FROM events WHERE id IN ({list}) AND erased_at IS NOT NULL");
     sql.column(&statement, &[]).await
-}
-
-/// How many of these sizes to take, so that they exceed `limit` by no more than the last one.
-pub fn count_within(limit: usize, sizes: impl IntoIterator<Item = usize>) -> usize {
-    let mut total = 0;
-    let fits = |size: &usize| {
-        let before = total;
-        total += size;
-        before < limit
-    };
-    sizes.into_iter().take_while(fits).count()
 }
 
 /// The first events after `after`, as many as fit into `count` and `bytes`.

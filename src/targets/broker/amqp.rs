@@ -16,16 +16,61 @@ use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::uri::AMQPUri;
 use lapin::{BasicProperties, Channel, ConnectionProperties, ErrorKind};
 use parking_lot::Mutex;
+use schemars::JsonSchema;
+use serde::Deserialize;
 
 use super::amqp_runtime::handshake;
-use super::protocol::{Broker, Confirmation, Failure, Message};
+use super::protocol::{Broker, Confirmation, ConnectFailure, Failure, Message, SettingsError};
+use super::settings;
 use super::url::{BrokerUrl, Scheme};
+use crate::error::Error;
 use crate::http::connector::{CONNECT_TIMEOUT, Connector, Options, Protocol};
 use crate::http::{Address, tls};
+use crate::settings::values::At;
+use crate::targets::configured::Mode;
+use crate::targets::context::Context;
+use crate::targets::forwarding::joined_headers;
+use crate::targets::kind::Kind;
 
 const PERSISTENT: u8 = 2;
 const BLOCKED: &str =
     "RabbitMQ has blocked publishers, because it is short of memory or disk: clear its alarm";
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    /// For kind "amqp": the exchange. Default: the default exchange, whose routing keys are the names of queues.
+    exchange: Option<At<String>>,
+    /// For kind "amqp": a template for the routing key.
+    routing_key: Option<At<String>>,
+    /// A minijinja template for the JSON to send. Values render as JSON.
+    body: Option<At<String>>,
+}
+
+impl Kind for Settings {
+    const NAME: &str = "amqp";
+
+    fn build(self, context: &mut Context) -> Result<Mode, Error> {
+        let exchange = self.exchange.unwrap_or_default();
+        if exchange.contains("{{") {
+            return Err(context.reader.error_at(
+                &exchange,
+                "`exchange` is a fixed name: put the template in `routing_key`",
+            ));
+        }
+        // An exchange such as a fanout needs no routing key.
+        if exchange.is_empty() {
+            settings::required(context, "routing_key", &self.routing_key)?;
+        }
+        let name = &context.table.name;
+        settings::build(
+            context,
+            ("routing_key", &self.routing_key.unwrap_or_default()),
+            self.body.as_ref(),
+            |url, options| Amqp::new(name, url, options, &exchange),
+        )
+    }
+}
 
 pub struct Amqp {
     /// What RabbitMQ's management pages call the connection.
@@ -54,9 +99,9 @@ impl Amqp {
         url: &BrokerUrl,
         options: Options,
         exchange: &str,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, SettingsError> {
         let mut uri: AMQPUri = url.expose().parse().map_err(|_| {
-            "the URL's virtual host or query is not valid: write it like amqp://host/vhost?heartbeat=30"
+            SettingsError::Invalid("the URL's virtual host or query is not valid: write it like amqp://host/vhost?heartbeat=30")
         })?;
         // By the standard, a final slash names an empty virtual host, which no one means.
         if uri.vhost.is_empty() {
@@ -67,7 +112,9 @@ impl Amqp {
             address: url.address.clone(),
             connector: Connector::new(options, Protocol::Other, url.address.uses_tls)?,
             uri,
-            exchange: short(exchange).ok_or("`exchange` is longer than AMQP's 255 bytes")?,
+            exchange: short(exchange).ok_or(SettingsError::Invalid(
+                "`exchange` is longer than AMQP's 255 bytes",
+            ))?,
         })
     }
 
@@ -214,8 +261,8 @@ fn header_frame_bytes(message: &Message) -> usize {
     let stored = &message.delivery.stored;
     // The content type and the encoding are properties as well as headers.
     let copies = |name: &str| 1 + usize::from(name.starts_with("content-"));
-    let headers = message
-        .joined_headers()
+    let headers = joined_headers(&message.headers)
+        .into_iter()
         .map(|(name, value)| PER_HEADER + name.len() + value.len() * copies(name));
     FIXED_FIELDS + stored.public_id.len() + stored.event.event_type.len() + headers.sum::<usize>()
 }
@@ -224,7 +271,7 @@ fn properties(message: &Message) -> BasicProperties {
     let stored = &message.delivery.stored;
     // RabbitMQ routes by the headers `CC` and `BCC`. A sender cannot set them, because these names are in lower case.
     let mut headers = FieldTable::default();
-    for (name, value) in message.joined_headers() {
+    for (name, value) in joined_headers(&message.headers) {
         if let Some(name) = short(name) {
             headers.insert(name, AMQPValue::LongString(value.as_bytes().into()));
         }
@@ -262,7 +309,6 @@ impl Connection {
 }
 
 impl Broker for Amqp {
-    const KIND: &'static str = "amqp";
     const SCHEMES: [Scheme; 2] = [
         Scheme {
             name: "amqp",
@@ -277,7 +323,7 @@ impl Broker for Amqp {
     ];
     type Connection = Connection;
 
-    async fn connect(&self) -> Result<Connection, String> {
+    async fn connect(&self) -> Result<Connection, ConnectFailure> {
         let connected = self
             .connector
             .connect(&self.address, CONNECT_TIMEOUT)
@@ -288,11 +334,15 @@ impl Broker for Amqp {
         let connection = connection.map_err(|error| {
             let cause = describe(&error);
             match error.kind() {
-                ErrorKind::ProtocolError(_) => format!(
+                ErrorKind::ProtocolError(_) => ConnectFailure::Refused(format!(
                     "{cause}. Check the user name, the password and the virtual host in the URL"
-                ),
-                _ if self.address.uses_tls => tls::explain(&cause, "amqp://"),
-                _ => format!("{cause}. If the server expects TLS, use amqps://"),
+                )),
+                _ if self.address.uses_tls => {
+                    tls::Failure::new(cause, "amqp://", tls::CA_FILE).into()
+                }
+                _ => ConnectFailure::Refused(format!(
+                    "{cause}. If the server expects TLS, use amqps://"
+                )),
             }
         })?;
         Ok(Connection {

@@ -1,6 +1,6 @@
 //! The kinds of target that publish to a message broker: `redis`, `nats` and `amqp`.
 //!
-//! [`sender`] does what is the same for all of them. Each broker's file implements [`protocol::Broker`], and is
+//! [`transport`] does what is the same for all of them. Each broker's file implements [`protocol::Broker`], and is
 //! built only with the cargo feature of its name.
 
 #[cfg(feature = "amqp")]
@@ -12,11 +12,9 @@ pub mod nats;
 mod protocol;
 #[cfg(feature = "redis")]
 pub mod redis;
-mod sender;
+mod settings;
+mod transport;
 mod url;
 
-pub use protocol::Broker;
-pub use sender::{BrokerSender, Settings};
-pub use url::BrokerUrl;
 #[cfg(any(test, feature = "fuzzing"))]
-pub use url::Scheme;
+pub use self::url::{BrokerUrl, Scheme};

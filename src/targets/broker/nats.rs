@@ -11,16 +11,23 @@ use async_nats::{
 };
 use futures_util::stream::FuturesUnordered;
 use futures_util::{Stream, StreamExt};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::{OnceCell, broadcast};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::protocol::{Broker, Confirmation, Failure, Message};
+use super::protocol::{Broker, Confirmation, ConnectFailure, Failure, Message, SettingsError};
+use super::settings;
 use super::url::{BrokerUrl, Scheme};
+use crate::error::Error;
 use crate::http::connector::Options;
 use crate::http::tls;
+use crate::settings::values::At;
+use crate::targets::configured::Mode;
+use crate::targets::context::Context;
+use crate::targets::kind::Kind;
 use crate::text;
 
 /// NATS sends no reply for a subject that is forbidden, or that has only ordinary subscribers. After this long
@@ -34,6 +41,67 @@ const HEADERS_TOO_LARGE: u64 = 10097;
 /// being replicated, and the stream has too many messages waiting.
 const TEMPORARY: [u64; 3] = [10002, 10158, 10167];
 const NOT_ENABLED_FOR_ACCOUNT: u64 = 10039;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    /// For kind "nats": a template for the subject, which a JetStream stream must take.
+    subject: Option<At<String>>,
+    /// For kind "nats": the text of a .creds file, or an NKey seed.
+    credentials: Option<At<String>>,
+    /// A minijinja template for the JSON to send. Values render as JSON.
+    body: Option<At<String>>,
+}
+
+impl Kind for Settings {
+    const NAME: &str = "nats";
+
+    fn build(self, context: &mut Context) -> Result<Mode, Error> {
+        let reader = context.reader;
+        for route in [&context.server.proxy, &context.server.socket] {
+            reader.refuse(
+                route,
+                "a nats target can only connect directly: remove `proxy` and `socket`",
+            )?;
+        }
+        let subject = settings::required(context, "subject", &self.subject)?;
+        let credentials = self
+            .credentials
+            .map(|written| reader.resolve(&written, "`credentials`"));
+        let credentials = credentials.transpose()?.flatten();
+        let name = context.table.name.as_str().into();
+        let mode = settings::build(
+            context,
+            ("subject", subject),
+            self.body.as_ref(),
+            |url, options| Nats::new(name, url, &options, credentials.as_deref()),
+        )?;
+        match mistake_in_subject(subject) {
+            Some(mistake) => Err(reader.error_at(
+                subject,
+                format!("`subject` of {}: {mistake}", context.whose()),
+            )),
+            None => Ok(mode),
+        }
+    }
+}
+
+/// Checks the template's own text. Each `{{ … }}` and `{% … %}` stands for one plain word.
+fn mistake_in_subject(template: &str) -> Option<&'static str> {
+    let mut pieces = template.split('{');
+    let first = pieces.next().unwrap_or_default();
+    let rest = pieces.map(|piece| piece.rsplit_once('}').map_or("", |(_, text)| text));
+    let subject = Vec::from_iter([first].into_iter().chain(rest)).join("x");
+    if subject.contains(char::is_whitespace) || subject.split('.').any(str::is_empty) {
+        return Some("a subject is words with single dots between them, and has no spaces");
+    }
+    if subject.split('.').any(|word| ["*", ">"].contains(&word)) {
+        return Some(
+            "a message cannot be published to a wildcard: write a word or {{ hookhold.type }} in its place",
+        );
+    }
+    None
+}
 
 pub struct Nats {
     /// The target's name.
@@ -79,7 +147,7 @@ impl Nats {
         url: &BrokerUrl,
         connection: &Options,
         credentials: Option<&str>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, SettingsError> {
         // The lane decides when to connect again. The library's smallest limit is one try.
         let mut options = ConnectOptions::new()
             .name(format!("hookhold {target}"))
@@ -102,7 +170,7 @@ impl Nats {
             Some(seed) if seed.starts_with("SU") => options.nkey(seed.into()),
             // The parser needs the final line break, which the config's reader removes.
             Some(file) => options.credentials(&format!("{file}\n")).map_err(|_| {
-                "`credentials` is neither the text of a .creds file nor an NKey seed: write it like \"file:relay.creds\""
+                SettingsError::Invalid("`credentials` is neither the text of a .creds file nor an NKey seed: write it like \"file:relay.creds\"")
             })?,
         };
         Ok(Self {
@@ -320,7 +388,6 @@ async fn collect(
 }
 
 impl Broker for Nats {
-    const KIND: &'static str = "nats";
     const SCHEMES: [Scheme; 2] = [
         Scheme {
             name: "nats",
@@ -333,9 +400,11 @@ impl Broker for Nats {
             uses_tls: true,
         },
     ];
+    /// NATS has one port for both, and its own clients take these settings as a request for TLS.
+    const CERTIFICATES_IMPLY_TLS: bool = true;
     type Connection = Connection;
 
-    async fn connect(&self) -> Result<Connection, String> {
+    async fn connect(&self) -> Result<Connection, ConnectFailure> {
         let closed = CancellationToken::new();
         let errors = broadcast::Sender::new(256);
         let on_event = {
@@ -362,11 +431,11 @@ impl Broker for Nats {
             let cause = text::causes(&error);
             match error.kind() {
                 ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => {
-                    format!("{cause}. Check the user name and the password in the URL, or `credentials`")
-                }
-                _ if cause.contains("does not offer it") => "the server does not offer TLS. Use nats://, and remove `ca_file` and `client_cert`".into(),
-                _ => tls::explain(&cause, "nats://"),
-            }
+                    ConnectFailure::Refused(format!("{cause}. Check the user name and the password in the URL, or `credentials`"))
+}
+_ if cause.contains("does not offer it") => ConnectFailure::Refused("the server does not offer TLS. Use nats://, and remove `ca_file` and `client_cert`".into()),
+_ => tls::Failure::new(cause, "nats://", tls::CA_FILE).into(),
+}
         })?;
         Ok(Connection {
             client,

@@ -1,11 +1,10 @@
 //! What each broker implements: opening a connection, and publishing messages with confirmation.
 
-use std::borrow::Cow;
-
 use bytes::Bytes;
 use http::HeaderMap;
 
 use super::url::Scheme;
+use crate::http::{ConnectError, tls};
 use crate::model::{Delivery, GiveUp, Outcome};
 
 /// What an `http` target would be sent, and where in the broker it goes.
@@ -15,18 +14,6 @@ pub struct Message {
     pub destination: String,
     pub headers: HeaderMap,
     pub body: Bytes,
-}
-
-impl Message {
-    /// Each header once. The values of a repeated one are joined with commas, as HTTP allows.
-    pub fn joined_headers(&self) -> impl Iterator<Item = (&str, Cow<'_, str>)> {
-        self.headers.keys().map(|name| {
-            let values = self.headers.get_all(name).iter();
-            let values = values.map(|it| String::from_utf8_lossy(it.as_bytes()));
-            let joined = values.reduce(|all, next| format!("{all}, {next}").into());
-            (name.as_str(), joined.unwrap_or_default())
-        })
-    }
 }
 
 /// On success, this has the broker's name for the stored message, if it gives one.
@@ -85,16 +72,37 @@ impl Failure {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectFailure {
+    #[error(transparent)]
+    Network(#[from] ConnectError),
+    #[error(transparent)]
+    Tls(#[from] tls::Failure),
+    #[error("timed out. Check the URL's port, and whether the broker expects TLS")]
+    TimedOut,
+    /// The broker's own words, with the remedy.
+    #[error("{0}")]
+    Refused(String),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SettingsError {
+    #[error(transparent)]
+    Tls(#[from] tls::SetupError),
+    #[error("{0}")]
+    Invalid(&'static str),
+}
+
 pub trait Broker: Send + Sync + 'static {
-    /// The value of `kind` in the config.
-    const KIND: &'static str;
     /// The URL's scheme without TLS, and with it.
     const SCHEMES: [Scheme; 2];
+    /// Whether `ca_file` or `client_cert` turns TLS on, whatever the scheme is.
+    const CERTIFICATES_IMPLY_TLS: bool = false;
     /// An open connection, which concurrent calls of `publish` share.
     type Connection: Send + Sync;
 
-    /// Connects and authenticates. The error gives the cause, and the remedy if one is known.
-    fn connect(&self) -> impl Future<Output = Result<Self::Connection, String>> + Send;
+    /// Connects and authenticates.
+    fn connect(&self) -> impl Future<Output = Result<Self::Connection, ConnectFailure>> + Send;
 
     fn is_open(connection: &Self::Connection) -> bool;
 

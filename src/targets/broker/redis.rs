@@ -5,13 +5,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, RedisConnectionInfo, RedisError, Value};
-use serde::Serializer;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serializer};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::protocol::{Broker, Confirmation, Failure, Message};
+use super::protocol::{Broker, Confirmation, ConnectFailure, Failure, Message, SettingsError};
+use super::settings;
 use super::url::{BrokerUrl, Scheme};
-use crate::http::Address;
+use crate::error::Error;
 use crate::http::connector::{CONNECT_TIMEOUT, Connector, Options, Protocol};
+use crate::http::{Address, tls};
+use crate::settings::values::At;
+use crate::targets::configured::Mode;
+use crate::targets::context::Context;
+use crate::targets::forwarding::joined_headers;
+use crate::targets::kind::Kind;
 
 /// Redis closes a connection that exceeds a size limit, and no limit can be under 1 MiB. A body over this size
 /// therefore gets a connection of its own.
@@ -19,6 +27,31 @@ const LARGEST_SHARED_BODY: usize = 900 << 10;
 const SIZE_LIMITS: [&str; 2] = ["proto-max-bulk-len", "client-query-buffer-limit"];
 const CREDENTIALS: &str =
     "Check the user name and the password in the URL, as in redis://:password@host";
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    /// For kind "redis": a template for the stream's key.
+    stream: Option<At<String>>,
+    /// For kind "redis": whether to create a stream that does not exist. Default true.
+    create_stream: Option<bool>,
+    /// A minijinja template for the JSON to send. Values render as JSON.
+    body: Option<At<String>>,
+}
+
+impl Kind for Settings {
+    const NAME: &str = "redis";
+
+    fn build(self, context: &mut Context) -> Result<Mode, Error> {
+        let stream = settings::required(context, "stream", &self.stream)?;
+        settings::build(
+            context,
+            ("stream", stream),
+            self.body.as_ref(),
+            |url, options| Redis::new(url, options, self.create_stream.unwrap_or(true)),
+        )
+    }
+}
 
 pub struct Redis {
     address: Address,
@@ -34,13 +67,19 @@ pub struct Connection {
 }
 
 impl Redis {
-    pub fn new(url: &BrokerUrl, options: Options, creates_stream: bool) -> Result<Self, String> {
+    pub fn new(
+        url: &BrokerUrl,
+        options: Options,
+        creates_stream: bool,
+    ) -> Result<Self, SettingsError> {
         let database = match url.url.path().trim_matches('/') {
             "" => Ok(0),
             number => number.parse::<u32>(),
         };
         let (Ok(database), None) = (database, url.url.query()) else {
-            return Err("after its host, a Redis URL can have only a database's number, as in redis://host/0".into());
+            return Err(SettingsError::Invalid(
+                "after its host, a Redis URL can have only a database's number, as in redis://host/0",
+            ));
         };
         let mut login = RedisConnectionInfo::default()
             .set_db(database.into())
@@ -69,7 +108,8 @@ impl Redis {
         for message in messages {
             let stored = &message.delivery.stored;
             let mut headers = Vec::with_capacity(512);
-            let _ = serde_json::Serializer::new(&mut headers).collect_map(message.joined_headers());
+            let _ = serde_json::Serializer::new(&mut headers)
+                .collect_map(joined_headers(&message.headers));
             pipeline
                 .cmd("XADD")
                 .arg(&message.destination)
@@ -104,7 +144,10 @@ impl Redis {
         message: &[Message; 1],
         result: &mut [Option<Confirmation>],
     ) -> Result<(), Failure> {
-        let connection = self.connect().await.map_err(Failure::unavailable)?;
+        let connection = self
+            .connect()
+            .await
+            .map_err(|cause| Failure::unavailable(cause.to_string()))?;
         // Redis enforces the second limit without saying so. Hosted services may not allow this question.
         for name in SIZE_LIMITS {
             let mut command = redis::cmd("CONFIG");
@@ -129,16 +172,16 @@ impl Redis {
         Ok(())
     }
 
-    fn explain(&self, error: &RedisError) -> String {
-        let cause = crate::http::tls::explain(&error.to_string(), "redis://");
+    fn explain(&self, error: &RedisError) -> ConnectFailure {
+        let cause = tls::Failure::new(error.to_string(), "redis://", tls::CA_FILE);
         let is_login = error.kind() == redis::ErrorKind::AuthenticationFailed
             || matches!(error.code(), Some("NOAUTH" | "WRONGPASS"));
         if is_login {
-            format!("{cause}. {CREDENTIALS}")
+            ConnectFailure::Refused(format!("{cause}. {CREDENTIALS}"))
         } else if error.code().is_none() && !self.address.uses_tls {
-            format!("{cause}. If the server expects TLS, use rediss://")
+            ConnectFailure::Refused(format!("{cause}. If the server expects TLS, use rediss://"))
         } else {
-            cause
+            cause.into()
         }
     }
 }
@@ -188,7 +231,6 @@ impl Connection {
 }
 
 impl Broker for Redis {
-    const KIND: &'static str = "redis";
     const SCHEMES: [Scheme; 2] = [
         Scheme {
             name: "redis",
@@ -203,7 +245,7 @@ impl Broker for Redis {
     ];
     type Connection = Connection;
 
-    async fn connect(&self) -> Result<Connection, String> {
+    async fn connect(&self) -> Result<Connection, ConnectFailure> {
         let connected = self
             .connector
             .connect(&self.address, CONNECT_TIMEOUT)

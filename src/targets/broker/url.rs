@@ -5,7 +5,7 @@ use std::fmt;
 use percent_encoding::percent_decode_str;
 use url::{Position, Url};
 
-use crate::http::Address;
+use crate::http::{Address, UrlError};
 
 pub struct Scheme {
     pub name: &'static str,
@@ -23,8 +23,8 @@ pub struct BrokerUrl {
 }
 
 impl BrokerUrl {
-    /// `schemes` are the broker's without TLS and with it. The error completes "the URL …", and never quotes it.
-    pub fn new(text: &str, schemes: &[Scheme; 2]) -> Result<Self, String> {
+    /// `schemes` are the broker's without TLS and with it.
+    pub fn new(text: &str, schemes: &[Scheme; 2]) -> Result<Self, UrlError> {
         let [plain, secure] = schemes;
         let example = format!(
             "write it like {}://user:password@127.0.0.1:{}",
@@ -35,15 +35,12 @@ impl BrokerUrl {
             .iter()
             .find(|it| written.eq_ignore_ascii_case(it.name))
         else {
-            return Err(format!(
-                "does not start with {}:// or {}://: {example}",
-                plain.name, secure.name
-            ));
+            let schemes = format!("{}:// or {}://", plain.name, secure.name);
+            return Err(UrlError::Scheme { schemes, example });
         };
-        let unreadable = |cause: &dyn fmt::Display| {
-            format!(
-                "cannot be read ({cause}): {example}, with one host, and percent-encode the password"
-            )
+        let unreadable = |cause: &dyn fmt::Display| UrlError::Unreadable {
+            cause: cause.to_string(),
+            example: format!("{example}, with one host, and percent-encode the password"),
         };
         let url = Url::parse(text).map_err(|error| unreadable(&error))?;
         let host = url

@@ -391,7 +391,7 @@ async fn a_message_names_the_real_cause() {
         ("svix", format!("sources.svix.secrets = ['{public_key}']"), 0, "endpoint_id"),
         ("discord", "sources.discord.secrets = ['abcd']".into(), 2, "64 hex digits"),
         ("sendgrid", "sources.sendgrid.secrets = ['SG.abcd']".into(), 2, "P-256"),
-        ("stripe", "sources.stripe.signature.header = 'x'".into(), 2, "only to \"hmac\""),
+        ("stripe", "sources.stripe.signature.header = 'x'".into(), 2, "only to kind = \"hmac\""),
         ("stripe", "sources.stripe.id = 'event_id'".into(), 2, "body.PATH"),
         ("stripe", "sources.stripe.kind = 'hmac'".into(), 2, "add signature"),
         ("stripe", "sources.stripe = { kind = 'hmac', signature.header = 'x', signed = '{ts}.{body}' }".into(), 2, "unknown placeholder"),

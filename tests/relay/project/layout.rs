@@ -9,8 +9,9 @@ use std::path::Path;
 use syn::visit::{self, Visit};
 
 /// A top-level module may import only the modules that come before it.
-const ORDER: [&str; 28] = [
+const ORDER: [&str; 29] = [
     "time",
+    "backoff",
     "text",
     "json",
     "payload",
@@ -241,7 +242,7 @@ fn an_upward_import_and_a_cycle_are_both_reported() {
             "model" => "fn f() -> crate::store::Store {}",
             "store" => "mod a; mod b; mod c; pub use a::A; #[cfg(test)] mod tests;",
             "store/a" => "use super::{b::B, c::C};",
-            "store/b" => "use crate::A;",
+            "store/b" => "use super::A;",
             _ => "use crate::model::Event;",
         };
         source.to_owned()

@@ -86,7 +86,7 @@ async fn sslmode_checks_as_much_of_the_certificate_as_it_does_for_libpq() {
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL and openssl"]
-async fn a_version_1_certificate_encrypts_and_is_verified_once_it_is_named() {
+async fn a_version_1_certificate_encrypts_and_must_be_issued_again_to_be_verified() {
     let server = Postgres::start();
     let dir = tempfile::tempdir().unwrap();
     // OpenSSL makes a version 1 certificate when it is given no extensions. Its later versions must be told to.
@@ -102,17 +102,24 @@ async fn a_version_1_certificate_encrypts_and_is_verified_once_it_is_named() {
 
     let root = format!("sslrootcert={}", dir.path().join("certificate").display());
     let verifying = format!("sslmode=verify-ca&{root}");
-    for query in ["sslmode=require", "ssl=true", "sslmode=prefer", &verifying] {
+    for query in ["sslmode=require", "ssl=true", "sslmode=prefer"] {
         let relay = on(format!("{}?{query}", server.url())).start().await;
         relay.accept(&Webhook::unique()).await;
         let plain = "SELECT count(*) FROM pg_stat_ssl JOIN pg_stat_activity USING (pid)
                      WHERE application_name = 'hookhold' AND NOT ssl";
         assert_eq!(server.sql(plain), "0", "{query}");
     }
-    let printed = startup_error(&on(format!("{}?sslmode=verify-full", server.url()))).await;
-    assert!(printed.contains("ca_file"), "{printed}");
-    let printed = startup_error(&on(format!("{}?sslmode=verify-full&{root}", server.url()))).await;
-    assert!(printed.contains("not valid for name"), "{printed}");
+    for query in [
+        "sslmode=verify-full",
+        &verifying,
+        &format!("sslmode=verify-full&{root}"),
+    ] {
+        let printed = startup_error(&on(format!("{}?{query}", server.url()))).await;
+        assert!(
+            printed.contains("Issue it again with a subjectAltName"),
+            "{printed}"
+        );
+    }
 }
 
 #[tokio::test]

@@ -820,7 +820,7 @@ async fn a_mistake_in_a_broker_target_is_named_without_the_password() {
         ),
         (
             format!("{redis}'redis://127.0.0.1'\nbatch = {{}}"),
-            "can have `batch`",
+            "`batch` does not apply",
         ),
         (
             format!("{redis}'redis://127.0.0.1'\nretry.give_up_on = [400]"),

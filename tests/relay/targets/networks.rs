@@ -114,11 +114,16 @@ async fn the_certificates_that_openssl_makes_are_trusted_for_their_own_name_only
         "client",
         &format!("-x509 {EC_KEY} {localhost} -addext extendedKeyUsage=clientAuth"),
     );
-    make("plain", &format!("{EC_KEY} {localhost}"));
-    openssl(
-        dir,
-        "x509 -req -in plain.pem -CA ca.pem -CAkey ca.key -out plain.pem",
-    );
+    std::fs::write(dir.join("names"), "subjectAltName=DNS:localhost").unwrap();
+    for (name, extensions) in [("plain", ""), ("reissued", " -extfile names")] {
+        make(name, &format!("{EC_KEY} {localhost}"));
+        openssl(
+            dir,
+            &format!(
+                "x509 -req -in {name}.pem -CA ca.pem -CAkey ca.key -out {name}.pem{extensions}"
+            ),
+        );
+    }
 
     let keys = |host: &str, server: &Server, trusted: &str| {
         format!(
@@ -130,14 +135,22 @@ async fn the_certificates_that_openssl_makes_are_trusted_for_their_own_name_only
     for (served, trusted) in [
         ("rsa", "rsa"),
         ("alt", "alt"),
-        ("marked", "ca"),
-        ("plain", "ca"),
-        ("plain", "plain"),
+        ("marked", "marked"),
+        ("reissued", "ca"),
+        ("reissued", "reissued"),
     ] {
         let server = nginx(dir, &format!("{} return 200;", tls_block(served))).await;
         assert_delivers(&keys("localhost", &server, trusted)).await;
         assert_fails(&keys("127.0.0.1", &server, trusted), "not valid for name").await;
         assert_fails(&keys("localhost", &server, "impostor"), "in `ca_file`").await;
+    }
+    for (served, trusted, remedy) in [
+        ("marked", "ca", "Name it in `ca_file`"),
+        ("plain", "ca", "subjectAltName"),
+        ("plain", "plain", "subjectAltName"),
+    ] {
+        let server = nginx(dir, &format!("{} return 200;", tls_block(served))).await;
+        assert_fails(&keys("localhost", &server, trusted), remedy).await;
     }
     let server = nginx(dir, &format!("{} return 200;", tls_block("client"))).await;
     assert_fails(
@@ -191,7 +204,7 @@ async fn a_client_certificate_is_presented_and_a_missing_one_is_named() {
     );
     let dir_name = dir.display();
     for (server, expected) in [
-        (nginx(dir, &verifying).await, "`client_cert`"),
+        (nginx(dir, &verifying).await, "answered 400"),
         (
             node(
                 dir,
@@ -219,10 +232,17 @@ async fn a_client_certificate_is_presented_and_a_missing_one_is_named() {
         }
     }
     let server = nginx(dir, &tls_block("server")).await;
-    assert_fails(
-        &format!("url = 'http://{}'", server.address),
-        "use https://",
-    )
+    let relay = target(&format!("url = 'http://{}'", server.address))
+        .start()
+        .await;
+    relay.accept_many(1).await;
+    eventually("nginx's own explanation is kept", async || {
+        let events = relay.api_get("events").await;
+        let answer = events["data"][0]["deliveries"][0]["attempts"][0]["answer"].as_str()?;
+        answer
+            .contains("plain HTTP request was sent to HTTPS port")
+            .then_some(())
+    })
     .await;
     let mismatched = format!(
         "url = 'https://127.0.0.1'\nclient_cert = {{ cert = '{dir_name}/client.pem', key = '{dir_name}/old.key' }}"
@@ -355,9 +375,10 @@ async fn a_proxy_forwards_plain_requests_and_tunnels_tls_with_credentials_that_s
         )
         .await;
     }
-    for url in [&plain, &secure] {
+    // Tinyproxy answers 401 and not 407, which in a forwarded request could be the target's own answer.
+    for (url, expected) in [(&plain, "answered 401"), (&secure, "Check the user name")] {
         let keys = format!("{url}\n{}", through("relay:mistaken@"));
-        let error = assert_fails(&keys, "Check the user name").await;
+        let error = assert_fails(&keys, expected).await;
         assert!(!error.contains("mistaken"), "{error}");
     }
     let stopped = Receiver::stopped().address;
@@ -365,11 +386,7 @@ async fn a_proxy_forwards_plain_requests_and_tunnels_tls_with_credentials_that_s
         "url = 'http://{stopped}'\n{}",
         through("relay:proxy-password@")
     );
-    assert_fails(
-        &keys,
-        &format!("cannot connect: the proxy at {}", proxy.address),
-    )
-    .await;
+    assert_fails(&keys, "answered 500").await;
     assert_fails(
         &format!("{secure}\nproxy = '{stopped}'"),
         &format!("the proxy at {stopped} cannot be reached"),

@@ -379,7 +379,7 @@ async fn a_request_that_cannot_work_is_refused_with_its_cause() {
         .run(&["check"])
         .await;
     assert!(
-        output.code == 2 && output.stderr.contains("no use for `rate_limit`"),
+        output.code == 2 && output.stderr.contains("`rate_limit` does not apply"),
         "{output:?}"
     );
 }

@@ -57,9 +57,8 @@ pub async fn run() -> Result<()> {
     let url = Endpoint::new(&format!(
         "http://{}/webhooks/omnara",
         relay.ingest_address()
-    ))
-    .map_err(anyhow::Error::msg)?;
-    let client = Client::new(url, None).map_err(anyhow::Error::msg)?;
+    ))?;
+    let client = Client::new(url, None, crate::http::tls::CA_FILE)?;
     let mut agent = Agent {
         client,
         source: SenderSettings::of_omnara_secret(&secret)?.source,

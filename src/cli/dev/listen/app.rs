@@ -4,14 +4,16 @@ use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use bytes::Bytes;
 use http::{Request, StatusCode};
 
+use crate::backoff::Backoff;
 use crate::cli::error::usage_error;
 use crate::cli::output::sanitize;
 use crate::http::Endpoint;
 use crate::http::client::{Client, Failure};
+use crate::source::SignError;
 use crate::text;
 use crate::time::Clock;
 
@@ -19,8 +21,7 @@ use crate::time::Clock;
 const TIMEOUT: Duration = Duration::from_mins(5);
 const LARGEST_RESPONSE: usize = 64 << 10;
 const RESPONSE_BODY_TIMEOUT: Duration = Duration::from_secs(1);
-const FIRST_DELAY: Duration = Duration::from_millis(50);
-const LONGEST_DELAY: Duration = Duration::from_millis(500);
+const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
 /// A development proxy answers 502, 503 or 504 while the app behind it restarts. The app may mean those
 /// itself, so they are retried only for this long.
 const RETRY_GATEWAY_ERRORS_FOR: Duration = Duration::from_secs(10);
@@ -28,8 +29,6 @@ const RETRY_GATEWAY_ERRORS_FOR: Duration = Duration::from_secs(10);
 /// may be up, so it is then given back.
 const HOLD_DELIVERY_FOR: Duration = Duration::from_secs(30);
 const LONGEST_RESPONSE_KEPT: usize = 200;
-/// Hiding a shorter value, such as the 2 of `?page=2`, would only garble the response.
-const SHORTEST_SECRET: usize = 4;
 /// Where an HTTPS app's root certificate must be, because `--ca-file` applies only to the relay.
 const TRUST_STORE: &str = "the system's trust store";
 
@@ -42,7 +41,7 @@ pub struct App {
 /// What came of one event.
 pub struct Outcome {
     /// The app's response, or why there was none.
-    pub response: Result<Response, String>,
+    pub response: Result<Response>,
     pub duration: Duration,
 }
 
@@ -56,7 +55,7 @@ pub struct Response {
 impl Outcome {
     pub fn not_sent(cause: impl std::fmt::Display) -> Self {
         Self {
-            response: Err(format!("not sent: {cause}")),
+            response: Err(anyhow!("not sent: {cause}")),
             duration: Duration::ZERO,
         }
     }
@@ -66,7 +65,7 @@ impl App {
     pub fn new(url: &str) -> Result<Self> {
         let endpoint = Endpoint::new(url.trim())
             .map_err(|problem| usage_error(format!("--forward {problem}")))?;
-        let client = Client::new(endpoint, None).map_err(usage_error)?;
+        let client = Client::new(endpoint, None, TRUST_STORE).map_err(usage_error)?;
         Ok(Self {
             client,
             is_up: AtomicBool::new(false),
@@ -79,8 +78,8 @@ impl App {
 
     /// Sends until the app answers, however long it is down. `build` is called for each try, so that a signature
     /// is always current. A request that times out is not sent again, because the app may still be working on it.
-    pub async fn forward(&self, build: impl Fn() -> Result<Request<Bytes>, String>) -> Outcome {
-        let mut delay = FIRST_DELAY;
+    pub async fn forward(&self, build: impl Fn() -> Result<Request<Bytes>, SignError>) -> Outcome {
+        let mut failures = 0;
         let mut first_gateway_error = None;
         loop {
             let request = match build() {
@@ -102,17 +101,17 @@ impl App {
                 }
                 Ok(response) => return outcome(Ok(response)),
                 Err(failure) if started.elapsed() >= TIMEOUT => {
-                    return outcome(Err(failure.to_string()));
+                    return outcome(Err(failure.into()));
                 }
                 Err(failure) => failure.to_string(),
             };
-            self.back_off(&mut delay, &cause).await;
+            self.back_off(&mut failures, &cause).await;
         }
     }
 
     /// Makes one attempt of a leased delivery. It is repeated only while the request could not be sent at all.
     pub async fn attempt(&self, request: Request<Bytes>) -> Outcome {
-        let mut delay = FIRST_DELAY;
+        let mut failures = 0;
         let leased = Instant::now();
         loop {
             let started = Instant::now();
@@ -122,12 +121,12 @@ impl App {
                 Ordering::Relaxed,
             );
             match response {
-                Err(Failure::NotSent(cause)) if leased.elapsed() < HOLD_DELIVERY_FOR => {
-                    self.back_off(&mut delay, &cause).await
+                Err(cause @ Failure::NotSent(_)) if leased.elapsed() < HOLD_DELIVERY_FOR => {
+                    self.back_off(&mut failures, &cause.to_string()).await
                 }
                 response => {
                     return Outcome {
-                        response: response.map_err(|failure| failure.to_string()),
+                        response: response.map_err(Into::into),
                         duration: started.elapsed(),
                     };
                 }
@@ -137,50 +136,35 @@ impl App {
 
     /// Returns at once if the app took the last connection.
     pub async fn wait_until_up(&self) {
-        let mut delay = FIRST_DELAY;
+        let mut failures = 0;
         while !self.is_up.load(Ordering::Relaxed) {
             // The connection is not kept, because an idle one would block an app that has a single thread.
             let probe = self.client.with_endpoint(self.endpoint().clone());
             match probe.connect_idle(TIMEOUT).await {
                 Ok(()) => self.is_up.store(true, Ordering::Relaxed),
-                Err(failure) => {
-                    self.back_off(
-                        &mut delay,
-                        &failure.replace_ca_file_with(TRUST_STORE).to_string(),
-                    )
-                    .await
-                }
+                Err(failure) => self.back_off(&mut failures, &failure.to_string()).await,
             }
         }
     }
 
-    async fn back_off(&self, delay: &mut Duration, cause: &str) {
-        if *delay == FIRST_DELAY {
+    async fn back_off(&self, failures: &mut u32, cause: &str) {
+        *failures += 1;
+        if *failures == 1 {
             let app = self.endpoint();
             let cause = sanitize(cause);
             let _ = writeln!(std::io::stderr(), "Waiting for the app at {app}: {cause}");
         }
-        tokio::time::sleep(*delay).await;
-        *delay = LONGEST_DELAY.min(*delay * 2);
+        tokio::time::sleep(RETRY.after(*failures)).await;
     }
 
     /// Makes one try.
     async fn send(&self, request: Request<Bytes>) -> Result<Response, Failure> {
-        let response = self.client.send(|| request.clone(), TIMEOUT).await;
-        let mut response = response.map_err(|failure| failure.replace_ca_file_with(TRUST_STORE))?;
+        let mut response = self.client.send(|| request.clone(), TIMEOUT).await?;
         let mut body = Vec::new();
         // The status is the app's answer, even if the rest of the response does not arrive.
         let read = response.read(&mut body, LARGEST_RESPONSE, RESPONSE_BODY_TIMEOUT);
         let _ = read.await;
-        let mut body = String::from_utf8_lossy(&body).into_owned();
-        for secret in self
-            .endpoint()
-            .redactions()
-            .iter()
-            .filter(|it| it.len() >= SHORTEST_SECRET)
-        {
-            body = body.replace(secret, "[hidden]");
-        }
+        let body = text::redact(&body, &self.endpoint().redactions());
         Ok(Response {
             status: response.head.status,
             text: text::line(body.trim(), LONGEST_RESPONSE_KEPT),

@@ -38,7 +38,7 @@ impl Report<'_> {
         let error = match response {
             Ok(response) if response.status.is_success() => None,
             Ok(response) => Some(response.text.clone()),
-            Err(cause) => Some(cause.clone()),
+            Err(cause) => Some(cause.to_string()),
         };
         let (key, value, shown) = match subject {
             Subject::Type(name) => ("type", json!(name), text::line(name, 60)),

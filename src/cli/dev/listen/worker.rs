@@ -99,7 +99,7 @@ impl Worker {
                 let delay = response.retry_after.map(|it| it.min(LONGEST_RETRY_AFTER));
                 self.leases.nack(receipt, error, delay).await?
             }
-            Err(cause) => self.leases.nack(receipt, cause.clone(), None).await?,
+            Err(cause) => self.leases.nack(receipt, cause.to_string(), None).await?,
         };
         let report = Report {
             event_id: &delivery.event_id,

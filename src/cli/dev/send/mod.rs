@@ -103,7 +103,7 @@ fn apply_changes(args: &Send, fixture: &mut Fixture) -> Result<()> {
 fn client(args: &Send, default_url: &str) -> Result<Client> {
     let endpoint = Endpoint::new(args.to.as_deref().unwrap_or(default_url))
         .map_err(|problem| usage_error(format!("--to {problem}")))?;
-    Client::new(endpoint, args.ca_file.as_deref()).map_err(usage_error)
+    Client::new(endpoint, args.ca_file.as_deref(), "--ca-file").map_err(usage_error)
 }
 
 /// What a relay answers when it has stored an event.

@@ -97,11 +97,11 @@ async fn post_to_relay(client: &Client, request: Request<Bytes>) -> Result<(Stat
         })
 }
 
-/// Appends `remedy`, unless the failure is a certificate error, whose message already has one.
+/// Appends `remedy`, unless the failure is one of TLS, whose message already has one.
 fn explain(client: &Client, failure: Failure, remedy: &str) -> anyhow::Error {
     let to = &client.endpoint;
-    match failure.replace_ca_file_with("--ca-file") {
-        Failure::NotSent(cause) if cause.contains("certificate") => anyhow!("{to}: {cause}"),
+    match failure {
+        Failure::NotSent(cause) if cause.tls_fault().is_some() => anyhow!("{to}: {cause}"),
         cause => anyhow!("{to}: {cause}. {remedy}"),
     }
 }

@@ -6,7 +6,9 @@ use crate::dispatch::lane::fetcher::Need;
 use crate::dispatch::lane::prefetch::Group;
 use crate::dispatch::lane::protocol::{Effect, Now, Report, RequestId};
 use crate::dispatch::lane::retry::EndedAttempt;
-use crate::model::{Attempt, AttemptResult, Completion, Delivery, Outcome, SendResult, Transition};
+use crate::model::{
+    Attempt, AttemptResult, Completion, Delivery, Outcome, SendResult, Transition, Unreachable,
+};
 use crate::targets::Connection;
 
 impl Lane {
@@ -34,7 +36,7 @@ impl Lane {
     pub(super) fn on_connected(
         &mut self,
         now: Now,
-        result: Result<(), String>,
+        result: Result<(), Unreachable>,
         effects: &mut Vec<Effect>,
     ) {
         self.connects_in_flight -= 1;
@@ -52,7 +54,7 @@ impl Lane {
                 self.fetcher.require(Need::Backlog);
             }
             // This does not change the breaker. It is open already, unless a later try has succeeded.
-            Err(cause) => {
+            Err(Unreachable(cause)) => {
                 let attempt = Attempt::failed(now.wall, &cause);
                 let outcome = Outcome::Unreachable;
                 effects.push(Effect::Report(Report::Attempted {

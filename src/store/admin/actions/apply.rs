@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 use super::coverage::Coverage;
 use super::plan::{Action, Planner};
 use super::steps::{self, Step, StepKind};
-use crate::model::{Event, EventId, State, StoredEvent};
+use crate::model::{Event, EventId, State, StoredEvent, count_within};
 use crate::route::Router;
 use crate::store::admin::handle::Admin;
 use crate::store::admin::search::by_columns::{Direction, EventFilter, Found};
@@ -95,7 +95,7 @@ impl ActionRequest {
         let sizes = records
             .iter()
             .map(|it| if planner.needs_body(it) { it.size } else { 0 });
-        let count = events::count_within(BULK_BYTES, sizes);
+        let count = count_within(BULK_BYTES, sizes);
         if let Some((next, last)) = records.get(count).zip(records.last()) {
             rest = Some(next.id..=rest.map_or(last.id, |rest| *rest.end()));
             records.truncate(count);

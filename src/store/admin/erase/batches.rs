@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 
 use super::content;
-use crate::model::EventId;
+use crate::model::{EventId, count_within};
 use crate::route::Router;
 use crate::store::admin::handle::Admin;
 use crate::store::admin::search::by_columns::{Direction, EventFilter};
@@ -59,10 +59,7 @@ pub async fn erase(backend: &Backend, request: EraseRequest) -> Result<Erased> {
             events::records(sql, ids, History::None).boxed()
         });
         let mut records = read.await?;
-        records.truncate(events::count_within(
-            BULK_BYTES,
-            records.iter().map(|it| it.size),
-        ));
+        records.truncate(count_within(BULK_BYTES, records.iter().map(|it| it.size)));
         if let Some(last) = records.last() {
             found.truncate(
                 found.events.partition_point(|&id| id <= last.id),

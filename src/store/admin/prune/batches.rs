@@ -6,13 +6,12 @@ use futures_util::FutureExt;
 
 use super::delete::{self, CallsToPrune, TimelinesToPrune};
 use super::expired::{self, EventAge, SMALL_ROWS_BATCH};
-use crate::model::{AgentId, EventId};
+use crate::model::{AgentId, EventId, count_within};
 use crate::store::admin::handle::Admin;
 use crate::store::backend::Backend;
 use crate::store::error::Result;
 use crate::store::lease::ReplicaLease;
 use crate::store::sql::Sql;
-use crate::store::tables::events::count_within;
 use crate::time::Timestamp;
 
 const BATCH_BYTES: usize = 8 << 20;

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 
 use super::kept::{self, ACCEPTED_BY_SOURCE, kept_bytes};
-use crate::model::{KeptRejection, RefusalRun, RejectionId};
+use crate::model::{KeptRejection, RefusalRun, RejectionId, count_within};
 use crate::store::admin::handle::Admin;
 use crate::store::error::Result;
 use crate::store::sql::{Row, Value, id_list, params};
-use crate::store::tables::events::count_within;
 use crate::store::transaction::Txn;
 use crate::time::Timestamp;
 

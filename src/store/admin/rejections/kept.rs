@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 
-use crate::model::{KeptRejection, RefusalRun, Rejection, RejectionId};
+use crate::model::{KeptRejection, RefusalRun, Rejection, RejectionId, count_within};
 use crate::store::admin::handle::Admin;
 use crate::store::error::Result;
 use crate::store::rules::counters::REJECTED_BYTES;
 use crate::store::sql::{Row, Sql, id_list, params};
-use crate::store::tables::events::{BULK_BYTES, count_within};
+use crate::store::tables::events::BULK_BYTES;
 use crate::time::Timestamp;
 
 const COLUMNS: &str = "id, at, source, path, address, webhook_id, code, hint";

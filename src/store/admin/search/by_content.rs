@@ -7,7 +7,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 
 use super::by_columns::{self, Direction, EventFilter, Found};
-use crate::model::{EventId, encoded_body};
+use crate::model::{EventId, count_within, encoded_body};
 use crate::store::admin::handle::Admin;
 use crate::store::backend::Backend;
 use crate::store::error::Result;
@@ -33,7 +33,7 @@ pub async fn search(
         .await?;
     if reads_bodies {
         found.truncate(
-            events::count_within(BULK_BYTES, found.sizes.iter().copied()),
+            count_within(BULK_BYTES, found.sizes.iter().copied()),
             direction,
         );
         found.sizes.clear();

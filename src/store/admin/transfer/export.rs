@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use crate::model::{AgentId, DedupeKeys, EventId, NewEvent, ResultRecord};
+use crate::model::{AgentId, DedupeKeys, EventId, NewEvent, ResultRecord, count_within};
 use crate::store::agents::timelines::{self, PROGRESS_COLUMNS, Swept};
 use crate::store::agents::tool_calls;
 use crate::store::codec::{self, Encoded};
@@ -57,7 +57,7 @@ pub async fn events_after(sql: &mut Sql, after: EventId) -> Result<Vec<ExportedE
     let sizes = ids
         .iter()
         .map(|id| result_sizes.get(id).copied().unwrap_or(0));
-    ids.truncate(events::count_within(BULK_BYTES, sizes));
+    ids.truncate(count_within(BULK_BYTES, sizes));
     let mut results = HashMap::<EventId, Vec<_>>::new();
     for (id, record) in tool_calls::records(sql, &ids).await? {
         let body = match result_sizes.contains_key(&id.event) {

@@ -3,19 +3,17 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use async_trait::async_trait;
 use bytes::Bytes;
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use http::{HeaderMap, HeaderValue};
 use tokio::sync::Mutex;
 
-use super::protocol::{Broker, Confirmation, Failure, Message};
+use super::protocol::{Broker, Confirmation, ConnectFailure, Failure, Message};
 use super::url::BrokerUrl;
 use crate::http::connector::CONNECT_TIMEOUT;
-use crate::model::{Attempt, AttemptResult, Delivery, Outcome, SendResult};
+use crate::model::{Attempt, AttemptResult, Delivery, Outcome, SendResult, Unreachable};
 use crate::targets::forwarding::Forwarding;
-use crate::targets::sender::{BatchLimit, Connection, Sender};
-use crate::targets::transport::redact;
+use crate::targets::transport::{BatchLimit, Connection, Transport, Unsendable, Upstream};
 use crate::template::{Fields, NameTemplate};
 use crate::text;
 use crate::time::{Clock, Timestamp};
@@ -27,7 +25,7 @@ const PIPELINE: BatchLimit = BatchLimit {
     max_wait: Some(Duration::ZERO),
 };
 
-pub struct Settings {
+pub struct Publishing {
     pub url: BrokerUrl,
     pub destination: NameTemplate,
     pub forwarding: Forwarding,
@@ -37,24 +35,32 @@ pub struct Settings {
     pub is_rate_limited: bool,
 }
 
-pub struct BrokerSender<B: Broker> {
+pub struct BrokerTransport<B: Broker> {
     broker: B,
-    settings: Arc<Settings>,
+    settings: Arc<Publishing>,
     /// It is opened when it is first needed, and replaced once it has closed.
     connection: Mutex<Option<Arc<B::Connection>>>,
 }
 
-impl<B: Broker> Sender for BrokerSender<B> {
-    fn kind(&self) -> &'static str {
-        B::KIND
-    }
-
+#[async_trait]
+impl<B: Broker> Upstream for BrokerTransport<B> {
     fn origin(&self) -> String {
         self.settings.url.to_string()
     }
 
     fn address(&self) -> &str {
         self.settings.url.expose()
+    }
+
+    async fn connect(&self) -> Result<(), Unreachable> {
+        self.connection().await.map(drop)
+    }
+}
+
+#[async_trait]
+impl<B: Broker> Transport for BrokerTransport<B> {
+    fn upstream(&self) -> &dyn Upstream {
+        self
     }
 
     fn batch_limit(&self) -> BatchLimit {
@@ -64,63 +70,7 @@ impl<B: Broker> Sender for BrokerSender<B> {
         }
     }
 
-    fn connect(&self) -> BoxFuture<'_, Result<(), String>> {
-        self.connection().map(|opened| opened.map(drop)).boxed()
-    }
-
-    fn send<'a>(
-        &'a self,
-        deliveries: Vec<Delivery>,
-        connection: Connection,
-        clock: &'a Clock,
-    ) -> BoxFuture<'a, SendResult> {
-        self.send_all(deliveries, connection, clock).boxed()
-    }
-
-    fn preview(&self, delivery: &Delivery) -> Result<Bytes, String> {
-        Ok(self
-            .settings
-            .message(delivery, delivery.stored.received_at)?
-            .body)
-    }
-}
-
-impl<B: Broker> BrokerSender<B> {
-    pub fn new(broker: B, settings: Settings) -> Self {
-        Self {
-            broker,
-            settings: Arc::new(settings),
-            connection: Mutex::default(),
-        }
-    }
-
-    async fn connection(&self) -> Result<Arc<B::Connection>, String> {
-        let open = async {
-            let mut current = self.connection.lock().await;
-            current.take_if(|it| !B::is_open(it));
-            if let Some(open) = &*current {
-                return Ok(open.clone());
-            }
-            let opened = Box::pin(self.broker.connect()).await?;
-            Ok(current.insert(Arc::new(opened)).clone())
-        };
-        // The extra second lets the connector report its own timeout, which says more.
-        let timeout = self
-            .settings
-            .timeout
-            .min(CONNECT_TIMEOUT + Duration::from_secs(1));
-        let opened = tokio::time::timeout(timeout, open).await;
-        let opened = opened.unwrap_or_else(|_| {
-            Err("timed out. Check the URL's port, and whether the broker expects TLS".to_owned())
-        });
-        opened.map_err(|cause| format!("cannot connect: {}", self.redact(&cause)))
-    }
-
-    fn redact(&self, cause: &str) -> String {
-        redact(&self.settings.url.redactions(), cause.as_bytes())
-    }
-
-    async fn send_all(
+    async fn send(
         &self,
         deliveries: Vec<Delivery>,
         requested: Connection,
@@ -133,7 +83,7 @@ impl<B: Broker> BrokerSender<B> {
         let started = Instant::now();
         let connection = match self.connection().await {
             Ok(connection) => connection,
-            Err(cause) => {
+            Err(Unreachable(cause)) => {
                 let attempt = Attempt::failed(at, &cause);
                 return AttemptResult::of_batch(deliveries, attempt, Outcome::Unreachable).into();
             }
@@ -194,14 +144,60 @@ impl<B: Broker> BrokerSender<B> {
         }
     }
 
+    fn preview(&self, delivery: &Delivery) -> Result<Bytes, Unsendable> {
+        Ok(self
+            .settings
+            .message(delivery, delivery.stored.received_at)?
+            .body)
+    }
+}
+
+impl<B: Broker> BrokerTransport<B> {
+    pub fn new(broker: B, settings: Publishing) -> Self {
+        Self {
+            broker,
+            settings: Arc::new(settings),
+            connection: Mutex::default(),
+        }
+    }
+
+    async fn connection(&self) -> Result<Arc<B::Connection>, Unreachable> {
+        let open = async {
+            let mut current = self.connection.lock().await;
+            current.take_if(|it| !B::is_open(it));
+            if let Some(open) = &*current {
+                return Ok(open.clone());
+            }
+            let opened = Box::pin(self.broker.connect()).await?;
+            Ok(current.insert(Arc::new(opened)).clone())
+        };
+        // The extra second lets the connector report its own timeout, which says more.
+        let timeout = self
+            .settings
+            .timeout
+            .min(CONNECT_TIMEOUT + Duration::from_secs(1));
+        let opened = tokio::time::timeout(timeout, open).await;
+        let opened = opened.unwrap_or_else(|_| Err(ConnectFailure::TimedOut));
+        opened.map_err(|cause| {
+            Unreachable(format!(
+                "cannot connect: {}",
+                self.redact(&cause.to_string())
+            ))
+        })
+    }
+
+    fn redact(&self, cause: &str) -> String {
+        text::redact(cause.as_bytes(), &self.settings.url.redactions())
+    }
+
     async fn messages(
         &self,
         deliveries: &[Delivery],
         now: Timestamp,
-    ) -> Vec<Result<Message, String>> {
+    ) -> Vec<Result<Message, Unsendable>> {
         let settings = self.settings.clone();
         let build = move |delivery: &Delivery| settings.message(delivery, now);
-        let Settings {
+        let Publishing {
             forwarding,
             destination,
             ..
@@ -234,12 +230,14 @@ impl<B: Broker> BrokerSender<B> {
     }
 }
 
-impl Settings {
-    /// The error says why the delivery can never be sent.
-    fn message(&self, delivery: &Delivery, now: Timestamp) -> Result<Message, String> {
+impl Publishing {
+    fn message(&self, delivery: &Delivery, now: Timestamp) -> Result<Message, Unsendable> {
         let stored = &*delivery.stored;
         let fields = || Fields::new(&stored.event, Some(&stored.public_id), stored.received_at);
-        let destination = self.destination.render(fields)?;
+        let destination = self
+            .destination
+            .render(fields)
+            .map_err(|cause| Unsendable::Template(self.destination.key, cause))?;
         let body = self.forwarding.preview(stored)?;
         let mut headers = self.forwarding.headers(delivery, &body, now);
         if let Some(Ok(query)) = self
