@@ -10,49 +10,7 @@
 //! # }
 //! ```
 //!
-//! # Module map
-//!
-//! An event passes through the modules from left to right:
-//!
-//! ```text
-//! sender ─▶ ingest ─▶ source ─▶ route ─▶ store ─▶ dispatch ─▶ target ─▶ receiver
-//!                                 ▲        ▲
-//!                        backfill ┘        └ ops ◀─┬─ api ◀─ cli
-//!                                                  └─ dashboard
-//! ```
-//!
-//! The modules are private; read them with `cargo doc --document-private-items`. Each may import only the
-//! modules listed before it, which `tests/relay/layout.rs` enforces.
-//!
-//! | Module | Purpose |
-//! |---|---|
-//! | `time` | The wall clock and the monotonic clock, as distinct types. Tests can advance both |
-//! | `text` | Makes untrusted text safe to store and show |
-//! | `json` | Reads a few fields of a JSON object without parsing the rest |
-//! | `payload` | Reads a compressed, form-encoded or non-UTF-8 body as JSON |
-//! | `error` | The library's public error |
-//! | `model` | Events, deliveries, attempts and their ids. Data only |
-//! | `telemetry` | Sets up logs, metrics and traces |
-//! | `signature` | Verifies and creates webhook signatures |
-//! | `template` | Filters and body templates |
-//! | `http` | The HTTP server and client, connection limits and TLS |
-//! | `omnara` | Omnara's event formats and its API client |
-//! | `source` | For each kind of sender, verifies a request and extracts its type and deduplication keys |
-//! | `route` | Chooses the targets for an event |
-//! | `store` | The outbox, on SQLite or PostgreSQL. It deduplicates events and holds all the SQL |
-//! | `target` | For each kind of target, sends a delivery and classifies the result. Never imports `store` |
-//! | `dispatch` | Runs one lane for each target, which applies its retries, breaker, ordering and rate limit |
-//! | `ingest` | The public listener, which accepts and acknowledges webhooks, and keeps refused ones |
-//! | `backfill` | Fetches missed events from Omnara's API |
-//! | `maintenance` | Retention, and the expiry of gaps and agents |
-//! | `acme` | Obtains and renews the ingest listener's certificate |
-//! | `ops` | Status, diagnostics, queries and actions, which the API, the dashboard and the CLI share |
-//! | `alert` | Sends diagnostics to a webhook or to Slack |
-//! | `api` | The admin API, its authentication, and `/metrics` |
-//! | `dashboard` | The web pages. Imports `ops`, never `api` |
-//! | `config` | Turns a file or flags into each module's validated settings |
-//! | `relay` | Starts, reloads and stops the modules as one server |
-//! | `cli` | The commands of the `hookhold` binary |
+//! The modules are private. `docs/architecture.md` describes them, and `cargo doc --document-private-items` each file.
 
 // What the brokers share is built whichever of them are, so that no shared code needs a condition.
 #![cfg_attr(

@@ -129,3 +129,15 @@ pub fn parse_hex(digits: &str) -> Option<i64> {
     let is_unsigned = !digits.starts_with(['+', '-']);
     i64::from_str_radix(digits, 16).ok().filter(|_| is_unsigned)
 }
+
+/// Displays each of these enums as the name that its variants have in JSON.
+macro_rules! display_as_serialized {
+    ($($name:ident),*) => {$(
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                serde::Serialize::serialize(self, f)
+            }
+        }
+    )*};
+}
+pub(crate) use display_as_serialized;

@@ -23,7 +23,7 @@ use tokio::time::Instant;
     serde::Deserialize,
     serde::Serialize,
 )]
-pub(crate) struct Timestamp(i64);
+pub struct Timestamp(i64);
 
 /// A point on the monotonic clock, counted in milliseconds from when the [`Clock`] was created.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -235,6 +235,29 @@ pub(crate) enum DurationError {
     AmbiguousUnit,
     #[error("this is not a duration: write it with a unit, like \"30s\", \"10m\" or \"7d\"")]
     Invalid,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum TimeError {
+    #[error(transparent)]
+    Duration(DurationError),
+    #[error(
+        "a time must be a duration before now, such as 2h, a date, such as 2026-05-22, or a timestamp, such as 2026-05-22T14:03:00Z"
+    )]
+    Invalid,
+}
+
+/// Parses a time, or a duration before `now`. It takes every form in which the relay itself prints a time.
+pub(crate) fn parse_time(text: &str, now: Timestamp) -> Result<Timestamp, TimeError> {
+    let text = text.trim();
+    if let Some(time) = Timestamp::parse(text) {
+        return Ok(time);
+    }
+    match parse_duration(text.trim_end_matches("ago")) {
+        Ok(ago) => Ok((now - ago).max(Timestamp::EPOCH)),
+        Err(error @ DurationError::AmbiguousUnit) => Err(TimeError::Duration(error)),
+        Err(DurationError::Invalid) => Err(TimeError::Invalid),
+    }
 }
 
 /// Parses a span such as `90s` or `1h 30m`, wherever a user writes one.

@@ -195,6 +195,9 @@ ALTER TABLE lanes RENAME COLUMN order_rule TO gap_wait_ms;
 ALTER TABLE lanes ADD COLUMN order_expression BIGINT;
 UPDATE lanes SET order_expression = -1 - gap_wait_ms, gap_wait_ms = NULL WHERE gap_wait_ms < 0;
 
+-- Format 1 did not record when a tool call began. For an update that came after the call's end, that end is the best guess.
+UPDATE events SET series_began_at = superseded_at WHERE superseded_at IS NOT NULL AND series_began_at IS NULL;
+
 -- Each write of this version sets hookhold.format. A replica of an older version that is still running can therefore write
 -- to none of the tables that have kept their names. A person can, with psql.
 CREATE FUNCTION refuse_older_replica() RETURNS trigger LANGUAGE plpgsql AS $$

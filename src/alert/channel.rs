@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::message::Alert;
 use crate::backoff::Backoff;
+use crate::ops::alert_message::Alert;
 use crate::ops::alerts::AlertDestination;
 use crate::ops::views::Diagnostic;
 use crate::ops::{Change, Debouncer, Delays, Ops};
@@ -37,21 +37,20 @@ impl Channel {
         }
     }
 
-    /// Queues the alerts that are due, and sends them in order. Returns those that the destination took.
-    pub async fn update(
-        &mut self,
-        to: &AlertDestination,
-        current: &[Diagnostic],
-        ops: &Ops,
-    ) -> Vec<Alert> {
+    /// Queues the alerts that are due. `after` is the destination's.
+    fn queue(&mut self, name: &str, after: Duration, current: &[Diagnostic], now: Uptime) {
         let delays = Delays {
-            raise: to.after,
-            first_clear: to.after.clamp(SHORTEST_CLEAR, LONGEST_FIRST_CLEAR),
+            raise: after,
+            first_clear: after.clamp(SHORTEST_CLEAR, LONGEST_FIRST_CLEAR),
             longest_clear: LONGEST_CLEAR,
         };
-        let own_failure = format!("alert_failing:{}", to.name);
-        let current = Vec::from_iter(current.iter().filter(|it| it.key != own_failure).cloned());
-        for change in self.conditions.update(&current, delays, ops.clock.uptime()) {
+        let own_failure = format!("alert_failing:{name}");
+        let current: Vec<_> = current
+            .iter()
+            .filter(|diagnostic| diagnostic.key != own_failure)
+            .cloned()
+            .collect();
+        for change in self.conditions.update(&current, delays, now) {
             self.waiting.extend(match change {
                 Change::Raised(diagnostic) => Some(Alert::new(diagnostic, false)),
                 Change::Cleared(diagnostic) => Some(Alert::new(diagnostic, true)),
@@ -60,6 +59,16 @@ impl Channel {
         }
         self.waiting
             .drain(..self.waiting.len().saturating_sub(MAX_WAITING));
+    }
+
+    /// Queues the alerts that are due, and sends them in order. Returns those that the destination took.
+    pub async fn update(
+        &mut self,
+        to: &AlertDestination,
+        current: &[Diagnostic],
+        ops: &Ops,
+    ) -> Vec<Alert> {
+        self.queue(&to.name, to.after, current, ops.clock.uptime());
         ops.alert_states.update(&to.name, |status| {
             status.firing = self.conditions.count_raised()
         });
@@ -82,5 +91,51 @@ impl Channel {
                 .update(&to.name, |status| status.error = error);
         }
         sent
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn diagnostic(key: &str) -> Diagnostic {
+        Diagnostic {
+            key: key.into(),
+            ..Diagnostic::default()
+        }
+    }
+
+    /// Returns the key of each alert that is queued at this second, and whether it is resolved.
+    fn queued(channel: &mut Channel, second: i64, keys: &[&str]) -> Vec<(String, bool)> {
+        let current: Vec<_> = keys.iter().map(|key| diagnostic(key)).collect();
+        channel.queue(
+            "ops",
+            Duration::from_secs(10),
+            &current,
+            Uptime::from_millis(second * 1000),
+        );
+        channel
+            .waiting
+            .drain(..)
+            .map(|alert| (alert.diagnostic.key, alert.is_resolved))
+            .collect()
+    }
+
+    #[test]
+    fn a_condition_is_sent_once_it_has_lasted_but_never_to_the_destination_that_it_is_about() {
+        let (channel, keys) = (&mut Channel::default(), ["down", "alert_failing:ops"]);
+        assert_eq!(queued(channel, 0, &keys), []);
+        assert_eq!(queued(channel, 10, &keys), [("down".into(), false)]);
+        assert_eq!(queued(channel, 11, &[]), []);
+        assert_eq!(queued(channel, 21, &[]), [("down".into(), true)]);
+    }
+
+    #[test]
+    fn an_adopted_alert_is_resolved_without_being_sent_again() {
+        let channel = &mut Channel::default();
+        channel.adopt(diagnostic("down"), Uptime::default());
+        assert_eq!(queued(channel, 60, &["down"]), []);
+        assert_eq!(queued(channel, 61, &[]), []);
+        assert_eq!(queued(channel, 71, &[]), [("down".into(), true)]);
     }
 }

@@ -5,15 +5,12 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `message` | Formats, signs and posts one alert |
 //! | `channel` | The alerts of one destination: which are firing, and which wait to be sent |
 //! | `records` | What replicas tell each other through the store |
 //! | `worker` | Decides which replica sends, and runs the channels |
 
 mod channel;
-mod message;
 mod records;
 mod worker;
 
-pub use message::send_test;
 pub use worker::run;

@@ -118,3 +118,26 @@ impl Records {
             .flat_map(|(_, diagnostics)| diagnostics)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_replica_writes_its_record_when_its_conditions_change_or_before_it_goes_stale() {
+        let mut records = Records::new();
+        let failing = [Diagnostic::default()];
+        let mut written = |diagnostics: &[Diagnostic], second: i64| {
+            records.publish(diagnostics, Uptime::from_millis(second * 1000));
+            records
+                .unsaved
+                .pop_first()
+                .map(|(_, value)| value.is_some())
+        };
+        assert_eq!(written(&[], 0), None);
+        assert_eq!(written(&failing, 1), Some(true));
+        assert_eq!(written(&failing, 10), None);
+        assert_eq!(written(&failing, 11), Some(true));
+        assert_eq!(written(&[], 12), Some(false));
+    }
+}

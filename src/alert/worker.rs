@@ -17,13 +17,14 @@ use super::channel::Channel;
 use super::records::Records;
 use crate::ops::diagnostics::STORE_KEY;
 use crate::ops::{Check, Ops};
+use crate::store::Store;
 use crate::time::Uptime;
 
 const OTHERS_REPORT_AFTER: Duration = Duration::from_mins(5);
 const STORE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Runs until `stop`. It takes no lease and reads nothing until an alert is configured.
-pub async fn run(ops: Arc<Ops>, stop: CancellationToken) {
+pub async fn run(ops: Arc<Ops>, store: Store, stop: CancellationToken) {
     let mut checks = ops.checks.subscribe();
     let configured = checks.wait_for(|_| !ops.alert_destinations().is_empty());
     if stop.run_until_cancelled(configured).await.is_none() {
@@ -39,10 +40,10 @@ pub async fn run(ops: Arc<Ops>, stop: CancellationToken) {
     };
     let mut worker = Worker {
         ops: &ops,
+        store: &store,
         records: Records::new(),
         channels: BTreeMap::new(),
-        is_reporter: false,
-        store_failing_since: None,
+        duty: Duty::default(),
     };
     let work = async {
         while checks.changed().await.is_ok() {
@@ -53,11 +54,11 @@ pub async fn run(ops: Arc<Ops>, stop: CancellationToken) {
         }
     };
     tokio::join!(
-        ops.store.while_leased("alerts", &stop, hold),
+        store.while_leased("alerts", &stop, hold),
         stop.run_until_cancelled(work)
     );
     worker.records.publish(&[], ops.clock.uptime());
-    let _ = timeout(STORE_TIMEOUT, worker.records.save(&ops.store)).await;
+    let _ = timeout(STORE_TIMEOUT, worker.records.save(&store)).await;
 }
 
 /// Sets the flag until it is dropped, which is how a lost lease ends its work.
@@ -78,10 +79,32 @@ impl Drop for LeaseFlag<'_> {
 
 struct Worker<'a> {
     ops: &'a Ops,
+    store: &'a Store,
     records: Records,
     channels: BTreeMap<Arc<str>, Channel>,
+    duty: Duty,
+}
+
+/// What this replica must report.
+#[derive(Default)]
+struct Duty {
+    /// It sends every replica's conditions.
     is_reporter: bool,
     store_failing_since: Option<Uptime>,
+}
+
+impl Duty {
+    fn update(&mut self, holds_lease: bool, store_is_failing: bool, now: Uptime) {
+        self.store_failing_since =
+            store_is_failing.then(|| self.store_failing_since.unwrap_or(now));
+        self.is_reporter = holds_lease || self.is_reporter && store_is_failing;
+    }
+
+    /// Whether it sends the store's failure even if it is not the reporter.
+    fn reports_store(&self, now: Uptime) -> bool {
+        self.store_failing_since
+            .is_some_and(|since| now.since(since) >= OTHERS_REPORT_AFTER)
+    }
 }
 
 impl Worker<'_> {
@@ -91,27 +114,19 @@ impl Worker<'_> {
         let store_failure = check.diagnostics.iter().find(|it| it.key == STORE_KEY);
         // Leases still work in a store that is only at its max_size.
         let is_failing = store_failure.is_some()
-            && !(check.store_is_readable && ops.store.health().takes_small_writes());
-        self.store_failing_since = is_failing.then(|| self.store_failing_since.unwrap_or(now));
-        self.is_reporter = holds_lease || self.is_reporter && is_failing;
-        self.records.publish(
-            if self.is_reporter {
-                &[]
-            } else {
-                &check.diagnostics
-            },
-            now,
-        );
+            && !(check.store_is_readable && self.store.health().takes_small_writes());
+        self.duty.update(holds_lease, is_failing, now);
+        let is_reporter = self.duty.is_reporter;
+        self.records
+            .publish(if is_reporter { &[] } else { &check.diagnostics }, now);
 
         let destinations = ops.alert_destinations();
         let mut earlier = std::mem::take(&mut self.channels);
-        let must_report = self
-            .store_failing_since
-            .is_some_and(|since| now.since(since) >= OTHERS_REPORT_AFTER);
+        let must_report = self.duty.reports_store(now);
         for destination in &destinations {
             let channel = earlier
                 .remove(&destination.name)
-                .filter(|_| self.is_reporter || must_report);
+                .filter(|_| is_reporter || must_report);
             if channel.is_none() {
                 ops.alert_states.update(&destination.name, |status| {
                     status.firing = 0;
@@ -121,7 +136,7 @@ impl Worker<'_> {
             self.channels
                 .insert(destination.name.clone(), channel.unwrap_or_default());
         }
-        let current = if self.is_reporter {
+        let current = if is_reporter {
             // Without the records, an alert that another replica has sent would be sent again.
             if !(check.store_is_readable && self.adopt_firing().await || is_failing) {
                 return;
@@ -141,14 +156,14 @@ impl Worker<'_> {
             }
         }
         if check.store_is_readable {
-            let _ = timeout(STORE_TIMEOUT, self.records.save(&ops.store)).await;
+            let _ = timeout(STORE_TIMEOUT, self.records.save(self.store)).await;
         }
     }
 
     /// Returns false if the records cannot be read.
     async fn adopt_firing(&mut self) -> bool {
         let now = self.ops.clock.uptime();
-        let Ok(Ok(firing)) = timeout(STORE_TIMEOUT, self.records.load(&self.ops.store, now)).await
+        let Ok(Ok(firing)) = timeout(STORE_TIMEOUT, self.records.load(self.store, now)).await
         else {
             return false;
         };
@@ -159,5 +174,26 @@ impl Worker<'_> {
             }
         }
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_holder_of_the_lease_reports_through_an_outage_and_the_others_join_in_late() {
+        let (mut holder, mut other) = (Duty::default(), Duty::default());
+        let start = Uptime::default();
+        holder.update(true, false, start);
+        for now in [start, start + OTHERS_REPORT_AFTER] {
+            holder.update(false, true, now);
+            other.update(false, true, now);
+            assert!(holder.is_reporter && !other.is_reporter);
+            assert_eq!(other.reports_store(now), now > start);
+        }
+        let later = start + OTHERS_REPORT_AFTER * 2;
+        holder.update(false, false, later);
+        assert!(!holder.is_reporter && !holder.reports_store(later));
     }
 }

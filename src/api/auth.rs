@@ -18,11 +18,13 @@ use crate::http::Peer;
 use crate::ops::Ops;
 use crate::ops::access::{Caller, Permission};
 use crate::ops::error::Error;
+use crate::ops::views::{VERSION, VERSION_HEADER};
 
 /// Renders an error in the form that suits the request's path: as JSON, or as a page.
 pub type RenderError = fn(&Uri, Error) -> Response;
 
-const SECURITY_HEADERS: [(HeaderName, &str); 4] = [
+const ON_EVERY_RESPONSE: [(HeaderName, &str); 5] = [
+    (VERSION_HEADER, VERSION),
     (
         header::CONTENT_SECURITY_POLICY,
         "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; \
@@ -41,7 +43,7 @@ fn header_text(request: &Request, name: impl header::AsHeaderName) -> Option<&st
 }
 
 /// Blocks the two ways in which another site's page could use the listener: DNS rebinding, which shows as a
-/// `Host` that is not loopback, and a cross-site form. It also adds the security headers to every response.
+/// `Host` that is not loopback, and a cross-site form. It also adds the version and the security headers to every response.
 pub async fn block_other_sites(
     State(ops): State<Arc<Ops>>,
     request: Request,
@@ -70,11 +72,11 @@ pub async fn block_other_sites(
             .then_some("a request from another origin may not change anything")
     };
     let mut response = match refusal {
-        Some(message) => Error::new(StatusCode::FORBIDDEN, "forbidden", message).into_response(),
+        Some(message) => Error::Forbidden(message.into()).into_response(),
         None => next.run(request).await,
     };
     count_refusal(response.status());
-    for (name, value) in SECURITY_HEADERS {
+    for (name, value) in ON_EVERY_RESPONSE {
         response
             .headers_mut()
             .entry(name)
@@ -128,12 +130,7 @@ fn ask_for_token(request: &Request) -> Response {
     if wants_html && !request.uri().path().starts_with("/api/") {
         return Redirect::to(&login_page(request)).into_response();
     }
-    let message = "the admin token is missing or wrong: send `Authorization: Bearer`, or set HOOKHOLD_ADMIN_TOKEN";
-    (
-        [(header::WWW_AUTHENTICATE, "Bearer")],
-        Error::new(StatusCode::UNAUTHORIZED, "unauthorized", message),
-    )
-        .into_response()
+    ([(header::WWW_AUTHENTICATE, "Bearer")], Error::Unauthorized).into_response()
 }
 
 /// After logging in, the user returns to the page that they asked for. A form is not sent again, so they return

@@ -2,7 +2,6 @@
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use http::StatusCode;
 
 use crate::ops::error::Error;
 use crate::ops::views::{Diagnostic, ErrorBody, ErrorDetail};
@@ -14,20 +13,17 @@ impl IntoResponse for Error {
 }
 
 pub fn with_diagnostics(error: Error, diagnostics: Vec<Diagnostic>) -> Response {
-    let body = ErrorBody {
-        error: ErrorDetail {
-            code: error.code.into(),
-            message: error.message,
-        },
-        diagnostics,
+    let (status, code) = error.status_and_code();
+    let error = ErrorDetail {
+        code,
+        reason: error.reason(),
+        message: error.message(),
     };
-    (error.status, Json(body)).into_response()
+    (status, Json(ErrorBody { error, diagnostics })).into_response()
 }
 
 pub fn wrong_method() -> Error {
-    Error::new(
-        StatusCode::METHOD_NOT_ALLOWED,
-        "method_not_allowed",
+    Error::MethodNotAllowed(
         "this route does not accept that method: use GET to read, and POST to change",
     )
 }

@@ -18,7 +18,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
         serde_urlencoded::from_str(parts.uri.query().unwrap_or_default())
             .map(Self)
-            .map_err(|error| Error::invalid(error.to_string()))
+            .map_err(Error::invalid)
     }
 }
 
@@ -46,9 +46,8 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for JsonBody<T> {
         let to_error = |rejection: axum::extract::rejection::JsonRejection| {
             let status = Some(rejection.status())
                 .filter(|&status| status != StatusCode::UNPROCESSABLE_ENTITY);
-            Error::new(
+            Error::UnreadableBody(
                 status.unwrap_or(StatusCode::BAD_REQUEST),
-                "invalid_request",
                 rejection.body_text(),
             )
         };
@@ -57,7 +56,7 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for JsonBody<T> {
             .map_err(to_error)?;
         serde_path_to_error::deserialize(serde_json::Value::from(object))
             .map(Self)
-            .map_err(|error| Error::invalid(error.to_string()))
+            .map_err(Error::invalid)
     }
 }
 

@@ -57,13 +57,7 @@ fn register_at_zero(ops: &Ops) {
     for reason in ["unauthorized", "forbidden"] {
         counter!("hookhold_admin_requests_refused_total", "reason" => reason).increment(0);
     }
-    for name in ops
-        .ingest
-        .settings()
-        .sources
-        .iter()
-        .map(|source| &source.name)
-    {
+    for name in ops.source_names() {
         let labels = [("source", name.clone())];
         counter!("hookhold_events_accepted_total", &labels).increment(0);
         counter!("hookhold_events_duplicate_total", &labels).increment(0);
@@ -86,7 +80,7 @@ fn register_at_zero(ops: &Ops) {
 /// Sets the gauges that need no query of the store.
 fn set_process_gauges(ops: &Ops) {
     let store = ops.store_status();
-    gauge!("hookhold_ready").set(u8::from(ops.ingest.unready().is_none()));
+    gauge!("hookhold_ready").set(u8::from(ops.is_ready()));
     let certificate = ops.certificate_report().unwrap_or_default();
     let expiry = certificate.expires_at.map_or(0, |at| at.unix_seconds());
     gauge!("hookhold_certificate_expiry_timestamp_seconds").set(expiry as f64);
@@ -111,7 +105,7 @@ fn set_diagnostic_gauges(diagnostics: &[Diagnostic]) {
         ..
     } in diagnostics
     {
-        gauge!("hookhold_diagnostic", "key" => key.clone(), "code" => code.clone(), "severity" => severity.name()).set(1);
+        gauge!("hookhold_diagnostic", "key" => key.clone(), "code" => code.to_string(), "severity" => severity.to_string()).set(1);
     }
 }
 
@@ -133,11 +127,11 @@ fn set_status_gauges(status: &Status) {
             gauge!("hookhold_omnara_failing", &labels).set(u8::from(calls.omnara_error.is_some()));
         }
         for health in TargetHealth::ALL {
-            gauge!("hookhold_target_health", "target" => name.clone(), "health" => health.name())
+            gauge!("hookhold_target_health", "target" => name.clone(), "health" => health.to_string())
                 .set(u8::from(target.health == health));
         }
         for state in [LaneState::Healthy, LaneState::Holding, LaneState::Paused] {
-            gauge!("hookhold_lane_state", "target" => name.clone(), "state" => state.name())
+            gauge!("hookhold_lane_state", "target" => name.clone(), "state" => state.to_string())
                 .set(u8::from(target.state == state));
         }
     }

@@ -35,7 +35,7 @@ pub fn routes() -> Vec<AdminRoute> {
 }
 
 async fn health_check(State(ops): State<Arc<Ops>>, uri: http::Uri) -> Response {
-    ops.ingest.probe(uri.path()).map_or_else(
+    ops.probe(uri.path()).map_or_else(
         || http::StatusCode::NOT_FOUND.into_response(),
         |response| response.map(Into::into),
     )

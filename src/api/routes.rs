@@ -17,13 +17,13 @@ use super::extract::{JsonBody, OptionalJsonBody, PathParam, Query};
 use super::stream;
 use crate::ops::access::{Caller, Permission};
 use crate::ops::error::{Error, Result};
-use crate::ops::requests::{Backfill, Drain, EventQuery, PageQuery, Progress, Selection};
+use crate::ops::requests::{Backfill, Drain, EventQuery, PageQuery, Progress};
 use crate::ops::route::AdminRoute;
 use crate::ops::views::{
-    Backfilled, Drained, Event, EventCopy, Gap, Matched, Page, Paused, Rejection, ResultStored,
+    AuditEntry, Backfilled, Drained, Event, EventCopy, Gap, Page, Paused, Rejection, ResultStored,
     Status,
 };
-use crate::ops::{Intent, MAX_RESULT_BYTES, Ops};
+use crate::ops::{MAX_RESULT_BYTES, Ops};
 
 type OpsState = State<Arc<Ops>>;
 
@@ -42,11 +42,10 @@ pub fn routes() -> Vec<AdminRoute> {
         AdminRoute::get("/api/v1/stream", Read, stream::stream),
         AdminRoute::get("/api/v1/rejections", Read, rejections),
         AdminRoute::get("/api/v1/gaps", Read, gaps),
+        AdminRoute::get("/api/v1/audit", Read, audit),
         AdminRoute::get("/api/v1/openapi.json", Read, openapi),
         AdminRoute::post("/api/v1/targets/{name}/pause", Operate, pause),
         AdminRoute::post("/api/v1/targets/{name}/resume", Operate, resume),
-        AdminRoute::post("/api/v1/replay", Operate, replay),
-        AdminRoute::post("/api/v1/cancel", Operate, cancel),
         AdminRoute::post("/api/v1/drain", Operate, drain),
         AdminRoute::post("/api/v1/backfill", Operate, backfill),
         AdminRoute::post("/api/v1/ingest/resume", Admin, resume_ingest),
@@ -67,7 +66,7 @@ async fn status(ops: OpsState, caller: Extension<Caller>) -> Response {
     match ops.status().await {
         Ok(status) => Json(Status { caller, ..status }).into_response(),
         Err(error) => {
-            let diagnostics = ops.diagnostics_without_store(&error.message);
+            let diagnostics = ops.diagnostics_without_store(&error.message());
             super::error::with_diagnostics(error, diagnostics)
         }
     }
@@ -96,13 +95,8 @@ async fn copy(
     PathParam(id): PathParam,
 ) -> Result<Json<EventCopy>> {
     let copy = ops.event_copy(&id).await?;
-    record_download(&ops, &caller, &copy.event.id).await;
+    ops.record_download(&caller, &copy.event.id).await;
     Ok(Json(copy))
-}
-
-async fn record_download(ops: &Ops, caller: &Caller, id: &str) {
-    let intent = Intent::new(&caller.name, "download", serde_json::json!({ "ids": [id] }));
-    ops.audit_log.record(intent, Some(1)).await;
 }
 
 /// Returns an event's body exactly as it was received, as an attachment.
@@ -114,7 +108,7 @@ async fn body(
     PathParam(id): PathParam,
 ) -> Result<Response> {
     let stored = ops.stored_event(&id).await?;
-    record_download(&ops, &caller, &stored.public_id).await;
+    ops.record_download(&caller, &stored.public_id).await;
     let extension = if stored
         .event
         .encoded_body()
@@ -184,27 +178,11 @@ async fn resume(
     ops.set_paused(&caller, &name, false).await.map(Json)
 }
 
-/// Makes deliveries pending and due now, and resets their retry budget. Unrouted events are routed using the
-/// current config.
-#[utoipa::path(post, path = "/api/v1/replay", request_body = Selection,
-    responses((status = 200, description = "What was replayed, or would be in a dry run", body = Matched)))]
-async fn replay(
-    ops: OpsState,
-    caller: Extension<Caller>,
-    JsonBody(selection): JsonBody<Selection>,
-) -> Result<Json<Matched>> {
-    ops.replay(&caller, &selection).await.map(Json)
-}
-
-/// Cancels pending and dead deliveries. They can be replayed until retention removes them.
-#[utoipa::path(post, path = "/api/v1/cancel", request_body = Selection,
-    responses((status = 200, description = "What was canceled, or would be in a dry run", body = Matched)))]
-async fn cancel(
-    ops: OpsState,
-    caller: Extension<Caller>,
-    JsonBody(selection): JsonBody<Selection>,
-) -> Result<Json<Matched>> {
-    ops.cancel(&caller, &selection).await.map(Json)
+/// Lists the actions that changed something or exported data, newest first.
+#[utoipa::path(get, path = "/api/v1/audit", params(PageQuery),
+    responses((status = 200, description = "A page of actions", body = Page<AuditEntry>)))]
+async fn audit(ops: OpsState, Query(query): Query<PageQuery>) -> Result<Json<Page<AuditEntry>>> {
+    ops.audit(&query).await.map(Json)
 }
 
 /// Responds when no delivery is pending, or when the timeout expires. `stop_ingest` needs the admin role.
@@ -266,7 +244,7 @@ async fn tool_result(
             "a result must be at most 48 MiB, and arrive whole: {}",
             rejection.body_text()
         );
-        Error::new(rejection.status(), "invalid_request", message)
+        Error::UnreadableBody(rejection.status(), message)
     })?;
     ops.submit_result(&id, targets, &body).await.map(Json)
 }
@@ -291,10 +269,7 @@ async fn tool_progress(
 #[utoipa::path(post, path = "/api/v1/backup",
     responses((status = 200, description = "The database file", content_type = "application/octet-stream")))]
 async fn backup(ops: OpsState, caller: Extension<Caller>) -> Result<Response> {
-    let (file, bytes) = ops.store.admin.backup().await?;
-    ops.audit_log
-        .record(Intent::new(&caller.name, "backup", ()), None)
-        .await;
+    let (file, bytes) = ops.backup(&caller).await?;
     let stream = ReaderStream::with_capacity(tokio::fs::File::from_std(file), 256 << 10);
     Ok((
         [(CONTENT_LENGTH, bytes.to_string())],
@@ -316,8 +291,7 @@ mod tests {
     #[derive(OpenApi)]
     #[openapi(
         info(title = "hookhold admin API", description = "Inspect and control a hookhold relay."),
-        paths(status, events, event, body, copy, stream::stream, rejections, gaps, pause, resume, replay, cancel, drain, resume_ingest, backfill, tool_result, tool_progress, backup,
-            actions::audit, actions::recover, actions::alert_test, actions::erase, actions::reload,
+        paths(status, events, event, body, copy, stream::stream, rejections, gaps, pause, resume, audit, drain, resume_ingest, backfill, tool_result, tool_progress, backup,
             pull::pull, pull::ack, pull::nack, pull::extend),
         components(schemas(ErrorBody)),
         security(("token" = []), ()),
@@ -327,6 +301,7 @@ mod tests {
     #[test]
     fn the_openapi_document_is_current() {
         let mut api = Api::openapi();
+        actions::describe(&mut api);
         api.components.as_mut().unwrap().add_security_scheme(
             "token",
             SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)),
@@ -341,7 +316,7 @@ mod tests {
             let responses = &mut operation.responses.responses;
             responses.insert("default".into(), error.clone().into());
             // These take an `OptionalJsonBody`. An `Option` in the annotation would also allow the body `null`.
-            if let (Some("pull" | "recover"), Some(RefOr::T(body))) = (
+            if let (Some("pull"), Some(RefOr::T(body))) = (
                 operation.operation_id.as_deref(),
                 &mut operation.request_body,
             ) {

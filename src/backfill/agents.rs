@@ -127,6 +127,36 @@ pub struct Polled {
     lacks_state_filter: bool,
 }
 
+impl Polled {
+    fn has_changed(&self, agent: &Agent) -> bool {
+        self.agents.get(&agent.id) != Some(agent)
+    }
+
+    /// The agents whose timelines may have grown, given this interval's list.
+    fn to_read(&self, listed: &BTreeMap<String, Agent>, only_running: bool) -> Vec<Agent> {
+        let hides_changes = |agent: &Agent| {
+            agent.activity.is_none() && agent.activity_state.as_deref() == Some("running")
+        };
+        let needs_reading = |agent: &&Agent| {
+            self.has_changed(agent) || hides_changes(agent) || self.unsettled.contains(&agent.id)
+        };
+        let mut agents = Vec::from_iter(listed.values().filter(needs_reading).cloned());
+        // An agent that was not idle may have added its last events just before it left the list.
+        let may_have_acted =
+            |agent: &&Agent| !only_running || agent.activity_state.as_deref() != Some("idle");
+        let left = self
+            .agents
+            .values()
+            .filter(may_have_acted)
+            .map(|it| &it.id)
+            .chain(&self.unsettled);
+        let left = BTreeSet::from_iter(left.filter(|id| !listed.contains_key(*id)).cloned());
+        agents.extend(left.into_iter().map(Agent::unlisted));
+
+        agents
+    }
+}
+
 /// Reads the agents whose activity has changed since the last poll. In a large project, it sees only those
 /// that are running or have just stopped, and leaves the others to [`sweep_all`].
 pub async fn poll(sweep: &mut Sweep<'_>, polled: &mut Polled) -> Result<(), Error> {
@@ -155,34 +185,15 @@ pub async fn poll(sweep: &mut Sweep<'_>, polled: &mut Polled) -> Result<(), Erro
             break;
         }
     }
-    let has_changed = |agent: &&Agent| polled.agents.get(&agent.id) != Some(agent);
+
     if listed
         .values()
-        .any(|it| has_changed(&it) && it.active_at() >= Some(sweep.since))
+        .any(|it| polled.has_changed(it) && it.active_at() >= Some(sweep.since))
     {
         sweep.limiter.on_activity();
     }
-    let hides_changes = |agent: &Agent| {
-        agent.activity.is_none() && agent.activity_state.as_deref() == Some("running")
-    };
-    let needs_reading = |agent: &&Agent| {
-        has_changed(agent) || hides_changes(agent) || polled.unsettled.contains(&agent.id)
-    };
-    let mut agents = Vec::from_iter(listed.values().filter(needs_reading).cloned());
-    // An agent that was not idle may have added its last events just before it left the list.
-    let may_have_acted =
-        |agent: &&Agent| !only_running || agent.activity_state.as_deref() != Some("idle");
-    let left = polled
-        .agents
-        .values()
-        .filter(may_have_acted)
-        .map(|it| &it.id)
-        .chain(&polled.unsettled);
-    let left = BTreeSet::from_iter(left.filter(|id| !listed.contains_key(*id)).cloned());
-    agents.extend(left.into_iter().map(Agent::unlisted));
-
     let mut unsettled = BTreeSet::new();
-    for agents in agents.chunks(100) {
+    for agents in polled.to_read(&listed, only_running).chunks(100) {
         unsettled.extend(reader.read(sweep, agents).await?);
     }
     // An agent that keeps failing is left to the sweep, so that it does not cost a request every interval.
@@ -208,4 +219,60 @@ async fn list(
         .iter()
         .filter_map(|item| Agent::parse(item))
         .collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn listed(agents: &[(&str, &str)]) -> BTreeMap<String, Agent> {
+        let agent = |&(id, state): &(&str, &str)| {
+            (
+                id.into(),
+                Agent {
+                    activity_state: Some(state.into()),
+                    ..Agent::unlisted(id.into())
+                },
+            )
+        };
+        agents.iter().map(agent).collect()
+    }
+
+    #[test]
+    fn polling_reads_only_the_agents_that_may_have_acted() {
+        let polled = Polled {
+            agents: listed(&[
+                ("changed", "running"),
+                ("left", "running"),
+                ("left idle", "idle"),
+                ("quiet", "idle"),
+                ("silent", "running"),
+                ("unsettled", "idle"),
+            ]),
+            unsettled: ["unsettled".into()].into(),
+            ..Polled::default()
+        };
+        let now = listed(&[
+            ("changed", "idle"),
+            ("new", "idle"),
+            ("quiet", "idle"),
+            ("silent", "running"),
+            ("unsettled", "idle"),
+        ]);
+        let to_read = |only_running| -> Vec<_> {
+            polled
+                .to_read(&now, only_running)
+                .into_iter()
+                .map(|agent| agent.id)
+                .collect()
+        };
+        assert_eq!(
+            to_read(true),
+            ["changed", "new", "silent", "unsettled", "left"]
+        );
+        assert_eq!(
+            to_read(false),
+            ["changed", "new", "silent", "unsettled", "left", "left idle"]
+        );
+    }
 }

@@ -67,3 +67,27 @@ impl PollLimiter {
         self.has_many_agents.store(many, Ordering::Relaxed);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use futures_util::FutureExt;
+
+    #[tokio::test]
+    async fn slow_lists_get_two_requests_in_three_intervals_and_activity_lasts_for_three() {
+        let (clock, interval) = (Clock::manual(), Duration::from_secs(2));
+        let limiter = PollLimiter::new(&clock, interval);
+        limiter.on_activity();
+        let mut seen = Vec::new();
+        for _ in 0..7 {
+            seen.push((
+                limiter.wait_for_slow_request().now_or_never().is_some(),
+                limiter.wait_until_busy().now_or_never().is_some(),
+            ));
+            clock.advance(interval / 2);
+        }
+        let (slow, busy): (Vec<_>, Vec<_>) = seen.into_iter().unzip();
+        assert_eq!(slow, [true, false, false, true, false, false, true]);
+        assert_eq!(busy, [true, true, true, true, true, true, false]);
+    }
+}

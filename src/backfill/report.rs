@@ -138,3 +138,29 @@ pub async fn sweep_now(
         tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_counts_as_served_only_once_every_part_of_the_sweep_has_seen_it() {
+        let part = |sweeps_requested, error: Option<&str>| Report {
+            recovered: 2,
+            sweeps_requested,
+            error: error.map(Into::into),
+            not_before: Timestamp::from_millis(sweeps_requested),
+            ..Report::default()
+        };
+        let sum = Report::combine(&[part(7, None), part(6, Some("refused"))]);
+        assert_eq!(
+            (
+                sum.recovered,
+                sum.sweeps_requested,
+                sum.not_before.as_millis()
+            ),
+            (4, 6, 7)
+        );
+        assert_eq!(sum.error.as_deref(), Some("refused"));
+    }
+}

@@ -6,12 +6,12 @@ use std::time::Duration;
 use clap::{Parser, Subcommand, ValueEnum};
 use tracing::level_filters::LevelFilter;
 
-use super::filters::{Filters, absolute_time};
+use super::action_command::ActionCommand;
+use super::filters::Filters;
+use super::remote::{CA_FILE_VARIABLE, DEFAULT_ADMIN, Remote, examples};
 use crate::config::Overrides;
 
 pub const DEFAULT_CONFIG: &str = "hookhold.toml";
-const CA_FILE_VARIABLE: &str = "HOOKHOLD_CA_FILE";
-const DEFAULT_ADMIN: &str = "http://127.0.0.1:8081";
 
 /// A durable webhook relay: verifies, stores and deduplicates events, and forwards them with retries
 #[derive(Parser)]
@@ -19,14 +19,6 @@ const DEFAULT_ADMIN: &str = "http://127.0.0.1:8081";
 pub struct Args {
     #[command(subcommand)]
     pub command: Command,
-}
-
-fn examples(commands: &[&str]) -> String {
-    commands
-        .iter()
-        .fold("Examples:".to_owned(), |text, command| {
-            format!("{text}\n  hookhold {command}")
-        })
 }
 
 #[derive(Subcommand)]
@@ -78,18 +70,14 @@ pub enum Command {
     /// Cancel pending or dead deliveries
     #[command(after_help = examples(&["cancel hh_19b5a7c31f200002a", "cancel --state dead --target app --until 7d"]))]
     Cancel(Bulk),
+    /// Make canceled deliveries pending or dead again, as they were before
+    #[command(after_help = examples(&["undo-cancel hh_19b5a7c31f200002a", "undo-cancel --target app --since 1h"]))]
+    UndoCancel(Bulk),
     /// Remove the bodies, headers and stored answers of events for good
     #[command(after_help = examples(&["erase hh_19b5a7c31f200002a", "erase --contains jo@example.com --dry-run"]))]
     Erase(Bulk),
-    /// Verify refused requests again with today's secrets, and accept those that pass
-    #[command(after_help = examples(&["recover --dry-run", "recover --source stripe --since 2h"]))]
-    Recover(Recover),
-    /// Make a running relay read its config again, and show what changed
-    #[command(after_help = examples(&["reload"]))]
-    Reload(Remote),
-    /// Send a test alert to each configured destination
-    #[command(after_help = examples(&["alert-test"]))]
-    AlertTest(Remote),
+    #[command(flatten)]
+    Action(ActionCommand),
     /// List who changed something or exported data, newest first
     #[command(after_help = examples(&["audit --limit 20"]))]
     Audit(List),
@@ -218,7 +206,7 @@ impl Send {
 #[derive(clap::Args)]
 pub struct Init {
     /// The kind of sender to accept webhooks from
-    #[arg(long, alias = "source", default_value = crate::source::OMNARA, value_parser = clap::builder::PossibleValuesParser::new(crate::source::kind_names()))]
+    #[arg(long, default_value = crate::source::OMNARA, value_parser = clap::builder::PossibleValuesParser::new(crate::source::kind_names()))]
     pub kind: String,
     /// The file to write
     #[arg(long, value_name = "FILE", default_value = DEFAULT_CONFIG)]
@@ -245,25 +233,6 @@ pub struct Check {
     /// Do not read the variables and files that hold secrets, URLs, addresses and certificates, as in CI
     #[arg(long)]
     pub no_secrets: bool,
-}
-
-#[derive(clap::Args)]
-pub struct Remote {
-    /// The relay's admin listener. A token is read from HOOKHOLD_ADMIN_TOKEN
-    #[arg(
-        long,
-        value_name = "URL",
-        env = "HOOKHOLD_ADMIN",
-        hide_env_values = true,
-        default_value = DEFAULT_ADMIN
-    )]
-    pub admin: String,
-    /// Trust these root certificates for the admin listener, in place of the system's
-    #[arg(long, value_name = "FILE", env = CA_FILE_VARIABLE)]
-    pub ca_file: Option<PathBuf>,
-    /// Print the API's JSON response
-    #[arg(long)]
-    pub json: bool,
 }
 
 #[derive(clap::Args)]
@@ -392,21 +361,6 @@ pub struct Status {
     /// Exit with 1 if anything needs attention
     #[arg(long)]
     pub check: bool,
-    #[command(flatten)]
-    pub remote: Remote,
-}
-
-#[derive(clap::Args)]
-pub struct Recover {
-    /// Only the requests to this source
-    #[arg(long)]
-    pub source: Option<String>,
-    /// Only the requests that arrived since this time, such as 2h or 2026-05-22
-    #[arg(long, value_name = "TIME", value_parser = absolute_time)]
-    pub since: Option<String>,
-    /// Count what would be recovered without changing anything
-    #[arg(long)]
-    pub dry_run: bool,
     #[command(flatten)]
     pub remote: Remote,
 }

@@ -6,19 +6,20 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_DISPOSITION, CONTENT_TYPE};
-use http::{Method, Request, StatusCode};
+use http::{Method, Request};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::args::Remote;
 use super::error::usage_error;
 use super::output::{outln, sanitize};
+use super::remote::Remote;
 use crate::http::Endpoint;
 use crate::http::client::{Client, Failure, Response};
 use crate::http::tls::Fault;
-use crate::ops::views::{Diagnostic, ErrorBody};
-use crate::text;
+use crate::ops::error::ErrorCode;
+use crate::ops::views::{Diagnostic, ErrorBody, VERSION, VERSION_HEADER};
+use crate::{json, text};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// A backup or a backfill sweep can take hours, so this is only a last resort.
@@ -161,6 +162,7 @@ impl Api {
         if status.is_success() {
             return Ok(response);
         }
+        let other_version = self.other_version(&response);
         let ErrorBody { error, diagnostics } = self.read(response).await?.value;
         for diagnostic in diagnostics {
             let Diagnostic {
@@ -173,23 +175,27 @@ impl Api {
                 sanitize(&remedy)
             )?;
         }
-        match (status, sanitize(&error.message)) {
-            // A name that this relay does not know is a failure, although the command is well formed.
-            (StatusCode::BAD_REQUEST, message) if !message.starts_with("there is no ") => {
-                Err(usage_error(message))
-            }
-            (_, message) if message.starts_with("no webhook is served") => {
-                bail!(
-                    "{relay} is the listener for webhooks. Give --admin the other one, which is port 8081 by default"
-                )
-            }
-            (_, message) if message.starts_with("there is no such route") => {
-                bail!(
-                    "the relay at {relay} is too old for this command: upgrade it, or use its own version of hookhold"
-                )
-            }
-            (_, message) if status.is_server_error() => bail!(Unavailable(message)),
-            (_, message) => bail!(message),
+        let message = sanitize(&error.message);
+        match (error.code, error.reason, other_version) {
+            _ if status.is_server_error() => bail!(Unavailable(message)),
+            (_, _, Some(remedy)) => bail!("{message}. {remedy}"),
+            (ErrorCode::InvalidRequest, None, _) => Err(usage_error(message)),
+            _ => bail!(message),
+        }
+    }
+
+    /// The one check of versions. It explains a request that failed, since most work with another version too.
+    fn other_version(&self, response: &Response) -> Option<String> {
+        let relay = &self.client.endpoint;
+        match response.head.headers.get(VERSION_HEADER) {
+            Some(version) if version == VERSION => None,
+            Some(version) => Some(format!(
+                "The relay at {relay} is hookhold {}, and this command is {VERSION}: use the relay's version",
+                sanitize(&json::text(version.as_bytes()))
+            )),
+            None => Some(format!(
+                "If {relay} is the listener for webhooks, give --admin the other one, which is port 8081 by default. If it is an older relay, use its own version of hookhold"
+            )),
         }
     }
 
@@ -260,8 +266,12 @@ impl Api {
     fn unexpected_response(&self, response: &Response) -> Unavailable {
         let relay = &self.client.endpoint;
         let status = response.head.status;
+        let remedy = self
+            .other_version(response)
+            .map(|remedy| format!(". {remedy}"))
+            .unwrap_or_default();
         Unavailable(format!(
-            "{relay} answered {status}, but not as hookhold's admin API does: check --admin"
+            "{relay} answered {status}, but not as hookhold's admin API does: check --admin{remedy}"
         ))
     }
 }

@@ -1,7 +1,7 @@
 //! The filter flags that the commands share. The doc comments here are the text of `--help`.
 
 use crate::ops::requests::{self, EventQuery, Selection};
-use crate::time::Clock;
+use crate::time::{Clock, TimeError, parse_time};
 
 #[derive(clap::Args, Default, PartialEq)]
 #[command(next_help_heading = "Filters")]
@@ -57,6 +57,6 @@ macro_rules! from_filters {
 from_filters!(EventQuery, Selection);
 
 /// Resolves a duration to a timestamp once, so that every request of a long bulk action uses the same time.
-pub fn absolute_time(text: &str) -> Result<String, String> {
-    requests::parse_time(text, Clock::default().timestamp()).map(|time| time.to_string())
+pub fn absolute_time(text: &str) -> Result<String, TimeError> {
+    parse_time(text, Clock::default().timestamp()).map(|time| time.to_string())
 }

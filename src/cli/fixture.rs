@@ -68,7 +68,7 @@ impl Fixture {
                 webhook_id: event.webhook_id.clone(),
                 source: event.source.clone(),
                 event_type: event.event_type.clone(),
-                received_at: event.received_at.clone(),
+                received_at: event.received_at.to_string(),
                 verified: event.verified,
                 backfilled: event.backfilled,
                 headers: event.headers.clone().unwrap_or_default(),

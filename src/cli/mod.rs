@@ -3,6 +3,7 @@
 //! The commands that inspect or control a relay are clients of its admin API, so they work the same for a
 //! local relay and a remote one. Results go to standard output, and everything else to standard error.
 
+mod action_command;
 mod admin;
 mod args;
 mod banner;
@@ -14,6 +15,7 @@ pub(crate) mod fixture;
 mod fixture_file;
 mod offline;
 mod output;
+mod remote;
 mod serve;
 mod stream;
 
@@ -71,10 +73,9 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Resume(args) => admin::control::resume(args).await,
         Command::Replay(args) => admin::bulk::replay(args).await,
         Command::Cancel(args) => admin::bulk::cancel(args).await,
+        Command::UndoCancel(args) => admin::bulk::undo_cancel(args).await,
         Command::Erase(args) => admin::bulk::erase(args).await,
-        Command::Recover(args) => admin::actions::recover(args).await,
-        Command::Reload(remote) => admin::actions::reload(remote).await,
-        Command::AlertTest(remote) => admin::actions::alert_test(remote).await,
+        Command::Action(command) => command.run().await,
         Command::Audit(args) => admin::lists::audit(args).await,
         Command::Drain(args) => admin::control::drain(args).await,
         Command::Backup(args) => admin::backup::run(args).await,

@@ -6,8 +6,9 @@
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::ops::views::Time;
 use crate::text;
-use crate::time::{Clock, Timestamp};
+use crate::time::Clock;
 
 /// Like `println!`, but returns an error instead of panicking if the pipe is closed.
 macro_rules! outln {
@@ -40,12 +41,9 @@ pub fn table<const N: usize>(
     table.trim_fmt()
 }
 
-/// Describes an RFC 3339 time relative to now, as in `3m ago` or `in 5s`.
-pub fn ago(time: &str) -> String {
-    let now = Clock::default().timestamp();
-    Timestamp::parse_rfc3339(time)
-        .unwrap_or(now)
-        .relative_to(now)
+/// Describes a time relative to now, as in `3m ago` or `in 5s`.
+pub fn ago(time: Time) -> String {
+    time.relative_to(Clock::default().timestamp())
 }
 
 pub fn bytes(count: impl TryInto<u64>) -> String {

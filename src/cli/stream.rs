@@ -70,8 +70,7 @@ impl<'a> EventStream<'a> {
             self.last_id = message.id.or(self.last_id.take());
             if let (None, Some(data)) = (message.event, message.data) {
                 return serde_json::from_str(&data).context(
-                    "the relay sent an event that this version cannot read: use the relay's version of hookhold",
-                );
+                    "the relay sent an event that this version cannot read: use the relay's version of hookhold");
             }
         }
     }

@@ -77,7 +77,7 @@ pub async fn log_in(State(ops): OpsState, Params(form): Params<LoginForm>) -> Pa
     let cookie = ops.log_in(&caller).await?;
     if let Some(message) = form.dropped_message() {
         let id = new_nonce();
-        ops.store.admin.start_submission(id.clone()).await?;
+        ops.start_form(&id).await?;
         Notice::warning(message + " Try it again if you still want it.")
             .save(&ops, &id)
             .await?;
@@ -94,6 +94,6 @@ pub async fn log_out(State(ops): OpsState, headers: HeaderMap) -> PageResult {
 
 /// Every open page asks for this, to learn whether its session has ended, and whether the store still answers.
 pub async fn check_session(State(ops): OpsState) -> PageResult {
-    ops.store.admin.identity().await?;
+    ops.check_store_answers().await?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }

@@ -4,6 +4,7 @@
 //! a form's POST, followed by a redirect. Templates escape all values, because senders and targets control much
 //! of the text.
 
+mod actions;
 mod agents;
 mod audit;
 mod events;
@@ -27,15 +28,13 @@ pub fn routes(history: Arc<History>, ingest_url: String) -> Vec<AdminRoute> {
         AdminRoute::get(path, PUBLIC, ([(CONTENT_TYPE, content_type)], text))
     };
     let script = |path, text| asset(path, "text/javascript; charset=utf-8", text);
-    vec![
+    let pages = [
         AdminRoute::get("/", Read, |ops, layout| {
             overview::home::show(ops, layout, history, ingest_url)
         }),
         AdminRoute::post("/targets/{name}/pause", Operate, overview::actions::pause),
         AdminRoute::post("/targets/{name}/resume", Operate, overview::actions::resume),
         AdminRoute::post("/ingest/resume", Admin, overview::actions::resume_ingest),
-        AdminRoute::post("/config/reload", Admin, overview::actions::reload),
-        AdminRoute::post("/alerts/test", Operate, overview::actions::test_alerts),
         AdminRoute::get("/events", Read, events::list::list),
         AdminRoute::get("/find", Read, events::find::find),
         AdminRoute::get("/events/{id}", Read, events::detail::show),
@@ -49,7 +48,6 @@ pub fn routes(history: Arc<History>, ingest_url: String) -> Vec<AdminRoute> {
         AdminRoute::get("/rejections/recover", Operate, rejections::confirm),
         AdminRoute::post("/rejections/recover", Operate, rejections::recover),
         AdminRoute::get("/gaps", Read, agents::gaps::list),
-        AdminRoute::post("/gaps/dismiss", Operate, agents::gaps::dismiss),
         AdminRoute::get("/agents", Read, agents::list::list),
         AdminRoute::get("/agent", Read, agents::detail::show),
         AdminRoute::get("/audit", Read, audit::list),
@@ -74,5 +72,6 @@ pub fn routes(history: Arc<History>, ingest_url: String) -> Vec<AdminRoute> {
             "/assets/idiomorph.js",
             include_str!("assets/vendor/idiomorph.min.js"),
         ),
-    ]
+    ];
+    pages.into_iter().chain(actions::routes()).collect()
 }

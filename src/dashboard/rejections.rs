@@ -3,7 +3,6 @@
 use askama::Template;
 use axum::Extension;
 use axum::extract::State;
-use axum::response::{IntoResponse, Redirect};
 use serde::Deserialize;
 
 use super::ui::button::Button;
@@ -15,9 +14,8 @@ use super::ui::page::{Layout, OpsState, link, render};
 use super::ui::pager::{Pager, Position};
 use super::ui::params::Params;
 use crate::ops::access::Caller;
-use crate::ops::requests::Recover;
-use crate::ops::views::{Recovered, Rejection, Status};
-use crate::time::Timestamp;
+use crate::ops::actions::{Action, Recover, Recovered};
+use crate::ops::views::{DiagnosticCode, Rejection, Status};
 
 #[derive(Template)]
 #[template(path = "rejections.html")]
@@ -43,7 +41,7 @@ fn summaries(status: &Status) -> Vec<SourceSummary> {
         let mut refusals = status
             .diagnostics
             .iter()
-            .filter(|it| it.code == "requests_refused");
+            .filter(|it| it.code == DiagnosticCode::RequestsRefused);
         let recent = refusals.find(|it| it.source.as_ref() == Some(name));
         let can_recover = source.kept_rejections > 0 && source.kind.is_some();
         SourceSummary {
@@ -89,15 +87,17 @@ impl RecoverPage {
             count => format!("Recover {}", format::counted(count, "event")),
         };
         let button = Button::new(&label, "", "/rejections/recover".into()).primary_if(true);
-        let button = button.field("until", self.layout.now.as_millis());
-        let button = button.field("count", self.preview.recovered);
+        let button = button.field(
+            "preview",
+            self.preview.preview.as_deref().unwrap_or_default(),
+        );
         self.source
             .iter()
             .fold(button, |button, source| button.field("source", source))
     }
 
     fn reload(&self) -> Button {
-        Button::new("Reload the config", "", "/config/reload".into())
+        Button::new("Reload the config", "", "/actions/reload".into())
             .field("back", &self.layout.url)
     }
 }
@@ -105,10 +105,7 @@ impl RecoverPage {
 #[derive(Deserialize)]
 pub struct Fields {
     source: Option<String>,
-    /// When the confirmation was shown.
-    until: Option<i64>,
-    /// How many new events it named.
-    count: Option<usize>,
+    preview: Option<String>,
 }
 
 pub async fn confirm(
@@ -119,11 +116,10 @@ pub async fn confirm(
 ) -> PageResult {
     let dry_run = Recover {
         source: source.clone(),
-        until: Some(layout.now),
         dry_run: true,
         ..Recover::default()
     };
-    let preview = ops.recover(&caller, &dry_run).await?;
+    let preview = dry_run.run(&ops, &caller).await?;
     Ok(render(&RecoverPage {
         layout,
         source,
@@ -136,36 +132,18 @@ pub async fn recover(
     caller: Extension<Caller>,
     Form(submit, fields): Form<Fields>,
 ) -> PageResult {
-    let mut request = Recover {
+    let confirmation = link("/rejections/recover", [("source", &fields.source)]);
+    let request = Recover {
         source: fields.source,
-        until: fields.until.map(Timestamp::from_millis),
-        dry_run: true,
+        preview: fields.preview,
         ..Recover::default()
     };
-    // A reload that adds a secret can let more of the same requests pass.
-    if let Some(shown) = fields.count
-        && ops.recover(&caller, &request).await?.recovered > shown
-    {
-        let confirmation = link("/rejections/recover", [("source", &request.source)]);
-        return Ok(Redirect::to(&confirmation).into_response());
-    }
-    request.dry_run = false;
     let run = async move {
-        let it = ops.recover(&caller, &request).await?;
-        let mut text = format!("Recovered {}.", format::counted(it.recovered, "event"));
-        if it.duplicates > 0 {
-            text += &format!(" Dropped {}.", format::counted(it.duplicates, "duplicate"));
-        }
-        if it.still_refused > 0 {
-            text += &format!(
-                " Kept {} that did not pass.",
-                format::counted(it.still_refused, "request")
-            );
-        }
-        Ok(Notice {
-            is_warning: it.still_refused > 0,
-            ..Notice::done(text)
-        })
+        Ok(Notice::of(
+            request.summary(&request.run(&ops, &caller).await?),
+        ))
     };
-    submit.apply("/rejections", run).await
+    submit
+        .apply_previewed("/rejections", &confirmation, run)
+        .await
 }

@@ -1,8 +1,12 @@
 //! The states of a delivery.
 
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
 use super::attempt::Attempt;
 use super::pull::WorkerLease;
 use super::tool_call::Run;
+use crate::text::display_as_serialized;
 use crate::time::Timestamp;
 
 /// ```text
@@ -142,8 +146,9 @@ impl DeliveryState {
     }
 }
 
-/// The groups of [`DeliveryState`]s that users see.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The state of a delivery, as users see it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
 pub enum State {
     Pending,
     Delivered,
@@ -167,3 +172,5 @@ impl State {
         Self::ALL.into_iter().find(|state| state.name() == name)
     }
 }
+
+display_as_serialized!(State);

@@ -5,10 +5,9 @@
 
 use std::sync::Arc;
 
-use http::StatusCode;
-
 use super::error::{Error, Result};
 use super::views;
+use super::views::RoleName;
 use crate::signature::Key;
 use crate::time::Timestamp;
 
@@ -41,12 +40,12 @@ pub enum Permission {
 }
 
 impl Role {
-    pub fn name(&self) -> &'static str {
+    pub fn name(&self) -> RoleName {
         match self {
-            Self::Read => "read",
-            Self::Operate => "operate",
-            Self::Admin => "admin",
-            Self::Worker { .. } => "worker",
+            Self::Read => RoleName::Read,
+            Self::Operate => RoleName::Operate,
+            Self::Admin => RoleName::Admin,
+            Self::Worker { .. } => RoleName::Worker,
         }
     }
 
@@ -102,7 +101,7 @@ impl Caller {
     pub fn view(&self) -> Option<views::Caller> {
         self.key.is_some().then(|| views::Caller {
             name: self.name.to_string(),
-            role: self.role.name().into(),
+            role: self.role.name(),
         })
     }
 
@@ -116,7 +115,7 @@ impl Caller {
             Permission::Admin => "admin",
             Permission::Work => "worker or admin",
         };
-        Err(forbidden(format!(
+        Err(Error::Forbidden(format!(
             "the token \"{}\" has the role {}, which does not allow this: use a token with the role {roles}",
             self.name,
             self.role.name()
@@ -127,7 +126,7 @@ impl Caller {
     pub fn require_target(&self, target: &str) -> Result<()> {
         match &self.role {
             Role::Worker { targets } if !targets.iter().any(|it| **it == *target) => {
-                Err(forbidden(format!(
+                Err(Error::Forbidden(format!(
                     "the token \"{}\" may not work on the target {target:?}: add it to the token's `targets`",
                     self.name
                 )))
@@ -141,15 +140,11 @@ impl Caller {
         self.require(Permission::Work)?;
         targets.retain(|target| self.require_target(target).is_ok());
         if targets.is_empty() && self.role != Role::Admin {
-            return Err(forbidden(format!(
+            return Err(Error::Forbidden(format!(
                 "the token \"{}\" has no target that this route serves: add one to the token's `targets`",
                 self.name
             )));
         }
         Ok(targets)
     }
-}
-
-fn forbidden(message: String) -> Error {
-    Error::new(StatusCode::FORBIDDEN, "forbidden", message)
 }

@@ -6,15 +6,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::views::AlertStatus;
+use super::views::{AlertFormat, AlertStatus};
 use crate::signature::Key;
 use crate::targets::HttpUpstream;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum AlertFormat {
-    Json,
-    Slack,
-}
 
 pub struct AlertDestination {
     pub name: Arc<str>,
@@ -43,12 +37,7 @@ impl AlertStates {
         let describe = |it: &Arc<AlertDestination>| {
             let status = AlertStatus {
                 origin: it.upstream.client.endpoint.to_string(),
-                format: if it.format == AlertFormat::Slack {
-                    "slack"
-                } else {
-                    "json"
-                }
-                .into(),
+                format: it.format,
                 after_seconds: it.after.as_secs_f64(),
                 ..states.get(&it.name).cloned().unwrap_or_default()
             };

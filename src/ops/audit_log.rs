@@ -48,7 +48,7 @@ impl Intent {
         };
         let is_dry_run = fields.get("dry_run") == Some(&Value::Bool(true));
         fields.retain(|name, value| {
-            !["all", "cursor", "limit", "more_follows"].contains(&&**name)
+            !["all", "cursor", "limit", "more_follows", "preview"].contains(&&**name)
                 && !matches!(value, Value::Null | Value::Bool(false))
         });
         fields.values_mut().for_each(shorten);
@@ -112,10 +112,7 @@ impl AuditLog {
         let log = self.clone();
         let task = tokio::spawn(async move {
             let result = action.await;
-            let counted = result
-                .as_ref()
-                .map(count)
-                .map_err(|error| error.message.clone());
+            let counted = result.as_ref().map(count);
             log.add(intent, counted).await;
             result
         });
@@ -135,7 +132,7 @@ impl AuditLog {
         .await;
     }
 
-    async fn add(self: &Arc<Self>, intent: Intent, result: std::result::Result<Counts, String>) {
+    async fn add(self: &Arc<Self>, intent: Intent, result: std::result::Result<Counts, &Error>) {
         if intent.is_dry_run {
             return;
         }
@@ -146,7 +143,7 @@ impl AuditLog {
             filter: intent.filter.to_string(),
             count: result.as_ref().ok().and_then(|counts| counts.count),
             canceled: result.as_ref().ok().and_then(|counts| counts.canceled),
-            error: result.err(),
+            error: result.err().map(Error::message),
         };
         // The filter is left out, because its text could be part of an event.
         tracing::info!(

@@ -62,7 +62,7 @@ pub(super) struct ConfigState {
     pub needs_restart: Vec<String>,
 }
 
-pub type ReloadReply = oneshot::Sender<Result<Reloaded, String>>;
+pub type ReloadReply = oneshot::Sender<Result<Reloaded, crate::error::Error>>;
 
 /// An operator's access to one running relay.
 pub struct Ops {
@@ -75,12 +75,12 @@ pub struct Ops {
     pub(super) tracker: Mutex<Tracker>,
     pub checks: watch::Sender<Arc<Check>>,
     pub alert_states: AlertStates,
-    pub audit_log: Arc<AuditLog>,
+    pub(super) audit_log: Arc<AuditLog>,
     pub(super) config_state: Mutex<ConfigState>,
     pub(super) reload_requests: mpsc::Sender<ReloadReply>,
     pub(super) waiting_reloads: tokio::sync::Mutex<mpsc::Receiver<ReloadReply>>,
-    pub store: Store,
-    pub ingest: Arc<Ingest>,
+    pub(super) store: Store,
+    pub(super) ingest: Arc<Ingest>,
     pub clock: Clock,
     /// Canceled when the admin listener stops, so that no request goes on waiting.
     pub stopping: CancellationToken,
@@ -125,6 +125,24 @@ impl Ops {
 
     pub fn alert_destinations(&self) -> Vec<Arc<AlertDestination>> {
         self.settings.load().alerts.clone()
+    }
+
+    pub fn source_names(&self) -> Vec<Arc<str>> {
+        self.ingest
+            .settings()
+            .sources
+            .iter()
+            .map(|source| source.name.clone())
+            .collect()
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.ingest.unready().is_none()
+    }
+
+    /// The response for `/healthz` or `/readyz`.
+    pub fn probe(&self, path: &str) -> Option<http::Response<bytes::Bytes>> {
+        self.ingest.probe(path)
     }
 
     pub fn tokens(&self) -> Vec<Token> {

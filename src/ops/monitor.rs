@@ -50,12 +50,12 @@ fn log(change: &Change) {
                 ..
             } = diagnostic;
             match diagnostic.severity {
-                Severity::Critical => tracing::error!(key, code, remedy, "{summary}"),
-                Severity::Warning => tracing::warn!(key, code, remedy, "{summary}"),
+                Severity::Critical => tracing::error!(key, %code, remedy, "{summary}"),
+                Severity::Warning => tracing::warn!(key, %code, remedy, "{summary}"),
             }
         }
         Change::Cleared(Diagnostic { key, code, .. }) => {
-            tracing::info!(key, code, "the condition has cleared")
+            tracing::info!(key, %code, "the condition has cleared")
         }
     }
 }

@@ -3,17 +3,14 @@
 //! Unknown fields are refused, because a mistyped filter would otherwise match every event. The doc comments
 //! of these types appear in `schema/openapi.json`.
 
-use std::ops::RangeInclusive;
-
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::error::{Error, Result};
-use super::paging::parse_cursor;
-use crate::model::{EventId, State};
+use crate::model::State;
 use crate::store::{BulkId, ContentFilter, EventFilter, StateFilter};
 use crate::template;
-use crate::time::{DurationError, Timestamp, parse_duration};
+use crate::time::{Timestamp, parse_time};
 
 pub const STATES: [&str; 6] = [
     "pending",
@@ -120,7 +117,7 @@ pub enum Content {
 }
 
 with_filters! {
-    /// The events to replay, cancel or erase. It needs `ids`, a filter or `all`, unless it is a dry run.
+    /// The events that a bulk action applies to. It needs `ids`, a filter or `all`, unless it is a dry run.
     #[derive(ToSchema)]
     pub struct Selection {
         /// Up to 10,000 event ids or webhook ids. Without `state` or `target`, each event is replayed to the
@@ -149,9 +146,10 @@ with_filters! {
         /// For an erase, only the last request clears the store's files.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub more_follows: bool,
-        /// Set by a confirmation in the dashboard, to leave out the deliveries that died after it was shown.
-        #[serde(skip)]
-        pub died_by: Option<Timestamp>,
+        /// The `preview` of a dry run with the same filters. The action then reaches nothing that the dry run did not count. If more
+        /// would match, it changes nothing and fails with `conflict`. With `cursor`, that check is left out, as it is made already.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub preview: Option<String>,
     }
 }
 
@@ -174,6 +172,7 @@ impl Selection {
     pub fn is_unrestricted(&self) -> bool {
         self.ids.is_none()
             && non_blank(&self.cursor).is_none()
+            && non_blank(&self.preview).is_none()
             && self.filter_values().iter().all(|it| it.is_none())
     }
 
@@ -202,12 +201,6 @@ impl Selection {
             )));
         }
         Ok(())
-    }
-
-    pub fn range(&self) -> Result<RangeInclusive<EventId>> {
-        let ids = parse_cursor(&self.cursor)?;
-        let [first, last] = ids.map_or([EventId::FIRST, EventId::LAST], |ids| ids.map(EventId));
-        Ok(first..=last)
     }
 
     pub fn checked_limit(&self) -> Result<usize> {
@@ -267,20 +260,6 @@ pub struct Drain {
 pub struct Backfill {
     /// Replaces the configured `since` for this sweep. It is an RFC 3339 time, or a duration before now such as `2h`.
     pub since: Option<String>,
-}
-
-#[derive(Debug, Default, Deserialize, Serialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Recover {
-    pub source: Option<String>,
-    /// Leaves out the requests that arrived before this time. It has the format of the filter `since`.
-    pub since: Option<String>,
-    /// Set by a confirmation in the dashboard, to leave out the requests that arrived after it was shown.
-    #[serde(skip)]
-    pub until: Option<Timestamp>,
-    /// Counts what would be recovered, without changing anything.
-    #[serde(default)]
-    pub dry_run: bool,
 }
 
 /// An action refuses a blank filter, because an unset shell variable would otherwise select everything.
@@ -345,19 +324,6 @@ fn state_filter(name: &str) -> Result<StateFilter> {
                     "state must be pending, delivered, dead, canceled, unrouted or duplicate",
                 )
             }),
-    }
-}
-
-/// Parses a time, or a duration before `now`. It takes every form in which the relay itself prints a time.
-pub fn parse_time(text: &str, now: Timestamp) -> std::result::Result<Timestamp, String> {
-    let text = text.trim();
-    if let Some(time) = Timestamp::parse(text) {
-        return Ok(time);
-    }
-    match parse_duration(text.trim_end_matches("ago")) {
-        Ok(ago) => Ok((now - ago).max(Timestamp::EPOCH)),
-        Err(error @ DurationError::AmbiguousUnit) => Err(error.to_string()),
-        Err(DurationError::Invalid) => Err("a time must be a duration before now, such as 2h, a date, such as 2026-05-22, or a timestamp, such as 2026-05-22T14:03:00Z".into()),
     }
 }
 

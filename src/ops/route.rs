@@ -18,7 +18,7 @@ pub struct AdminRoute {
         allow(dead_code, reason = "the test of all routes reads it")
     )]
     pub method: Method,
-    pub path: &'static str,
+    pub path: String,
     /// `None` serves the route without a token.
     ///
     /// With [`Permission::Work`], a `{name}` in the path must be one of a worker's targets. If the path has no
@@ -33,26 +33,26 @@ pub const PUBLIC: Option<Permission> = None;
 
 impl AdminRoute {
     pub fn get<T: 'static>(
-        path: &'static str,
+        path: &str,
         permission: impl Into<Option<Permission>>,
         handler: impl Handler<T, Arc<Ops>>,
     ) -> Self {
         Self {
             method: Method::GET,
-            path,
+            path: path.into(),
             permission: permission.into(),
             handler: routing::get(handler),
         }
     }
 
     pub fn post<T: 'static>(
-        path: &'static str,
+        path: &str,
         permission: impl Into<Option<Permission>>,
         handler: impl Handler<T, Arc<Ops>>,
     ) -> Self {
         Self {
             method: Method::POST,
-            path,
+            path: path.into(),
             permission: permission.into(),
             handler: routing::post(handler),
         }

@@ -10,8 +10,8 @@
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use http::HeaderMap;
 use http::header::{AUTHORIZATION, COOKIE};
-use http::{HeaderMap, StatusCode};
 use subtle::ConstantTimeEq;
 
 use super::access::{Caller, Permission, Session, Token};
@@ -110,11 +110,7 @@ impl Ops {
         let mut id = [0; 16];
         let key = caller.key.as_ref();
         let Some(key) = key.filter(|_| getrandom::fill(&mut id).is_ok()) else {
-            return Err(Error::new(
-                StatusCode::INTERNAL_SERVER_ERROR,
-                "internal",
-                "cannot start a session, because the system has no source of randomness",
-            ));
+            return Err(Error::NoRandomness);
         };
         let session = Session {
             id: hex::encode(id),

@@ -42,11 +42,11 @@ impl AdminRouter {
         let mut private = Router::new();
         for route in routes {
             let Some(permission) = route.permission else {
-                public = public.route(route.path, route.handler);
+                public = public.route(&route.path, route.handler);
                 continue;
             };
             let authorize = from_fn_with_state((permission, render), auth::authorize);
-            private = private.route(route.path, route.handler.route_layer(authorize));
+            private = private.route(&route.path, route.handler.route_layer(authorize));
         }
         let authenticate = from_fn_with_state((ops.clone(), render), auth::authenticate);
         let router = private

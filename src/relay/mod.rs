@@ -87,6 +87,7 @@ impl Relay {
             fixed: config.fixed,
             admin_is_exposed: !admin_address.ip().is_loopback(),
             ops: ops.clone(),
+            ingest: ingest.clone(),
             certificate: config.certificate.or(automatic).map(replaceable),
             renewal,
             admin_certificate: config.admin_certificate.map(replaceable),
@@ -131,7 +132,9 @@ impl Relay {
             ingest.keep_rejections(stop).await
         });
         // A shutdown can take a while, and its conditions must not be sent as alerts.
-        workers.spawn("alerts", |stop| alert::run(self.ops.clone(), stop));
+        workers.spawn("alerts", |stop| {
+            alert::run(self.ops.clone(), store.clone(), stop)
+        });
         if let Some(renewal) = self.settings.renewal.clone() {
             workers.spawn("certificate renewal", |stop| async move {
                 _ = stop.run_until_cancelled(renewal.run()).await

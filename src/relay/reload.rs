@@ -10,7 +10,9 @@ use crate::acme::Renewal;
 use crate::backfill;
 use crate::config::{Config, Fixed, Origin, Outline};
 use crate::dispatch;
+use crate::error::Error;
 use crate::http::server::Certificate;
+use crate::ingest::Ingest;
 use crate::ops::Ops;
 use crate::ops::views::Reloaded;
 use crate::store::Location;
@@ -20,6 +22,7 @@ pub struct Reloadable {
     pub fixed: Fixed,
     pub admin_is_exposed: bool,
     pub ops: Arc<Ops>,
+    pub ingest: Arc<Ingest>,
     pub certificate: Option<Certificate>,
     pub renewal: Option<Arc<Renewal>>,
     pub admin_certificate: Option<Certificate>,
@@ -44,8 +47,8 @@ impl Reloadable {
             let origin = self.current.lock().origin.clone();
             let result = match tokio::task::spawn_blocking(move || origin.load_again()).await {
                 Ok(Ok(config)) => Ok(self.apply(config)),
-                Ok(Err(error)) => Err(error.to_string()),
-                Err(error) => Err(error.to_string()),
+                Ok(Err(error)) => Err(error),
+                Err(error) => Err(Error::failed(error)),
             };
             if let Err(cause) = &result {
                 self.ops.record_reload(&result);
@@ -91,7 +94,7 @@ impl Reloadable {
             current.store(new);
         }
         self.lanes.send_replace(config.lanes);
-        self.ops.ingest.reconfigure(config.ingest);
+        self.ingest.reconfigure(config.ingest);
         self.ops.reconfigure(config.admin);
         self.backfills.send_replace(config.backfills);
         self.retention.send_replace(config.retention);

@@ -1,12 +1,16 @@
 //! The reasons for refusing a request, with what the sender is told and what the operator is told.
 
 use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::kind::{Kind, Protocol};
 use super::token::TokenLocation;
 use crate::signature::HeaderError;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = RefusalCode)]
 pub enum Code {
     MissingSignature,
     BadSignature,

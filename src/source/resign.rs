@@ -27,16 +27,6 @@ pub enum ForwardedSignature {
     Unsigned,
 }
 
-impl ForwardedSignature {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Refreshed => "refreshed",
-            Self::PublicKey | Self::TimestampInBody => "original",
-            Self::Token | Self::Unsigned => "none",
-        }
-    }
-}
-
 impl Source {
     pub fn forwarded_signature(&self) -> ForwardedSignature {
         if self

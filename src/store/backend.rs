@@ -3,6 +3,7 @@
 use std::fs::File;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use tokio::sync::Semaphore;
 
 use super::codec::{self, Encoded};
@@ -11,7 +12,8 @@ use super::error::{Error, Result};
 use super::health::SharedHealth;
 use super::insert_queue::Inserted;
 use super::notifier::Notifier;
-use super::sql::{Data, ReadFn};
+use super::operation::{AnyResult, Read, Write, downcast};
+use super::sql::{Data, ReadFn, Reply};
 use super::transaction::WriteFn;
 use super::{postgres, sqlite};
 use crate::model::{EventId, NewEvent};
@@ -66,7 +68,9 @@ impl Backend {
 
     /// Runs `query` on one consistent snapshot.
     pub async fn read<A: Data, T: Data>(&self, args: A, query: ReadFn<A, T>) -> Result<T> {
-        dispatch!(self, read(args, query))
+        self.read_any(Box::new((args, query)))
+            .await
+            .and_then(downcast)
     }
 
     /// As [`Self::read`], for reads that deliveries do not wait for.
@@ -81,7 +85,18 @@ impl Backend {
 
     /// Runs `operation` in a transaction, and returns once that is durable.
     pub async fn write<A: Data, T: Data>(&self, args: A, operation: WriteFn<A, T>) -> Result<T> {
-        dispatch!(self, write(args, operation))
+        self.write_any(Box::new((args, operation)))
+            .await
+            .and_then(downcast)
+    }
+
+    fn read_any(&self, query: Box<dyn Read>) -> Reply<'_, AnyResult> {
+        async move { dispatch!(self, read(query, |sql, query| query.run(sql))) }.boxed()
+    }
+
+    fn write_any(&self, operation: Box<dyn Write>) -> Reply<'_, AnyResult> {
+        async move { dispatch!(self, write(operation, |txn, operation| operation.run(txn))) }
+            .boxed()
     }
 
     pub async fn insert(&self, events: Vec<NewEvent>) -> Result<Vec<Inserted>> {

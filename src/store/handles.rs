@@ -90,14 +90,6 @@ impl Store {
         }
     }
 
-    pub fn kind(&self) -> &'static str {
-        if self.backend.postgres().is_some() {
-            "postgres"
-        } else {
-            "sqlite"
-        }
-    }
-
     pub fn health(&self) -> Health {
         self.backend.health.get()
     }

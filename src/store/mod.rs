@@ -8,7 +8,7 @@
 //! |---|---|
 //! | `rules` | Dedupe, gaps, order, transitions and lease balancing, as pure functions |
 //! | `tables` | The columns of the tables that every feature uses |
-//! | `sqlite`, `postgres` | The drivers, and how each database commits, migrates and is backed up |
+//! | `sqlite`, `postgres` | The drivers, and how each database commits, is upgraded and is backed up |
 //! | `agents` | Timelines, gaps and tool calls |
 //! | `outbox` | Insert, fetch, claim and complete |
 //! | `admin` | Search, actions, erase, prune, transfer and statistics |
@@ -28,6 +28,7 @@ mod insert_queue;
 mod lease;
 mod metadata;
 mod notifier;
+mod operation;
 mod outbox;
 mod postgres;
 mod rules;
@@ -45,7 +46,7 @@ pub use admin::erase::batches::EraseRequest;
 pub use admin::overview::{SourceCounts, TargetCounts};
 pub use admin::recent::RecentAgent;
 pub use admin::rejections::kept::StoredRun;
-pub use admin::search::by_columns::{Direction, EventFilter, Found, StateFilter};
+pub use admin::search::by_columns::{Direction, EventFilter, StateFilter};
 pub use admin::stream::{Position, StoredRequest};
 pub use admin::submissions::Submission;
 pub use agents::missed_calls::MissedCall;

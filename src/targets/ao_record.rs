@@ -158,11 +158,7 @@ impl Record<'_> {
     /// AO keeps the version with the latest `observed_at`, but a call's updates carry no time, and arrive in any
     /// order. Each known state is therefore dated by its place in the order, a millisecond apart.
     fn set_call_times(&mut self, stored: &StoredEvent, state: &str) {
-        // An event that an earlier version stored does not know when its call began.
-        let opened_at = stored
-            .series_began_at
-            .or(stored.superseded_at)
-            .unwrap_or(stored.received_at);
+        let opened_at = stored.series_began_at.unwrap_or(stored.received_at);
         let at_place = |place: usize| opened_at + Duration::from_millis(place as u64);
         let latest_open = stored.received_at.max(at_place(OPEN_STATES.len()));
         let place = OPEN_STATES.iter().position(|&known| known == state);
@@ -234,5 +230,20 @@ fn kind_name(event_type: &str) -> String {
         name
     } else {
         format!("event_{name}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_type_becomes_a_kind_that_ao_accepts() {
+        for event_type in ["push", "Invoice.Paid", "orders/create", "7", "", "é"] {
+            assert!(
+                ao::is_kind(&format!("github:{}", kind_name(event_type))),
+                "{event_type}"
+            );
+        }
     }
 }

@@ -243,3 +243,17 @@ fn add_metadata(delivery: &Delivery, headers: &mut HeaderMap) {
     }
     set!("hookhold-unverified", flag(!stored.event.verified));
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sender_cannot_override_a_parameter_of_the_target_however_it_spells_the_name() {
+        assert_eq!(
+            append_query("/hook", "key=own", "%6Bey=forged&a=1&a=2"),
+            "/hook?key=own&a=1&a=2"
+        );
+        assert_eq!(append_query("/hook", "", "a=1"), "/hook?a=1");
+    }
+}

@@ -194,30 +194,23 @@ impl ArrayTransport {
         attempt: Attempt,
         outcome: Outcome,
     ) -> AttemptResult {
-        // One failure may be the target's own trouble, and splitting would then send it twice as many requests as events.
-        let has_failed_before = deliveries.iter().any(|it| it.backoff.failures > 0);
-        let may_be_one_event = matches!(attempt.status, Some(403 | 502 | 504))
-            && !matches!(
-                outcome,
-                Outcome::Unavailable {
-                    retry_after: Some(_)
-                }
-            );
-        let splits =
-            may_be_one_event && has_failed_before && self.is_accepting.load(Ordering::Relaxed);
-        if !splits || deliveries.len() == 1 {
+        let has_failed_before = deliveries
+            .iter()
+            .any(|delivery| delivery.backoff.failures > 0);
+        let blame = Blame::of(
+            attempt.status,
+            outcome,
+            has_failed_before,
+            self.is_accepting.load(Ordering::Relaxed),
+        );
+        if blame != Blame::PerhapsOneEvent || deliveries.len() == 1 {
             self.is_accepting
                 .store(outcome == Outcome::Delivered, Ordering::Relaxed);
         }
-        match (outcome, attempt.status) {
-            _ if splits => split_or_fail(deliveries, attempt),
-            (Outcome::Rejected, Some(300..=399 | 401 | 403..=405)) => {
-                AttemptResult::of_batch(deliveries, attempt, Outcome::Denied)
-            }
-            (Outcome::Rejected, Some(status)) if status < 500 || has_failed_before => {
-                split_or_fail(deliveries, attempt)
-            }
-            _ => AttemptResult::of_batch(deliveries, attempt, outcome),
+        match blame {
+            Blame::OneEvent | Blame::PerhapsOneEvent => split_or_fail(deliveries, attempt),
+            Blame::Settings => AttemptResult::of_batch(deliveries, attempt, Outcome::Denied),
+            Blame::Nobody => AttemptResult::of_batch(deliveries, attempt, outcome),
         }
     }
 
@@ -236,6 +229,45 @@ impl ArrayTransport {
             headers.insert("hookhold-unverified", HeaderValue::from_static("true"));
         }
         headers
+    }
+}
+
+/// What an answer to a batch says about the cause of its failure.
+#[derive(Debug, PartialEq)]
+enum Blame {
+    OneEvent,
+    /// A firewall or a gateway has failed this batch twice, while other requests succeed.
+    PerhapsOneEvent,
+    /// The target's URL or credentials are wrong.
+    Settings,
+    /// The request succeeded, or the target is in trouble itself.
+    Nobody,
+}
+
+impl Blame {
+    /// One failure may be the target's own trouble, and splitting would then send it twice as many requests as events.
+    fn of(
+        status: Option<u16>,
+        outcome: Outcome,
+        has_failed_before: bool,
+        is_accepting: bool,
+    ) -> Self {
+        match (outcome, status) {
+            (
+                Outcome::Unavailable {
+                    retry_after: Some(_),
+                },
+                _,
+            ) => Self::Nobody,
+            (_, Some(403 | 502 | 504)) if has_failed_before && is_accepting => {
+                Self::PerhapsOneEvent
+            }
+            (Outcome::Rejected, Some(300..=399 | 401 | 403..=405)) => Self::Settings,
+            (Outcome::Rejected, Some(status)) if status < 500 || has_failed_before => {
+                Self::OneEvent
+            }
+            _ => Self::Nobody,
+        }
     }
 }
 
@@ -267,4 +299,36 @@ fn array(elements: &[Bytes]) -> Bytes {
     }
     array.push(b']');
     array.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_batch_is_split_only_if_one_of_its_events_may_be_the_cause() {
+        let busy = Outcome::Unavailable { retry_after: None };
+        let told_to_wait = Outcome::Unavailable {
+            retry_after: Some(Default::default()),
+        };
+        for (status, outcome, has_failed_before, is_accepting, expected) in [
+            (200, Outcome::Delivered, true, true, Blame::Nobody),
+            (400, Outcome::Rejected, false, false, Blame::OneEvent),
+            (500, Outcome::Rejected, false, true, Blame::Nobody),
+            (500, Outcome::Rejected, true, false, Blame::OneEvent),
+            (401, Outcome::Rejected, true, true, Blame::Settings),
+            (403, Outcome::Rejected, true, false, Blame::Settings),
+            (403, Outcome::Rejected, true, true, Blame::PerhapsOneEvent),
+            (502, busy, false, true, Blame::Nobody),
+            (502, busy, true, true, Blame::PerhapsOneEvent),
+            (502, told_to_wait, true, true, Blame::Nobody),
+            (503, busy, true, true, Blame::Nobody),
+        ] {
+            assert_eq!(
+                Blame::of(Some(status), outcome, has_failed_before, is_accepting),
+                expected,
+                "{status}"
+            );
+        }
+    }
 }

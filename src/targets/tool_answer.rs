@@ -67,3 +67,65 @@ pub fn interpret(exchange: Exchange, secrets: &[String]) -> EndedRun {
         end,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn end_of(status: Option<u16>, outcome: Outcome, body: &[u8], content_type: &str) -> RunEnd {
+        let attempt = Attempt {
+            status,
+            ..Attempt::default()
+        };
+        interpret(
+            Exchange {
+                attempt,
+                outcome,
+                body: body.into(),
+                content_type: Some(content_type.into()),
+                timed_out: false,
+            },
+            &["hunter22".into()],
+        )
+        .end
+    }
+
+    #[test]
+    fn a_tool_counts_as_not_run_only_if_its_answer_proves_that() {
+        let end = |status| end_of(Some(status), Outcome::Rejected, b"", "");
+        for status in 200..600 {
+            assert_eq!(
+                matches!(end(status), RunEnd::NotRun),
+                [401, 403, 404, 405, 429, 503].contains(&status),
+                "{status}"
+            );
+        }
+        assert!(matches!(end(202), RunEnd::Accepted));
+        assert!(matches!(end(504), RunEnd::NoResult(GiveUp::TimedOut)));
+        assert!(matches!(
+            end_of(None, Outcome::Unreachable, b"", ""),
+            RunEnd::NotRun
+        ));
+        assert!(matches!(
+            end_of(None, Outcome::ConnectionClosed, b"", ""),
+            RunEnd::NoResult(GiveUp::NoAnswer)
+        ));
+    }
+
+    #[test]
+    fn a_refusal_is_read_in_its_charset_and_shows_no_secret() {
+        let RunEnd::Answered(result) = end_of(
+            Some(422),
+            Outcome::Rejected,
+            b"caf\xe9 hunter22",
+            "text/plain; charset=latin1",
+        ) else {
+            panic!("a refusal is a result")
+        };
+        assert!(
+            result.summary.contains("café [hidden]"),
+            "{}",
+            result.summary
+        );
+    }
+}

@@ -1,7 +1,7 @@
-//! The `replay`, `cancel` and `erase` commands.
+//! The `replay`, `cancel`, `undo-cancel` and `erase` commands.
 //!
-//! Each counts the matching events with a dry run, and then changes at most that many, within the range that
-//! it counted. Events that arrive in the meantime are therefore not affected.
+//! Each counts the matching events with a dry run, and then passes its preview to the action. Events that arrive in the
+//! meantime are therefore not affected.
 
 use std::io::{IsTerminal, Write, stderr, stdin};
 
@@ -11,35 +11,26 @@ use crate::cli::args::{self, Bulk};
 use crate::cli::client::{Api, path_segment, print_json};
 use crate::cli::error::usage_error;
 use crate::cli::output::{COUNT_TEMPLATE, outln, progress_bar, sanitize, sanitize_lines, spinner};
+use crate::ops::actions::Bulk as Kind;
 use crate::ops::requests::Selection;
 use crate::ops::views::{Event, LaneState, Matched, Status};
 use crate::text::counted;
 
 /// The action is sent in batches of this size, so that the progress bar moves.
 const EVENTS_PER_REQUEST: usize = 2000;
-/// A cursor whose range holds no event.
-const NO_EVENTS: &str = "0.0";
 const NOT_ERASED: &str = "Erasing does not reach backups, what targets and listeners have received, the filters of \
                           earlier actions in the audit log, or old copies that PostgreSQL, the filesystem or the disk \
                           keep. A SQLite store that is over 32 MiB or nearly full can keep part of an erased event, \
                           until you stop the relay and run `sqlite3 hookhold.db VACUUM`. An event's ids, type and \
                           agent stay.";
 
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Replay,
-    Cancel,
-    Erase,
-}
-
-impl Kind {
-    /// The command and its route, and the forms of the word for a progress bar and for a result.
-    fn words(self) -> [&'static str; 3] {
-        match self {
-            Self::Replay => ["replay", "Replaying", "Replayed"],
-            Self::Cancel => ["cancel", "Canceling", "Canceled"],
-            Self::Erase => ["erase", "Erasing", "Erased"],
-        }
+/// The verb, and its forms for a progress bar and for a result.
+fn words(kind: Kind) -> [&'static str; 3] {
+    match kind {
+        Kind::Replay => ["replay", "Replaying", "Replayed"],
+        Kind::Cancel => ["cancel", "Canceling", "Canceled"],
+        Kind::UndoCancel => ["restore", "Restoring", "Restored"],
+        Kind::Erase => ["erase", "Erasing", "Erased"],
     }
 }
 
@@ -79,6 +70,20 @@ pub async fn cancel(bulk: Bulk) -> Result<()> {
         action
             .confirm(
                 &format!("Cancel {events}? They will not be delivered unless replayed."),
+                "",
+            )
+            .await?;
+    }
+    action.run().await
+}
+
+pub async fn undo_cancel(bulk: Bulk) -> Result<()> {
+    let mut action = BulkAction::count(Kind::UndoCancel, bulk, false, None).await?;
+    if action.found.matched > 1 {
+        let events = counted(action.found.matched, "event");
+        action
+            .confirm(
+                &format!("Undo the cancel of {events}? Those that were pending will be sent."),
                 "",
             )
             .await?;
@@ -131,7 +136,7 @@ impl BulkAction {
             filters,
         } = bulk;
         if !filters.any() && to.is_none() && ids.is_empty() && !all && !dry_run {
-            let [verb, ..] = kind.words();
+            let [verb, ..] = words(kind);
             return Err(usage_error(format!(
                 "say what to {verb}: give ids, or a filter such as --state dead, or --all"
             )));
@@ -152,6 +157,8 @@ impl BulkAction {
             found: Matched::default(),
         };
         action.found = action.dry_run().await?;
+        action.selection.preview = action.found.preview.clone();
+        // With a cursor, the relay does not count again. That is needed only once the user has taken time to answer.
         action.selection.cursor = action.found.span.clone();
         Ok(action)
     }
@@ -162,12 +169,11 @@ impl BulkAction {
             dry_run: true,
             ..self.selection.clone()
         };
-        let [route, ..] = self.kind.words();
-        Ok(self.api.post(route, &selection).await?.value)
+        Ok(self.api.post(self.kind.name(), &selection).await?.value)
     }
 
     /// `other_ways` continues the message for a refusal.
-    async fn confirm(&self, question: &str, other_ways: &str) -> Result<()> {
+    async fn confirm(&mut self, question: &str, other_ways: &str) -> Result<()> {
         if self.yes || self.selection.dry_run {
             return Ok(());
         }
@@ -177,17 +183,13 @@ impl BulkAction {
             // Piped input is not echoed, so nothing has ended the line of the prompt.
             writeln!(stderr())?;
         }
-        let done = self.kind.words()[2].to_lowercase();
+        let done = words(self.kind)[2].to_lowercase();
         let agreed = ["y", "yes"].contains(&&*answer.trim().to_lowercase());
         ensure!(
             agreed,
             "nothing was {done}. Answer y, or pass --yes{other_ways}"
         );
-        let matched_now = self.dry_run().await?.matched;
-        ensure!(
-            matched_now <= self.found.matched,
-            "nothing was {done}, because the number of matching events has grown to {matched_now}: run it again"
-        );
+        self.selection.cursor = None;
         Ok(())
     }
 
@@ -244,20 +246,19 @@ impl BulkAction {
     }
 
     async fn apply(&mut self) -> Result<Matched> {
-        let [route, label, _] = self.kind.words();
+        let (route, [_, label, _]) = (self.kind.name(), words(self.kind));
         let handled = |it: &Matched| it.matched + it.filtered_out + it.calls_left;
         let total = handled(&self.found);
         let mut done = Matched::default();
         if total == 0 && self.found.refused_requests.is_some() {
-            self.selection.cursor = Some(NO_EVENTS.into());
             return Ok(self.api.post(route, &self.selection).await?.value);
         }
         let bar = progress_bar(label, total as u64, COUNT_TEMPLATE);
-        while handled(&done) < total && self.selection.cursor.is_some() {
+        while handled(&done) < total {
             let remaining = total - handled(&done);
             self.selection.limit = Some(EVENTS_PER_REQUEST.min(remaining));
             self.selection.more_follows =
-                self.kind != Kind::Cancel && remaining > EVENTS_PER_REQUEST;
+                matches!(self.kind, Kind::Replay | Kind::Erase) && remaining > EVENTS_PER_REQUEST;
             let batch = self
                 .api
                 .post::<Matched>(route, &self.selection)
@@ -277,6 +278,9 @@ impl BulkAction {
                 *done.targets.entry(target).or_default() += count;
             }
             self.selection.cursor = batch.next_cursor;
+            if self.selection.cursor.is_none() {
+                break;
+            }
         }
         Ok(Matched {
             span: self.found.span.take(),
@@ -287,7 +291,7 @@ impl BulkAction {
     }
 
     async fn run(&mut self) -> Result<()> {
-        let [verb, _, past_tense] = self.kind.words();
+        let [verb, _, past_tense] = words(self.kind);
         let dry_run = self.selection.dry_run;
         if !dry_run {
             self.found = self.apply().await?;

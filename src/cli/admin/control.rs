@@ -124,14 +124,10 @@ pub async fn backfill(args::Backfill { since, remote }: args::Backfill) -> Resul
             counted(it.recovered, "event"),
             counted(it.requests, "request")
         )?;
-        if let Some(since) = it
-            .since
-            .as_deref()
-            .filter(|_| it.recovered == 0 && it.error.is_none())
-        {
+        if let Some(since) = it.since.filter(|_| it.recovered == 0 && it.error.is_none()) {
             outln!(
                 "  It skips events created before {} ({}), which is its `since`. To look further back, use `hookhold backfill --since 2h`.",
-                sanitize(since),
+                since,
                 ago(since)
             )?;
         }

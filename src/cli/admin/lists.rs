@@ -3,12 +3,11 @@
 use std::io::Write;
 
 use anyhow::Result;
-use serde::Deserialize;
-use serde_json::Value;
 
 use crate::cli::args::{Events, List};
 use crate::cli::client::{Api, print_json};
 use crate::cli::output::{COUNT_TEMPLATE, ago, outln, progress_bar, sanitize, table};
+use crate::model::State;
 use crate::ops::requests::{EventQuery, PageQuery};
 use crate::ops::views::{AuditEntry, Delivery, Event, Gap, Page, Rejection};
 use crate::text;
@@ -60,37 +59,26 @@ pub async fn events(Events { list, filters }: Events) -> Result<()> {
         print_json(&serde_json::to_string(&page)?)?;
         return failure;
     }
-    let events = page
-        .data
-        .iter()
-        .map(Event::deserialize)
-        .collect::<Result<_, _>>()?;
-    print_page(
-        Some(Page::new(events, page.next_cursor)),
-        if_empty,
-        header,
-        |it: &Event| {
-            [
-                it.id.clone(),
-                ago(&it.received_at),
-                it.source.clone(),
-                text::line(&it.event_type, 40),
-                agent_cell(it),
-                deliveries_cell(it),
-            ]
-        },
-    )?;
+    print_page(Some(page), if_empty, header, |it: &Event| {
+        [
+            it.id.clone(),
+            ago(it.received_at),
+            it.source.clone(),
+            text::line(&it.event_type, 40),
+            agent_cell(it),
+            deliveries_cell(it),
+        ]
+    })?;
     failure
 }
 
-/// Fills one page, and shows progress while a search of bodies goes on. The events stay JSON, so that `--json`
-/// prints the fields of a newer relay too.
-async fn search(api: &Api, mut query: EventQuery) -> Result<Page<Value>> {
+/// Fills one page, and shows progress while a long search goes on.
+pub async fn search(api: &Api, mut query: EventQuery) -> Result<Page<Event>> {
     let mut found = Vec::new();
     let mut bar = None;
     let mut where_error = None;
     loop {
-        let page = api.get::<Page<Value>>("events", &query).await?.value;
+        let page = api.get::<Page<Event>>("events", &query).await?.value;
         query.limit = query
             .limit
             .map(|limit| limit.saturating_sub(page.data.len()));
@@ -121,14 +109,14 @@ pub fn deliveries_cell(event: &Event) -> String {
     let describe = |it: &Delivery| match it
         .attempts
         .last()
-        .filter(|_| it.state != "delivered")
+        .filter(|_| it.state != State::Delivered)
         .and_then(|last| last.error.as_ref())
     {
         Some(error) => format!("{} {} ({})", it.target, it.state, text::line(error, 50)),
         None => format!("{} {}", it.target, it.state),
     };
     if event.deliveries.is_empty() {
-        event.state.clone()
+        event.state.to_string()
     } else {
         Vec::from_iter(event.deliveries.iter().map(describe)).join(", ")
     }
@@ -158,10 +146,10 @@ pub async fn rejections(
         ["WHEN", "PATH", "FROM", "CODE", "KEPT", "LIKELY CAUSE"],
         |it: &Rejection| {
             [
-                ago(&it.at),
+                ago(it.at),
                 it.path.clone(),
                 it.from.clone(),
-                it.code.clone(),
+                it.code.name().into(),
                 if it.kept { "yes" } else { "no" }.into(),
                 it.hint.clone(),
             ]
@@ -192,7 +180,7 @@ pub async fn gaps(
     print_page(
         page,
         if_empty,
-        ["SOURCE", "AGENT", "FROM", "TO", "AGE", "STATE"],
+        ["SOURCE", "AGENT", "FROM", "TO", "AGE", "ID", "STATE"],
         |it: &Gap| {
             let state = if it.lost {
                 "lost: only backfill can fill it"
@@ -205,6 +193,7 @@ pub async fn gaps(
                 it.from.to_string(),
                 it.to.to_string(),
                 format_duration(it.age_seconds),
+                it.id.clone(),
                 state.into(),
             ]
         },
@@ -240,7 +229,7 @@ pub async fn audit(
                 .map(|(name, value)| format!("{name}={value}"));
             let error = it.error.iter().map(|error| format!("failed: {error}"));
             [
-                it.at.clone(),
+                it.at.to_string(),
                 it.actor.clone(),
                 it.action.clone(),
                 it.count.map_or("-".into(), |count| count.to_string())

@@ -1,6 +1,5 @@
 //! The commands that inspect or control a running relay, through its admin API.
 
-pub mod actions;
 pub mod backup;
 pub mod bulk;
 pub mod control;

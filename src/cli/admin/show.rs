@@ -10,6 +10,7 @@ use crate::cli::client::{Api, path_segment};
 use crate::cli::fixture::Fixture;
 use crate::cli::fixture_file;
 use crate::cli::output::{ago, bytes, outln, sanitize, sanitize_lines, table};
+use crate::model::State;
 use crate::ops::views::{Delivery, Event, Status};
 use crate::text;
 
@@ -56,7 +57,7 @@ pub async fn run(
         ("agent", agent_cell(&it)),
         (
             "received",
-            format!("{} ({})", it.received_at, ago(&it.received_at)),
+            format!("{} ({})", it.received_at, ago(it.received_at)),
         ),
         ("duplicates", it.duplicates.to_string()),
         (
@@ -95,7 +96,7 @@ pub async fn run(
     }
     for delivery in &it.deliveries {
         print_delivery(delivery)?;
-        if delivery.state == "pending" && !delivery.steps.is_empty() {
+        if delivery.state == State::Pending && !delivery.steps.is_empty() {
             print_omnara_error(&api, &delivery.target).await?;
         }
     }
@@ -115,7 +116,7 @@ async fn print_omnara_error(api: &Api, target: &str) -> Result<()> {
 }
 
 fn print_delivery(it: &Delivery) -> Result<()> {
-    let detail = match (&it.next_attempt_at, it.blocked) {
+    let detail = match (it.next_attempt_at, it.blocked) {
         (Some(at), _) => format!(", next try {}", ago(at)),
         (None, true) => ", waiting for an earlier event, to keep the order".into(),
         (None, false) => String::new(),
@@ -123,7 +124,7 @@ fn print_delivery(it: &Delivery) -> Result<()> {
     outln!(
         "\nTo {}: {}{detail}{}",
         sanitize(&it.target),
-        sanitize(&it.state),
+        it.state,
         if it.replayed { " (replayed)" } else { "" }
     )?;
     if let Some(reason) = &it.gave_up {
@@ -132,8 +133,8 @@ fn print_delivery(it: &Delivery) -> Result<()> {
     if !it.steps.is_empty() {
         let steps = it.steps.iter().map(|it| {
             [
-                it.name.clone(),
-                it.at.clone().unwrap_or_default(),
+                it.name.to_string(),
+                it.at.map(|at| at.to_string()).unwrap_or_default(),
                 it.detail.clone(),
             ]
         });
@@ -148,13 +149,13 @@ fn print_delivery(it: &Delivery) -> Result<()> {
         let response = text::line(it.answer.as_deref().unwrap_or_default(), 100);
         [
             it.number.to_string(),
-            it.at.clone(),
+            it.at.to_string(),
             format!("{} ms", it.duration_ms),
             result,
             response,
         ]
     });
-    if it.attempts.is_empty() && it.state == "pending" && it.steps.len() < 2 {
+    if it.attempts.is_empty() && it.state == State::Pending && it.steps.len() < 2 {
         outln!(
             "Nothing has been sent yet. `hookhold status` says what the target is waiting for."
         )?;

@@ -32,8 +32,8 @@ fn print(status: &Status) -> Result<()> {
         outln!("  {}", sanitize(&diagnostic.remedy))?;
         outln!(
             "  ({}, began {})",
-            diagnostic.severity.name(),
-            ago(&diagnostic.since)
+            diagnostic.severity,
+            ago(diagnostic.since)
         )?;
     }
 
@@ -46,13 +46,12 @@ fn print(status: &Status) -> Result<()> {
         outln!(
             "Certificate: {}, valid until {}",
             sanitize(&certificate.domains.join(", ")),
-            sanitize(expires_at)
+            expires_at
         )?;
     }
     for (name, alert) in &status.alerts {
         let last_sent = alert
             .last_sent_at
-            .as_deref()
             .map_or("none sent since the relay started".into(), |at| {
                 format!("last sent {}", ago(at))
             });
@@ -70,11 +69,7 @@ fn print(status: &Status) -> Result<()> {
         )?;
     }
     if let Some(Caller { name, role }) = &status.caller {
-        outln!(
-            "Token: {}, with the role {}",
-            sanitize(name),
-            sanitize(role)
-        )?;
+        outln!("Token: {}, with the role {}", sanitize(name), role)?;
     }
     Ok(())
 }
@@ -86,9 +81,9 @@ fn print_targets(status: &Status) -> Result<()> {
         } else {
             "-".into()
         };
-        let failed = it.last_error_at.as_deref().map_or("-".into(), ago);
+        let failed = it.last_error_at.map_or("-".into(), ago);
         let state = if it.configured {
-            it.health.name()
+            &it.health.to_string()
         } else {
             "not in the config"
         };
@@ -150,7 +145,7 @@ fn print_sources(status: &Status) -> Result<()> {
         let swept = it
             .backfill
             .as_ref()
-            .map(|sweep| sweep.finished_at.as_deref().map_or("not yet".into(), ago));
+            .map(|sweep| sweep.finished_at.map_or("not yet".into(), ago));
         let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".into());
         let duplicates = match it.kept_duplicates {
             0 => it.duplicates.to_string(),
@@ -165,7 +160,7 @@ fn print_sources(status: &Status) -> Result<()> {
             or_dash(it.gaps.map(|gaps| gaps.to_string())),
             or_dash(swept),
             or_dash(it.kind.clone()),
-            or_dash(it.signature.clone()),
+            or_dash(it.signature.map(|signature| signature.to_string())),
         ]
     });
     outln!(
@@ -210,7 +205,7 @@ fn print_store(store: &StoreStatus) -> Result<()> {
         .unwrap_or_default();
     Ok(outln!(
         "\nStore: {}, {}{limit}{free}",
-        sanitize(&store.kind),
+        store.kind,
         bytes(store.bytes + store.wal_bytes)
     )?)
 }

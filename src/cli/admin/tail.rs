@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::lists::{agent_cell, deliveries_cell};
+use super::lists::{agent_cell, deliveries_cell, search};
 use crate::cli::args::Tail;
 use crate::cli::client::{Api, print_json};
 use crate::cli::output::{outln, sanitize};
@@ -54,7 +54,7 @@ async fn print_latest(api: &Api, query: &EventQuery) -> Result<i64> {
         limit: Some(INITIAL_EVENTS),
         ..query.clone()
     };
-    let latest = api.get::<Page<Event>>("events", &query).await?.value.data;
+    let latest = search(api, query).await?.data;
     for event in latest.iter().rev() {
         print_event(api, event)?;
     }

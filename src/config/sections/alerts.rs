@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use crate::config::file;
 use crate::error::Error;
-use crate::ops::alerts::{AlertDestination, AlertFormat};
+use crate::ops::alerts::AlertDestination;
+use crate::ops::views::AlertFormat;
 use crate::settings::reader::{Reader, duration};
 use crate::settings::secrets;
 use crate::settings::values::At;

@@ -146,12 +146,7 @@ async fn locate(ops: &Ops, query: &AgentQuery) -> Result<Located> {
         side,
         limit,
     };
-    let mut page = ops
-        .store
-        .agents
-        .timeline_page(request)
-        .await?
-        .ok_or_else(unknown)?;
+    let mut page = ops.timeline_page(request).await?.ok_or_else(unknown)?;
     page.events.retain(|it| it.sequence < Some(before));
     let last = page.events.last().and_then(|it| it.sequence);
     page.gaps.retain(|gap| Some(gap.low - 1) <= last);
@@ -184,12 +179,9 @@ pub async fn show(
     let messages = timeline.messages().await?;
     let calls = timeline.tool_calls(&messages).await?;
 
-    let sources = &ops.ingest.settings().sources;
     let gaps = Gaps {
         rows: &page.gaps,
-        are_tracked: sources
-            .iter()
-            .any(|it| *it.name == page.source && it.sees_whole_timelines()),
+        are_tracked: ops.tracks_gaps(&page.source),
         now: layout.now,
     };
     let sequences = Vec::from_iter(page.events.iter().map(|it| it.sequence.unwrap_or_default()));

@@ -1,19 +1,15 @@
 //! The page that lists the ranges missing from agents' timelines, and dismisses those that are lost.
 
 use askama::Template;
-use axum::Extension;
 use axum::extract::State;
-use serde::Deserialize;
+use serde_json::json;
 
 use crate::dashboard::ui::button::Button;
 use crate::dashboard::ui::error::PageResult;
-use crate::dashboard::ui::form::Form;
 use crate::dashboard::ui::format;
-use crate::dashboard::ui::notice::Notice;
 use crate::dashboard::ui::page::{Layout, OpsState, agent_link, render};
 use crate::dashboard::ui::pager::{Pager, Position};
 use crate::dashboard::ui::params::Params;
-use crate::ops::access::Caller;
 use crate::ops::views::Gap;
 
 #[derive(Template)]
@@ -33,25 +29,25 @@ impl GapsPage {
         let gap = &self.gaps[*index];
         let neighbour = self.gaps.get(index + 1).or(self.gaps[..*index].last());
         let fragment = neighbour
-            .map(|it| format!("#gap-{}", it.key))
+            .map(|it| format!("#gap-{}", it.id))
             .unwrap_or_default();
         let subject = format!("{} from {}", format::line(&gap.agent), gap.from);
         let button = Button {
-            id: format!("dismiss-{}", gap.key),
-            ..Button::new("Dismiss", &subject, "/gaps/dismiss".into())
+            id: format!("dismiss-{}", gap.id),
+            ..Button::new("Dismiss", &subject, "/actions/dismiss-gaps".into())
         };
         button
-            .field("gaps", &gap.key)
+            .field("request", json!({ "ids": [gap.id] }))
             .field("back", format!("{}{fragment}", self.layout.url))
     }
 
     fn dismiss_all(&self) -> Option<Button> {
-        let lost = Vec::from_iter(self.gaps.iter().filter(|it| it.lost).map(|it| &*it.key));
+        let lost = Vec::from_iter(self.gaps.iter().filter(|it| it.lost).map(|it| &*it.id));
         let label = format!("Dismiss the {} lost gaps on this page", lost.len());
-        let button = Button::new(&label, "", "/gaps/dismiss".into());
+        let button = Button::new(&label, "", "/actions/dismiss-gaps".into());
         (lost.len() > 1).then(|| {
             button
-                .field("gaps", lost.join(","))
+                .field("request", json!({ "ids": lost }))
                 .field("back", &self.layout.url)
         })
     }
@@ -73,30 +69,4 @@ pub async fn list(
             .reduce(|a, b| a + b),
         pager: position.pager("/gaps", page.next_cursor),
     }))
-}
-
-#[derive(Deserialize)]
-pub struct Fields {
-    /// The keys of the gaps, joined by commas.
-    gaps: String,
-}
-
-pub async fn dismiss(
-    State(ops): OpsState,
-    caller: Extension<Caller>,
-    Form(submit, fields): Form<Fields>,
-) -> PageResult {
-    let run = async move {
-        let keys = Vec::from_iter(fields.gaps.split(','));
-        let dismissed = ops.dismiss_gaps(&caller, &keys).await?;
-        let done = format!("Dismissed {}.", format::counted(dismissed, "gap"));
-        Ok(match keys.len() - dismissed {
-            0 => Notice::done(done),
-            rest => Notice::warning(format!(
-                "{done} The other {} had been filled or dismissed, or may still be filled.",
-                format::counted(rest, "gap")
-            )),
-        })
-    };
-    submit.apply("/gaps", run).await
 }

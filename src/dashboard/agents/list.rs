@@ -31,11 +31,7 @@ pub async fn list(
     layout: Layout,
     Params(Query { name }): Params<Query>,
 ) -> PageResult {
-    let agents = ops
-        .store
-        .admin
-        .recent_agents(name.trim().into(), MAX_AGENTS)
-        .await?;
+    let agents = ops.recent_agents(name.trim().into(), MAX_AGENTS).await?;
     Ok(render(&AgentsPage {
         layout,
         agents,

@@ -53,9 +53,8 @@ impl Timeline<'_> {
             .iter()
             .filter(|(id, call)| on_page.contains(*id) || !call.is_completed());
         let keys = wanted.flat_map(|(id, _)| [series_key(id), ready_key(id), completed_key(id)]);
-        let store = &self.ops.store;
-        let mut keyed = store
-            .agents
+        let mut keyed = self
+            .ops
             .events_with_keys(self.page.source.clone(), keys.collect())
             .await?;
         keyed.retain(|id| self.page.updates.binary_search(id).is_err());
@@ -89,7 +88,7 @@ impl Timeline<'_> {
     }
 
     async fn add_updates(&self, calls: &mut ToolCalls, ids: Vec<EventId>) -> Result<()> {
-        let records = self.ops.store.admin.events_by_id(ids).await?;
+        let records = self.ops.events_by_id(ids).await?;
         let updates = self
             .parse_bodies(&Vec::from_iter(&records), Update::parse)
             .await?;
@@ -119,13 +118,7 @@ impl Timeline<'_> {
             side,
             limit: NEIGHBOURS,
         };
-        let page = self
-            .ops
-            .store
-            .agents
-            .timeline_page(query)
-            .await?
-            .unwrap_or_default();
+        let page = self.ops.timeline_page(query).await?.unwrap_or_default();
         let mut events = Vec::from_iter(&page.events);
         if let Side::Before(_) = side {
             events.reverse();
@@ -171,12 +164,7 @@ impl Timeline<'_> {
                 .iter()
                 .filter(|it| it.erased_at.is_none())
                 .map(|it| it.id);
-            let mut requests = self
-                .ops
-                .store
-                .admin
-                .requests(readable.collect(), usize::MAX)
-                .await?;
+            let mut requests = self.ops.requests(readable.collect()).await?;
             let parse_one = move |id| {
                 let request = requests.remove(&id)?;
                 let body = request.body?;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::transcript::Message;
 use crate::dashboard::ui::format;
 use crate::omnara::webhook::Webhook;
-use crate::ops::views::Event;
+use crate::ops::views::{Event, EventState};
 
 const COMPLETED: &str = "completed";
 /// The states that come before a call is ready, in order.
@@ -62,9 +62,9 @@ impl ToolCall {
     /// get. A later update that was delivered does not make up for a `ready` that was not.
     pub fn notable_updates(&self) -> Vec<&(Update, Event)> {
         let state = self.state();
-        let is_notable = |(update, event): &&(Update, Event)| match &*event.state {
-            "unrouted" => false,
-            "delivered" => Some(&*update.state) == state,
+        let is_notable = |(update, event): &&(Update, Event)| match event.state {
+            EventState::Unrouted => false,
+            EventState::Delivered => Some(&*update.state) == state,
             _ => true,
         };
         self.updates.values().filter(is_notable).collect()
@@ -73,7 +73,7 @@ impl ToolCall {
     pub fn has_dead_update(&self) -> bool {
         self.updates
             .values()
-            .any(|(_, event)| event.state == "dead")
+            .any(|(_, event)| event.state == EventState::Dead)
     }
 }
 

@@ -12,8 +12,10 @@ use crate::dashboard::ui::error::PageResult;
 use crate::dashboard::ui::form::Form;
 use crate::dashboard::ui::notice::Notice;
 use crate::dashboard::ui::page::OpsState;
+use crate::model::State as DeliveryState;
 use crate::ops::Ops;
 use crate::ops::access::Caller;
+use crate::ops::actions::Bulk;
 use crate::ops::error::{Error, Result};
 use crate::ops::queries::waits::Wait;
 use crate::ops::requests::Selection;
@@ -21,7 +23,7 @@ use crate::ops::views::{Delivery, Event, Matched};
 
 /// `configured` says whether the delivery's target is still in the config.
 pub fn buttons(event: &str, delivery: &Delivery, configured: bool) -> Vec<Button> {
-    let state = &*delivery.state;
+    let state = delivery.state;
     let button = |label, action| {
         let mut button = Button::new(label, &delivery.target, format!("/events/{event}/{action}"));
         button.id += &format!("-{state}");
@@ -30,17 +32,17 @@ pub fn buttons(event: &str, delivery: &Delivery, configured: bool) -> Vec<Button
             .field("state", state)
     };
     let mut buttons = Vec::new();
-    if matches!(state, "pending" | "dead") {
+    if matches!(state, DeliveryState::Pending | DeliveryState::Dead) {
         buttons.push(button("Cancel", "cancel"));
     }
     if configured {
         buttons.push(button("Replay with a new id", "replay").field("new_id", true));
-        let label = if state == "pending" {
+        let label = if state == DeliveryState::Pending {
             "Try now"
         } else {
             "Replay"
         };
-        buttons.push(button(label, "replay").primary_if(state == "dead"));
+        buttons.push(button(label, "replay").primary_if(state == DeliveryState::Dead));
     }
     buttons
 }
@@ -53,7 +55,7 @@ pub fn route_again(event: &Event) -> Button {
         "Route again"
     };
     let button = Button::new(label, "", format!("/events/{}/replay", event.id));
-    button.field("state", &event.state).primary_if(true)
+    button.field("state", event.state).primary_if(true)
 }
 
 #[derive(Deserialize)]
@@ -62,29 +64,13 @@ pub struct Fields {
     state: Option<String>,
     #[serde(default)]
     new_id: bool,
-    /// For a restore: the delivery was dead when it was canceled.
-    #[serde(default)]
-    dead: bool,
 }
 
-#[derive(Clone, Copy)]
-enum Action {
-    Replay,
-    Cancel,
-    Restore,
-}
-
-impl Action {
-    fn parse(name: &str) -> Result<Self> {
-        match name {
-            "replay" => Ok(Self::Replay),
-            "cancel" => Ok(Self::Cancel),
-            "restore" => Ok(Self::Restore),
-            _ => Err(Error::not_found(
-                "there is no such action: an event can be replayed, canceled or restored",
-            )),
-        }
-    }
+fn parse_action(name: &str) -> Result<Bulk> {
+    let action = [Bulk::Replay, Bulk::Cancel, Bulk::UndoCancel]
+        .into_iter()
+        .find(|action| action.name() == name);
+    action.ok_or_else(|| Error::not_found("there is no such action: an event can be replayed or canceled, and a cancel can be undone"))
 }
 
 pub async fn apply(
@@ -94,7 +80,7 @@ pub async fn apply(
     Form(submit, fields): Form<Fields>,
 ) -> PageResult {
     let event = ops.event(&id).await?;
-    let action = Action::parse(&action)?;
+    let action = parse_action(&action)?;
     let mut back = format!("/events/{}", event.id);
     back.extend(
         fields
@@ -109,11 +95,7 @@ pub async fn apply(
         ..Selection::default()
     };
     let run = async move {
-        let applied = match action {
-            Action::Replay => ops.replay(&caller, &selection).await?,
-            Action::Cancel => ops.cancel(&caller, &selection).await?,
-            Action::Restore => ops.restore(&caller, &selection, fields.dead).await?,
-        };
+        let applied = ops.bulk(&caller, action, &selection).await?;
         let notice = match action {
             _ if applied.matched == 0 && applied.canceled > 0 => {
                 Ok(Notice::done("The replay sent nothing."))
@@ -121,9 +103,9 @@ pub async fn apply(
             _ if applied.matched == 0 => {
                 Ok(fields.report_no_change(&applied, &ops.event(&event.id).await?))
             }
-            Action::Replay => fields.report_replay(&ops, &event.id, &applied).await,
-            Action::Cancel => Ok(fields.report_cancel(&event, &applied)),
-            Action::Restore => Ok(Notice::done(format!(
+            Bulk::Replay => fields.report_replay(&ops, &event.id, &applied).await,
+            Bulk::Cancel | Bulk::Erase => Ok(fields.report_cancel(&event, &applied)),
+            Bulk::UndoCancel => Ok(Notice::done(format!(
                 "Undid the cancel for {}.",
                 targets(&applied)
             ))),
@@ -165,14 +147,15 @@ _ if applied.calls_left > 0 => "Omnara has completed this call, so its tool is n
             let button = Button::new(
                 "Undo",
                 "the cancel",
-                format!("/events/{}/restore", event.id),
+                format!("/events/{}/undo-cancel", event.id),
             );
-            button
-                .field("target", &it.target)
-                .field("dead", it.state == "dead")
+            button.field("target", &it.target)
         };
         let mut text = format!("Canceled 1 event for {}.", targets(applied));
-        if self.delivery(event).is_some_and(|it| it.state == "pending") {
+        if self
+            .delivery(event)
+            .is_some_and(|it| it.state == DeliveryState::Pending)
+        {
             text += " A request that was already on its way may still arrive.";
         }
         Notice {

@@ -1,14 +1,10 @@
 //! Replays or cancels the dead letters that match a filter, after showing what that covers.
-//!
-//! The confirmation is a dry run of the action itself. Its form carries the range of events that the dry run
-//! covered, and the time of the last death among them, so the action applies to nothing that died later.
 
 use std::sync::Arc;
 
 use askama::Template;
 use axum::Extension;
 use axum::extract::{Path, State};
-use axum::response::{IntoResponse, Redirect};
 use serde::Deserialize;
 
 use super::filters::Filters;
@@ -17,37 +13,21 @@ use crate::dashboard::ui::form::Form;
 use crate::dashboard::ui::format;
 use crate::dashboard::ui::notice::Notice;
 use crate::dashboard::ui::page::{Layout, OpsState, render};
-use crate::ops::Ops;
 use crate::ops::access::Caller;
+use crate::ops::actions::Bulk;
 use crate::ops::error::{Error, Result};
 use crate::ops::queries::waits::Wait;
-use crate::ops::requests::{EventQuery, Selection};
+use crate::ops::requests::Selection;
 use crate::ops::views::{Matched, Status};
 use crate::time::Timestamp;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Action {
-    Replay,
-    Cancel,
-}
-
-impl Action {
-    fn parse(name: &str) -> Result<Self> {
-        match name {
-            "replay" => Ok(Self::Replay),
-            "cancel" => Ok(Self::Cancel),
-            _ => Err(Error::not_found(
-                "there is no such action: dead letters can be replayed or canceled",
-            )),
-        }
-    }
-
-    async fn apply(self, ops: &Ops, caller: &Caller, selection: &Selection) -> Result<Matched> {
-        match self {
-            Self::Replay => ops.replay(caller, selection).await,
-            Self::Cancel => ops.cancel(caller, selection).await,
-        }
-    }
+fn parse_action(name: &str) -> Result<Bulk> {
+    let action = [Bulk::Replay, Bulk::Cancel]
+        .into_iter()
+        .find(|action| action.name() == name);
+    action.ok_or_else(|| {
+        Error::not_found("there is no such action: dead letters can be replayed or canceled")
+    })
 }
 
 #[derive(Template)]
@@ -57,9 +37,8 @@ struct ConfirmPage {
     replaying: bool,
     preview: Matched,
     /// Why some of the targets would not be sent their deliveries at once.
-    holds: Vec<String>,
+    waits: Vec<String>,
     filters: Filters,
-    /// The form's URL. Its time filters are absolute, so that they select the same events later.
     action: String,
 }
 
@@ -71,10 +50,10 @@ fn select_dead(filters: &Filters) -> Result<Selection> {
         .parse()
 }
 
-fn holds(matched: &Matched, status: &Status, now: Timestamp) -> Vec<String> {
-    let hold =
+fn waits(matched: &Matched, status: &Status, now: Timestamp) -> Vec<String> {
+    let wait =
         |name: &Arc<str>| Some(Wait::of_target(status.targets.get(&**name))?.reason(name, now));
-    matched.coverage.targets.keys().filter_map(hold).collect()
+    matched.coverage.targets.keys().filter_map(wait).collect()
 }
 
 pub async fn show(
@@ -84,24 +63,17 @@ pub async fn show(
     Path(name): Path<String>,
     filters: Filters,
 ) -> PageResult {
-    let action = Action::parse(&name)?;
+    let action = parse_action(&name)?;
     let filters = filters.unpaged().without(&["state", "limit"]);
-    let times = filters.parse::<EventQuery>()?.filter(layout.now)?;
-    let mut pinned = filters.clone();
-    for (name, time) in [("since", times.since), ("until", times.until)] {
-        if let Some(time) = time {
-            pinned = pinned.with(name, time);
-        }
-    }
     let dry_run = Selection {
         dry_run: true,
-        ..select_dead(&pinned)?
+        ..select_dead(&filters)?
     };
-    let preview = action.apply(&ops, &caller, &dry_run).await?;
+    let preview = ops.bulk(&caller, action, &dry_run).await?;
     Ok(render(&ConfirmPage {
-        replaying: action == Action::Replay,
-        holds: holds(&preview, &ops.status().await?, layout.now),
-        action: pinned.link(&format!("/dead/{name}")),
+        replaying: action == Bulk::Replay,
+        waits: waits(&preview, &ops.status().await?, layout.now),
+        action: filters.link(&format!("/dead/{name}")),
         preview,
         filters,
         layout,
@@ -112,11 +84,7 @@ pub async fn show(
 #[derive(Deserialize)]
 pub struct Confirmation {
     count: usize,
-    deliveries: Option<usize>,
-    #[serde(default)]
-    canceled: usize,
-    span: String,
-    died_by: Option<i64>,
+    preview: String,
     #[serde(default)]
     new_id: bool,
 }
@@ -128,32 +96,27 @@ pub async fn apply(
     filters: Filters,
     Form(submit, shown): Form<Confirmation>,
 ) -> PageResult {
-    let action = Action::parse(&name)?;
-    let mut selection = Selection {
-        cursor: Some(shown.span),
-        died_by: shown.died_by.map(Timestamp::from_millis),
+    let action = parse_action(&name)?;
+    let selection = Selection {
+        preview: Some(shown.preview),
         new_id: shown.new_id,
-        dry_run: true,
         ..select_dead(&filters)?
     };
-    // A reload that changes a target's filters, or a clock that is set back, can still widen the selection.
-    let now = action.apply(&ops, &caller, &selection).await?;
-    if now.matched > shown.count
-        || now.canceled > shown.canceled
-        || shown.deliveries.is_some_and(|shown| now.deliveries > shown)
-    {
-        return Ok(Redirect::to(&filters.link(&format!("/dead/{name}"))).into_response());
-    }
-    selection.dry_run = false;
     let run = async move {
-        let applied = action.apply(&ops, &caller, &selection).await?;
-        let holds = holds(&applied, &ops.status().await?, ops.clock.timestamp());
-        Ok(report(action, &applied, shown.count, &holds))
+        let applied = ops.bulk(&caller, action, &selection).await?;
+        let waits = waits(&applied, &ops.status().await?, ops.clock.timestamp());
+        Ok(report(action, &applied, shown.count, &waits))
     };
-    submit.apply(&filters.link("/dead"), run).await
+    submit
+        .apply_previewed(
+            &filters.link("/dead"),
+            &filters.link(&format!("/dead/{name}")),
+            run,
+        )
+        .await
 }
 
-fn report(action: Action, applied: &Matched, shown: usize, holds: &[String]) -> Notice {
+fn report(action: Bulk, applied: &Matched, shown: usize, waits: &[String]) -> Notice {
     let events = format::counted(applied.matched, "event");
     let targets = Vec::from_iter(applied.coverage.targets.keys().map(|it| &**it)).join(", ");
     let mut notice = match action {
@@ -162,14 +125,16 @@ fn report(action: Action, applied: &Matched, shown: usize, holds: &[String]) -> 
                 "Nothing was changed: those deliveries had been replayed or canceled since you saw them.",
             );
         }
-        Action::Cancel => Notice::done(format!("Canceled {events} for {targets}.")),
-        Action::Replay if applied.matched == 0 => Notice::done("The replay sent nothing."),
-        Action::Replay if holds.is_empty() => {
+        Bulk::Cancel | Bulk::UndoCancel | Bulk::Erase => {
+            Notice::done(format!("Canceled {events} for {targets}."))
+        }
+        Bulk::Replay if applied.matched == 0 => Notice::done("The replay sent nothing."),
+        Bulk::Replay if waits.is_empty() => {
             Notice::done(format!("Replayed {events} to {targets}."))
         }
-        Action::Replay => Notice::warning(format!(
+        Bulk::Replay => Notice::warning(format!(
             "Queued {events} for {targets}. They are not all sent yet, because {}.",
-            holds.join(", and ")
+            waits.join(", and ")
         )),
     };
     if applied.matched < shown {

@@ -100,7 +100,7 @@ pub async fn show(State(ops): OpsState, layout: Layout, Path(id): Path<String>) 
         let wait = waits
             .get(&*delivery.target)
             .copied()
-            .filter(|_| delivery.state == "pending");
+            .filter(|_| delivery.state == crate::model::State::Pending);
         let mut buttons =
             actions::buttons(&event.id, &delivery, target.is_some_and(|it| it.configured));
         if wait == Some(Wait::TargetPaused) {
@@ -132,11 +132,7 @@ pub async fn show(State(ops): OpsState, layout: Layout, Path(id): Path<String>) 
             &ops.stored_event(&event.id).await?.event,
         )),
     };
-    let mut with_same_id = ops
-        .store
-        .admin
-        .events_with_webhook_id(event.webhook_id.clone())
-        .await?;
+    let mut with_same_id = ops.events_with_webhook_id(event.webhook_id.clone()).await?;
     with_same_id.retain(|other| other.public_id != event.id);
     Ok(render(&EventPage {
         with_same_id,

@@ -10,6 +10,7 @@ use crate::dashboard::ui::format;
 use crate::dashboard::ui::notice::Notice;
 use crate::dashboard::ui::page::{Layout, OpsState, render};
 use crate::ops::access::Caller;
+use crate::ops::actions::Bulk;
 use crate::ops::requests::Selection;
 use crate::ops::views::Event;
 
@@ -40,7 +41,7 @@ pub async fn apply(
         ..Selection::default()
     };
     let run = async move {
-        let erased = ops.erase(&caller, &selection).await?;
+        let erased = ops.bulk(&caller, Bulk::Erase, &selection).await?;
         Ok(match erased.warning {
             Some(warning) => Notice::warning(format::sentence(&warning)),
             None if erased.matched == 0 => {

@@ -2,17 +2,17 @@
 
 use axum::extract::State;
 use axum::response::{IntoResponse, Redirect};
-use http::StatusCode;
 use serde::Deserialize;
 
 use crate::dashboard::ui::error::PageResult;
 use crate::dashboard::ui::page::{OpsState, link};
 use crate::dashboard::ui::params::Params;
+use crate::ops::error::Error;
 use crate::store::{Side, TimelineQuery};
 
 #[derive(Deserialize)]
 pub struct Search {
-    #[serde(default, alias = "id")]
+    #[serde(default)]
     q: String,
 }
 
@@ -26,7 +26,7 @@ pub async fn find(State(ops): OpsState, Params(search): Params<Search>) -> PageR
     }
     match ops.event(id).await {
         Ok(event) => return redirect(format!("/events/{}", event.id)),
-        Err(error) if error.status == StatusCode::NOT_FOUND => {}
+        Err(Error::NotFound(_)) => {}
         Err(error) => return Err(error.into()),
     }
     let agent = TimelineQuery {
@@ -35,7 +35,7 @@ pub async fn find(State(ops): OpsState, Params(search): Params<Search>) -> PageR
         side: Side::After(i64::MAX),
         limit: 1,
     };
-    match ops.store.agents.timeline_page(agent).await? {
+    match ops.timeline_page(agent).await? {
         Some(_) => redirect(link("/agent", [("id", id)])),
         None => redirect(link("/events", [("contains", text)])),
     }

@@ -12,13 +12,12 @@ use crate::ops::Ops;
 use crate::ops::error::Result;
 use crate::ops::queries::event_list::{EventList, Total};
 use crate::ops::requests::STATES;
-use crate::ops::views::{Delivery, Event, Status};
+use crate::ops::views::{Delivery, Event, EventState, Status};
 
 /// A page is shown at once, with what has been found. The refresh that follows may search for much longer.
 const TIME_LIMIT: Duration = Duration::from_millis(80);
 const REFRESH_TIME_LIMIT: Duration = Duration::from_secs(10);
 const AGENT_CHOICES: usize = 100;
-const BY_SEVERITY: [&str; 4] = ["dead", "pending", "canceled", "delivered"];
 
 pub struct Listing {
     pub path: &'static str,
@@ -39,7 +38,7 @@ pub struct Listing {
 /// An event, described by those of its deliveries that the filters select.
 pub struct Row {
     pub event: Event,
-    pub state: &'static str,
+    pub state: EventState,
     /// The targets that are in that state, each with its last error.
     pub details: Vec<String>,
 }
@@ -85,9 +84,10 @@ impl Listing {
         }
         let (list, filter_error) = match result {
             Ok(list) => (list, None),
-            Err(error) if error.status.is_client_error() => {
-                (EventList::default(), Some(format::sentence(&error.message)))
-            }
+            Err(error) if error.status_and_code().0.is_client_error() => (
+                EventList::default(),
+                Some(format::sentence(&error.message())),
+            ),
             Err(error) => return Err(error),
         };
 
@@ -97,7 +97,7 @@ impl Listing {
         Ok(Self {
             path,
             pager: Pager {
-                newest: list.newer.map(|_| filters.link(path)),
+                newest: list.newer.as_ref().map(|_| filters.link(path)),
                 newer: list.newer.map(|id| page("after", id)),
                 older: list.older.map(|id| page("cursor", id)),
             },
@@ -159,7 +159,7 @@ impl Row {
     fn new(event: Event, target: Option<&str>, state: Option<&str>) -> Self {
         let is_selected = |it: &&Delivery| {
             target.is_none_or(|target| it.target == target)
-                && state.is_none_or(|state| it.state == state)
+                && state.is_none_or(|state| it.state.name() == state)
         };
         let mut selected = Vec::from_iter(event.deliveries.iter().filter(is_selected));
         // A delivery may have left the selected state between the search and the reading of its event.
@@ -171,17 +171,11 @@ impl Row {
                     .filter(|it| target.is_none_or(|target| it.target == target)),
             );
         }
-        let is_present = |state: &&str| selected.iter().any(|it| it.state == *state);
-        let state =
-            BY_SEVERITY
-                .into_iter()
-                .find(is_present)
-                .unwrap_or(if event.duplicate_of.is_some() {
-                    "duplicate"
-                } else {
-                    "unrouted"
-                });
-        selected.retain(|it| it.state == state);
+        let state = EventState::of(
+            selected.iter().map(|delivery| delivery.state),
+            event.duplicate_of.is_some(),
+        );
+        selected.retain(|delivery| state == delivery.state.into());
         let is_whole_event = selected.len() == event.deliveries.len();
         let detail = |it: &Delivery| {
             let error = it
@@ -190,7 +184,7 @@ impl Row {
                 .and_then(|attempt| attempt.error.as_ref());
             match error
                 .or(it.gave_up.as_ref())
-                .filter(|_| state != "delivered")
+                .filter(|_| state != EventState::Delivered)
             {
                 Some(error) => Some(format::line(&format!("{}: {error}", it.target))),
                 None => (!is_whole_event).then(|| it.target.clone()),
@@ -225,16 +219,11 @@ fn complete(filters: &Filters, fields: &[Choices]) -> Option<Filters> {
 async fn text_fields(ops: &Ops, filters: &Filters) -> Result<[Choices; 2]> {
     let typed = filters.get("agent");
     let (mut types, mut agents) = tokio::try_join!(
-        ops.store.admin.recent_types(),
-        ops.store.admin.recent_agents(String::new(), AGENT_CHOICES)
+        ops.recent_types(),
+        ops.recent_agents(String::new(), AGENT_CHOICES)
     )?;
     if let Some(typed) = typed.filter(|_| agents.len() == AGENT_CHOICES) {
-        agents.extend(
-            ops.store
-                .admin
-                .recent_agents(typed.into(), AGENT_CHOICES)
-                .await?,
-        );
+        agents.extend(ops.recent_agents(typed.into(), AGENT_CHOICES).await?);
     }
     types.retain(|it| !it.is_empty());
     let mut names = Vec::new();

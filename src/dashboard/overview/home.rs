@@ -11,7 +11,9 @@ use crate::dashboard::ui::button::Button;
 use crate::dashboard::ui::error::PageResult;
 use crate::dashboard::ui::format;
 use crate::dashboard::ui::page::{Layout, OpsState, link, render};
-use crate::ops::views::{Diagnostic, LaneState, Severity, Status, TargetStatus};
+use crate::ops::views::{
+    Diagnostic, DiagnosticCode, LaneState, Severity, Signature, Status, StoreKind, TargetStatus,
+};
 
 #[derive(Template)]
 #[template(path = "overview.html")]
@@ -55,11 +57,11 @@ impl OverviewPage {
     }
 
     fn reload() -> Button {
-        Button::new("Reload the config", "", "/config/reload".into())
+        Button::new("Reload the config", "", "/actions/reload".into())
     }
 
     fn test_alerts() -> Button {
-        Button::new("Send a test alert", "", "/alerts/test".into())
+        Button::new("Send a test alert", "", "/actions/alert-test".into()).field("back", "/#alerts")
     }
 
     /// Whether the target's last error differs from the errors of the deliveries that its card shows.
@@ -79,18 +81,27 @@ impl OverviewPage {
     fn details_link(diagnostic: &Diagnostic) -> Option<String> {
         let target = diagnostic.target.as_deref().unwrap_or_default();
         let source = diagnostic.source.as_deref().unwrap_or_default();
-        Some(match &*diagnostic.code {
-            "requests_refused" => "/rejections".into(),
-            "events_missing" => "/gaps".into(),
-            "order_blocked" | "tool_calls_overdue" | "tool_unserved" | "tool_not_run" => {
+        Some(match diagnostic.code {
+            DiagnosticCode::RequestsRefused => "/rejections".into(),
+            DiagnosticCode::EventsMissing => "/gaps".into(),
+            DiagnosticCode::OrderBlocked
+            | DiagnosticCode::ToolCallsOverdue
+            | DiagnosticCode::ToolUnserved
+            | DiagnosticCode::ToolNotRun => {
                 format!("/events/{}", diagnostic.event.as_ref()?)
             }
-            "dead_events" => link("/dead", [("target", target)]),
-            "target_paused" | "omnara_failing" | "target_failing" | "target_slow"
-            | "target_down" | "target_removed" => {
+            DiagnosticCode::DeadEvents => link("/dead", [("target", target)]),
+            DiagnosticCode::TargetPaused
+            | DiagnosticCode::OmnaraFailing
+            | DiagnosticCode::TargetFailing
+            | DiagnosticCode::TargetSlow
+            | DiagnosticCode::TargetDown
+            | DiagnosticCode::TargetRemoved => {
                 link("/events", [("state", "pending"), ("target", target)])
             }
-            "events_unrouted" => link("/events", [("state", "unrouted"), ("source", source)]),
+            DiagnosticCode::EventsUnrouted => {
+                link("/events", [("state", "unrouted"), ("source", source)])
+            }
             _ => return None,
         })
     }

@@ -28,7 +28,8 @@ struct ErrorPage {
 
 impl IntoResponse for PageError {
     fn into_response(self) -> Response {
-        let title = match self.0.status {
+        let (status, _) = self.0.status_and_code();
+        let title = match status {
             StatusCode::FORBIDDEN => "Not allowed",
             StatusCode::NOT_FOUND => "Not found",
             StatusCode::SERVICE_UNAVAILABLE => "The store is unavailable",
@@ -37,16 +38,14 @@ impl IntoResponse for PageError {
         let page = ErrorPage {
             layout: Layout::default(),
             title,
-            message: format::sentence(&self.0.message),
+            message: format::sentence(&self.0.message()),
         };
-        (self.0.status, render(&page)).into_response()
+        (status, render(&page)).into_response()
     }
 }
 
 pub fn wrong_method() -> PageError {
-    PageError(Error::new(
-        StatusCode::METHOD_NOT_ALLOWED,
-        "method_not_allowed",
+    PageError(Error::MethodNotAllowed(
         "this page does not accept that HTTP method: go back, and use the page's buttons",
     ))
 }

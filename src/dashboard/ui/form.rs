@@ -4,13 +4,11 @@
 //! fields, as it does after a double click, gets the outcome of the first. A form with no nonce is always applied.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::extract::{FromRequest, Request};
 use axum::response::{IntoResponse, Redirect};
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http::StatusCode;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
@@ -20,10 +18,8 @@ use super::notice::{self, Notice};
 use super::page::{local_path, new_nonce};
 use crate::ops::Ops;
 use crate::ops::error::{Error, Result};
-use crate::store::{self, Submission};
+use crate::store;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
-const LONGEST_WAIT: Duration = Duration::from_mins(2);
 /// A refresh between two clicks can change these fields, although the user means the same action.
 const CHANGING_FIELDS: [&str; 2] = ["state", "back"];
 
@@ -76,6 +72,21 @@ impl<T: DeserializeOwned> FromRequest<Arc<Ops>> for Form<T> {
 }
 
 impl Submit {
+    /// As [`Self::apply`], but returns to the page `confirmation` if more would be changed than it showed.
+    pub async fn apply_previewed(
+        self,
+        back: &str,
+        confirmation: &str,
+        action: impl Future<Output = Result<Notice>> + Send + 'static,
+    ) -> PageResult {
+        match self.apply(back, action).await {
+            Err(PageError(Error::PreviewOutdated)) => {
+                Ok(Redirect::to(confirmation).into_response())
+            }
+            result => result,
+        }
+    }
+
     /// Runs `action`, unless this form has been sent before, and redirects to `back` with its notice.
     ///
     /// The action has its own task, because a second click closes the connection of the first. One that fails
@@ -88,14 +99,14 @@ impl Submit {
         let back = self.back.clone().unwrap_or(back.into());
         let action = action.boxed();
         let task = tokio::spawn(async move {
-            if !self.start().boxed().await? {
+            if !self.ops.start_form(&self.id).await? {
                 return Ok(self.id + notice::REPEATED);
             }
             // The action's own result matters more than a failure to record it.
             match action.await {
                 Ok(notice) => _ = notice.save(&self.ops, &self.id).await,
                 Err(error) => {
-                    _ = self.ops.store.admin.finish_submission(self.id, None).await;
+                    _ = self.ops.finish_form(&self.id, None).await;
                     return Err(error);
                 }
             }
@@ -103,29 +114,5 @@ impl Submit {
         });
         let notice = task.await.unwrap_or(Err(store::Error::Stopped.into()))?;
         Ok(Redirect::to(&notice::link_to(&back, &notice)).into_response())
-    }
-
-    /// Returns true if the form must be applied, or false once an earlier copy of it has been.
-    async fn start(&self) -> Result<bool> {
-        let store = &self.ops.store;
-        let wait = async {
-            while !store.admin.start_submission(self.id.clone()).await? {
-                loop {
-                    match store.admin.submission(self.id.clone()).await? {
-                        Submission::Finished => return Ok(false),
-                        Submission::Unknown => break,
-                        Submission::Running => tokio::time::sleep(POLL_INTERVAL).await,
-                    }
-                }
-            }
-            Ok(true)
-        };
-        tokio::time::timeout(LONGEST_WAIT, wait).await.unwrap_or_else(|_| {
-            Err(Error::new(
-                StatusCode::CONFLICT,
-                "conflict",
-                "this form was sent before, and that action is still running or was interrupted: look at its events before you repeat it",
-            ))
-        })
     }
 }

@@ -27,9 +27,10 @@ pub fn duration(seconds: &f64) -> String {
     format_duration(*seconds as i64)
 }
 
-/// Shortens an RFC 3339 time in UTC to the form `2026-05-22 14:03:00`.
-pub fn date_time(time: &str) -> String {
-    time.get(..19).unwrap_or(time).replace('T', " ")
+/// A time in UTC, in the form `2026-05-22 14:03:00`.
+pub fn date_time(time: impl Display) -> String {
+    let time = time.to_string();
+    time.get(..19).unwrap_or(&time).replace('T', " ")
 }
 
 /// Capitalizes an error message and ends it with a full stop.
@@ -88,8 +89,8 @@ pub fn outcome(attempt: &Attempt) -> String {
 }
 
 /// The CSS class for a state. Senders choose some states, so the state itself is never used as a class.
-pub fn state_class(state: &str) -> &'static str {
-    match state {
+pub fn state_class(state: impl Display) -> &'static str {
+    match state.to_string().as_str() {
         "ok" | "delivered" | "completed" | "succeeded" => "good",
         "pending"
         | "paused"

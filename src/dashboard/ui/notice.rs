@@ -6,7 +6,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::button::Button;
+use super::format;
 use crate::ops::Ops;
+use crate::ops::actions::Summary;
 use crate::ops::error::Result;
 
 /// The query parameter that names a notice.
@@ -23,6 +25,25 @@ pub struct Notice {
 }
 
 impl Notice {
+    pub fn of(summary: Summary) -> Self {
+        let items = Some(summary.items.join(", ")).filter(|items| !items.is_empty());
+        let problems: Vec<_> = summary
+            .caveats
+            .into_iter()
+            .chain(summary.warnings)
+            .chain(summary.failure)
+            .collect();
+        let is_warning = !problems.is_empty();
+        let parts = summary.sentences.into_iter().chain(items).chain(problems);
+        let sentences: Vec<_> = parts
+            .map(|part| format::sentence(&format::line(&part)))
+            .collect();
+        Self {
+            is_warning,
+            ..Self::done(sentences.join(" "))
+        }
+    }
+
     pub fn followed_by(mut self, sentences: Vec<String>) -> Self {
         self.text = [vec![self.text], sentences].concat().join(" ");
         self
@@ -46,21 +67,12 @@ impl Notice {
     /// Saves this as the outcome of a submission that has been started.
     pub async fn save(&self, ops: &Ops, id: &str) -> Result<()> {
         let outcome = serde_json::to_string(self).ok();
-        Ok(ops
-            .store
-            .admin
-            .finish_submission(id.into(), outcome)
-            .await?)
+        ops.finish_form(id, outcome).await
     }
 
     pub async fn take(ops: &Ops, id: &str) -> Option<Self> {
         let repeated = id.strip_suffix(REPEATED);
-        let outcome = ops
-            .store
-            .admin
-            .take_outcome(repeated.unwrap_or(id).into())
-            .await
-            .ok()??;
+        let outcome = ops.take_form_outcome(repeated.unwrap_or(id)).await.ok()??;
         let mut notice: Self = serde_json::from_str(&outcome).ok()?;
         if repeated.is_some() {
             notice.text += " That was done by an earlier click on the same button, so this click changed nothing.";

@@ -108,10 +108,8 @@ impl Layout {
     }
 
     /// Describes an RFC 3339 time relative to when the page was rendered.
-    pub fn relative(&self, time: &str) -> String {
-        Timestamp::parse_rfc3339(time)
-            .unwrap_or(self.now)
-            .relative_to(self.now)
+    pub fn relative(&self, time: &Timestamp) -> String {
+        time.relative_to(self.now)
     }
 }
 

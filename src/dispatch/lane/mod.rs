@@ -1,7 +1,7 @@
 //! The lane: everything that decides what is sent to one target, and when.
 //!
 //! It is a pure state machine. [`Lane::step`] takes the time and one [`Input`], and appends [`Effect`]s for
-//! its driver to carry out. It does no I/O and reads no clock, so the simulator can run it through any order
+//! its runner to carry out. It does no I/O and reads no clock, so the simulator can run it through any order
 //! of events and replay a failure exactly. `docs/architecture.md` has its state diagram.
 //!
 //! | File | Decides |

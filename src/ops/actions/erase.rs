@@ -1,6 +1,6 @@
 //! Erases the content of events.
 
-use super::bulk::format_range;
+use super::scope::{Scope, format_range};
 use crate::ingest::RefusedSearch;
 use crate::ops::access::Caller;
 use crate::ops::audit_log::{Counts, Intent};
@@ -16,20 +16,22 @@ const LOG_IS_HELD: &str = "the events are erased, but their old bytes are still 
                            program is reading the database: close it, and the relay then empties the log";
 
 impl Ops {
-    pub async fn erase(&self, caller: &Caller, selection: &Selection) -> Result<Matched> {
-        selection.refuse_replay_fields("erase")?;
+    pub(super) async fn erase(
+        &self,
+        caller: &Caller,
+        selection: &Selection,
+        scope: Scope,
+    ) -> Result<Matched> {
         if selection.is_unrestricted() && !selection.dry_run {
             return Err(Error::invalid(
-                "erasing cannot be undone, so it needs ids, a filter, or the `span` of a dry run as `cursor`",
+                "erasing cannot be undone, so it needs ids, a filter, or the `preview` of a dry run",
             ));
         }
         let request = EraseRequest {
-            filter: self
-                .known_filter(selection.checked_filter(self.clock.timestamp())?)
-                .await?,
+            filter: scope.filter,
             router: self.ingest.settings().router.clone(),
-            within: selection.range()?,
-            limit: selection.checked_limit()?,
+            within: scope.within,
+            limit: scope.limit,
             dry_run: selection.dry_run,
         };
         let refused = refused_search(selection, &request.filter);
@@ -54,8 +56,8 @@ impl Ops {
             Ok(Matched {
                 matched: erased.events,
                 deliveries: erased.deliveries,
-                span: erased.span.map(format_range),
-                next_cursor: erased.rest.map(format_range),
+                events: erased.span,
+                next_cursor: erased.rest.as_ref().map(format_range),
                 refused_requests,
                 where_error: content.failure(),
                 warning: is_held.then(|| LOG_IS_HELD.into()),
@@ -83,6 +85,7 @@ fn refused_search(selection: &Selection, filter: &EventFilter) -> Option<Refused
         since: None,
         until: None,
         cursor: None,
+        preview: None,
         ..selection.clone()
     };
     let text = selection

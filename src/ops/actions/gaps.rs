@@ -1,30 +1,75 @@
 //! Dismisses gaps whose events will never arrive.
 
-use crate::ops::access::Caller;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::action::{Action, Summary};
+use crate::ops::access::{Caller, Permission};
 use crate::ops::audit_log::{Counts, Intent};
-use crate::ops::error::Result;
+use crate::ops::error::{Error, Result};
 use crate::ops::handle::Ops;
 use crate::ops::paging::parse_cursor;
 use crate::ops::queries::events::is_gap_lost;
+use crate::text::counted;
 use crate::time::Timestamp;
 
-impl Ops {
-    /// Takes the `key` of each gap, and returns how many it dismissed. A gap that may still be filled stays.
-    pub async fn dismiss_gaps(&self, caller: &Caller, keys: &[&str]) -> Result<usize> {
-        let now = self.clock.timestamp();
+#[derive(clap::Args, Clone, Default, Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DismissGaps {
+    /// The `id` of each gap, from the list of gaps.
+    #[arg(value_name = "ID", required = true)]
+    ids: Vec<String>,
+}
+
+#[derive(Deserialize, Serialize, ToSchema)]
+pub struct Dismissed {
+    /// A gap that may still be filled stays, and is not counted.
+    dismissed: usize,
+}
+
+impl Action for DismissGaps {
+    const NAME: &str = "dismiss-gaps";
+    const ABOUT: &str = "Forget gaps whose events Omnara no longer retries";
+    const EXAMPLES: &[&str] = &["1779458580000.7.12"];
+    const PERMISSION: Permission = Permission::Operate;
+    type Output = Dismissed;
+
+    async fn run(&self, ops: &Ops, caller: &Caller) -> Result<Dismissed> {
+        let now = ops.clock.timestamp();
         let mut gaps = Vec::new();
-        for &key in keys {
-            gaps.extend(parse_cursor(&Some(key.into()))?);
+        for id in &self.ids {
+            let gap = parse_cursor(&Some(id.clone())).ok().flatten();
+            gaps.push(gap.ok_or_else(|| {
+                Error::invalid(format!(
+                    "{id:?} is not a gap's id: `hookhold gaps` lists them"
+                ))
+            })?);
         }
         gaps.retain(|&[opened_at, _, _]| is_gap_lost(Timestamp::from_millis(opened_at), now));
-        let store = self.store.clone();
-        let dismiss = async move { Ok(store.agents.dismiss_gaps(gaps).await?) };
-        self.audit_log
-            .run(
-                Intent::new(&caller.name, "dismiss_gaps", ()),
-                dismiss,
-                |&count| Counts::of(count),
-            )
+        let store = ops.store.clone();
+        let dismiss = async move {
+            Ok(Dismissed {
+                dismissed: store.agents.dismiss_gaps(gaps).await?,
+            })
+        };
+        let intent = Intent::new(&caller.name, "dismiss_gaps", ());
+        ops.audit_log
+            .run(intent, dismiss, |done| Counts::of(done.dismissed))
             .await
+    }
+
+    fn summary(&self, output: &Dismissed) -> Summary {
+        let rest = Some(self.ids.len().saturating_sub(output.dismissed)).filter(|&rest| rest > 0);
+        let caveat = rest.map(|rest| {
+            format!(
+                "The other {} had been filled or dismissed, or may still be filled.",
+                counted(rest, "gap")
+            )
+        });
+        Summary {
+            sentences: vec![format!("Dismissed {}.", counted(output.dismissed, "gap"))],
+            caveats: caveat.into_iter().collect(),
+            ..Summary::default()
+        }
     }
 }

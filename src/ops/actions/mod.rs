@@ -1,6 +1,24 @@
 //! The operations that change a relay. Each one is recorded in the audit log.
+//!
+//! To add one, write a file that implements [`Action`], and list it in [`for_each`].
 
-pub mod bulk;
-pub mod erase;
-pub mod gaps;
-pub mod reload;
+mod action;
+mod alert_test;
+mod bulk;
+mod control;
+mod erase;
+mod gaps;
+mod recover;
+mod reload;
+mod scope;
+
+pub use action::{Action, Summary, Visitor};
+pub use bulk::Bulk;
+pub use recover::{Recover, Recovered};
+
+pub fn for_each(visitor: &mut impl Visitor) {
+    visitor.visit::<recover::Recover>();
+    visitor.visit::<gaps::DismissGaps>();
+    visitor.visit::<reload::Reload>();
+    visitor.visit::<alert_test::AlertTest>();
+}

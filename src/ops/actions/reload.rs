@@ -1,12 +1,62 @@
 //! Asks the relay to read its config again, and remembers how that went.
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
+use utoipa::ToSchema;
 
+use super::action::{Action, Summary};
+use crate::ops::access::{Caller, Permission};
 use crate::ops::audit_log::{Counts, Intent};
 use crate::ops::error::{Error, Result};
 use crate::ops::handle::{Ops, ReloadReply};
 use crate::ops::views::Reloaded;
 use crate::store;
+
+#[derive(clap::Args, Clone, Default, Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Reload {}
+
+impl Action for Reload {
+    const NAME: &str = "reload";
+    const ABOUT: &str = "Make a running relay read its config again, and show what changed";
+    const PERMISSION: Permission = Permission::Admin;
+    type Output = Reloaded;
+
+    async fn run(&self, ops: &Ops, caller: &Caller) -> Result<Reloaded> {
+        ops.reload(&caller.name).await
+    }
+
+    fn summary(&self, done: &Reloaded) -> Summary {
+        let changes = [
+            ("added", &done.added),
+            ("changed", &done.changed),
+            ("removed", &done.removed),
+        ];
+        let items: Vec<_> = changes
+            .iter()
+            .flat_map(|(change, keys)| keys.iter().map(move |key| format!("{change} {key}")))
+            .collect();
+        let sentence = match items.is_empty() {
+            true => {
+                "Reloaded. Nothing has changed. A running relay does not see changes to its environment variables."
+            }
+            false => "Reloaded.",
+        };
+        let restart = (!done.needs_restart.is_empty()).then(|| {
+            format!(
+                "These take effect only after a restart: {}",
+                done.needs_restart.join(", ")
+            )
+        });
+        Summary {
+            sentences: vec![sentence.into()],
+            items,
+            caveats: restart.into_iter().collect(),
+            warnings: done.warnings.clone(),
+            failure: None,
+        }
+    }
+}
 
 impl Ops {
     /// `actor` is a token's name, or the signal that asked.
@@ -18,11 +68,7 @@ impl Ops {
             let result = answer
                 .await
                 .map_err(|_| Error::from(store::Error::Stopped))?;
-            result.map_err(|cause| {
-                Error::invalid(format!(
-                    "cannot reload, so the previous config is still in use: {cause}"
-                ))
-            })
+            result.map_err(Error::InvalidConfig)
         };
         let count =
             |it: &Reloaded| Counts::of(it.added.len() + it.changed.len() + it.removed.len());
@@ -36,10 +82,10 @@ impl Ops {
         self.waiting_reloads.lock().await.recv().await
     }
 
-    pub fn record_reload(&self, result: &std::result::Result<Reloaded, String>) {
+    pub fn record_reload(&self, result: &std::result::Result<Reloaded, crate::error::Error>) {
         metrics::gauge!("hookhold_reload_failed").set(u8::from(result.is_err()));
         let mut state = self.config_state.lock();
-        state.failure = result.as_ref().err().cloned();
+        state.failure = result.as_ref().err().map(ToString::to_string);
         if let Ok(reloaded) = result {
             state.loaded_at = self.clock.timestamp();
             state.needs_restart.clone_from(&reloaded.needs_restart);

@@ -1,6 +1,6 @@
 //! A condition as a rule states it, before it is given its start time.
 
-use crate::ops::views::{Diagnostic, Severity};
+use crate::ops::views::{Diagnostic, DiagnosticCode, Severity};
 use crate::text;
 use crate::time::Timestamp;
 
@@ -13,15 +13,15 @@ pub struct Condition {
 
 impl Condition {
     pub(super) fn warning(
-        code: &str,
+        code: DiagnosticCode,
         summary: impl Into<String>,
         remedy: impl Into<String>,
     ) -> Self {
         let summary = summary.into();
         Self {
             diagnostic: Diagnostic {
-                key: code.into(),
-                code: code.into(),
+                key: code.to_string(),
+                code,
                 severity: Severity::Warning,
                 summary_for_log: summary.clone(),
                 summary,
@@ -33,7 +33,7 @@ impl Condition {
     }
 
     pub(super) fn critical(
-        code: &str,
+        code: DiagnosticCode,
         summary: impl Into<String>,
         remedy: impl Into<String>,
     ) -> Self {

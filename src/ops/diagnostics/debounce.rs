@@ -111,6 +111,7 @@ impl Debouncer {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ops::views::DiagnosticCode;
 
     /// Each character is one second, in which the condition is present unless it is a dot.
     fn changes(timeline: &str) -> Vec<(usize, &'static str)> {
@@ -123,7 +124,11 @@ mod tests {
         let mut seen = Vec::new();
         for (second, code) in timeline.chars().enumerate() {
             let current = (code != '.').then(|| Diagnostic {
-                code: code.into(),
+                code: if code == 'a' {
+                    DiagnosticCode::TargetSlow
+                } else {
+                    DiagnosticCode::TargetDown
+                },
                 ..Diagnostic::default()
             });
             let now = Uptime::from_millis(second as i64 * 1000);

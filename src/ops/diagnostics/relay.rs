@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 
 use super::condition::Condition;
 use crate::acme;
-use crate::ops::views::AlertStatus;
+use crate::ops::views::{AlertStatus, DiagnosticCode};
 use crate::store::Health;
 use crate::text::counted;
 use crate::time::Timestamp;
@@ -34,14 +34,14 @@ pub fn of_relay(facts: &RelaySnapshot, now: Timestamp) -> Vec<Condition> {
     let mut conditions = of_store(facts);
     if facts.stopping {
         conditions.push(Condition::warning(
-            "stopping",
+            DiagnosticCode::Stopping,
             "The relay is stopping",
             "Start it again, unless another replica takes its place.",
         ));
     }
     if facts.ingest_stopped {
         conditions.push(Condition::critical(
-            "ingest_stopped",
+            DiagnosticCode::IngestStopped,
             "Not accepting events: ingest was stopped by `hookhold drain --stop-ingest`",
             "Restart the relay, or run `hookhold resume --ingest`.",
         ));
@@ -56,7 +56,8 @@ pub fn of_relay(facts: &RelaySnapshot, now: Timestamp) -> Vec<Condition> {
         let summary = "The last reload failed, so the previous config is still in use";
         let remedy =
             "Fix the config, and run `hookhold reload`. Until then, a restart would fail too.";
-        conditions.push(Condition::warning("reload_failed", summary, remedy).because(cause));
+        conditions
+            .push(Condition::warning(DiagnosticCode::ReloadFailed, summary, remedy).because(cause));
     }
     if !facts.needs_restart.is_empty() {
         let summary = format!(
@@ -64,7 +65,7 @@ pub fn of_relay(facts: &RelaySnapshot, now: Timestamp) -> Vec<Condition> {
             facts.needs_restart.join(", ")
         );
         conditions.push(Condition::warning(
-            "restart_needed",
+            DiagnosticCode::RestartNeeded,
             summary,
             "Restart the relay, or undo those changes.",
         ));
@@ -76,7 +77,7 @@ pub fn of_relay(facts: &RelaySnapshot, now: Timestamp) -> Vec<Condition> {
             "Check the settings under [alerts.{name}], and try them with `hookhold alert-test`."
         );
         conditions.push(
-            Condition::warning("alert_failing", summary, remedy)
+            Condition::warning(DiagnosticCode::AlertFailing, summary, remedy)
                 .because(cause)
                 .about(name),
         );
@@ -87,13 +88,21 @@ pub fn of_relay(facts: &RelaySnapshot, now: Timestamp) -> Vec<Condition> {
             counted(total, "line")
         );
         let remedy = "Restart or speed up the program that reads the relay's standard error.";
-        conditions.push(Condition::warning("logs_dropped", summary, remedy));
+        conditions.push(Condition::warning(
+            DiagnosticCode::LogsDropped,
+            summary,
+            remedy,
+        ));
     }
     if let Some(cause) = &facts.trace_failure {
         let remedy = "Check that OTEL_EXPORTER_OTLP_ENDPOINT is a collector's OTLP port for HTTP. Events are not affected.";
         conditions.push(
-            Condition::warning("traces_failing", "Traces cannot be exported", remedy)
-                .because(cause),
+            Condition::warning(
+                DiagnosticCode::TracesFailing,
+                "Traces cannot be exported",
+                remedy,
+            )
+            .because(cause),
         );
     }
     conditions
@@ -110,9 +119,9 @@ fn of_store(facts: &RelaySnapshot) -> Vec<Condition> {
         .or(facts.read_failure.as_ref())
     {
         let (code, remedy) = match usage.full {
-            Some(_) => ("store_full", free_space),
+            Some(_) => (DiagnosticCode::StoreFull, free_space),
             None => (
-                "store_failing",
+                DiagnosticCode::StoreFailing,
                 "Check the database and its disk. Senders get 503 until it works again.",
             ),
         };
@@ -125,14 +134,21 @@ fn of_store(facts: &RelaySnapshot) -> Vec<Condition> {
         // Every task fails while the store does, and that has just been said.
         for (task, cause) in &facts.failed_tasks {
             let remedy = "Check the database. The relay keeps trying.";
-            let condition =
-                Condition::warning("task_failing", format!("The relay cannot {task}"), remedy);
+            let condition = Condition::warning(
+                DiagnosticCode::TaskFailing,
+                format!("The relay cannot {task}"),
+                remedy,
+            );
             conditions.push(condition.because(cause).about(&task.replace(' ', "_")));
         }
     }
     if facts.store.is_short_of_space() {
         let summary = "The store is nearly full. Once it is full, all new events are refused";
-        conditions.push(Condition::warning("store_nearly_full", summary, free_space));
+        conditions.push(Condition::warning(
+            DiagnosticCode::StoreNearlyFull,
+            summary,
+            free_space,
+        ));
     }
     if usage.wal_held {
         let size = ByteSize::b(usage.wal_bytes);
@@ -140,7 +156,7 @@ fn of_store(facts: &RelaySnapshot) -> Vec<Condition> {
             "A long read is holding the write-ahead log, which has grown to {size} and cannot be reused"
         );
         let remedy = "Close the program that has hookhold.db open, or let the backup finish. The log then shrinks by itself.";
-        conditions.push(Condition::warning("wal_held", summary, remedy));
+        conditions.push(Condition::warning(DiagnosticCode::WalHeld, summary, remedy));
     }
     conditions
 }
@@ -166,9 +182,9 @@ fn of_certificate(report: &acme::Report, now: Timestamp) -> Option<Condition> {
         }
     };
     let condition = if is_usable {
-        Condition::warning("certificate_failing", summary, remedy)
+        Condition::warning(DiagnosticCode::CertificateFailing, summary, remedy)
     } else {
-        Condition::critical("certificate_missing", summary, remedy)
+        Condition::critical(DiagnosticCode::CertificateMissing, summary, remedy)
     };
     Some(condition.because(cause))
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::condition::Condition;
 use crate::model::RefusalRun;
-use crate::ops::views::SourceStatus;
+use crate::ops::views::{DiagnosticCode, SourceStatus};
 use crate::source::Code;
 use crate::store::StoredRun;
 use crate::text::counted;
@@ -25,7 +25,7 @@ pub fn of_source(name: &str, source: &SourceStatus) -> Vec<Condition> {
         );
         conditions.push(
             Condition::warning(
-                "backfill_failing",
+                DiagnosticCode::BackfillFailing,
                 format!("{work} of {name} is failing"),
                 remedy,
             )
@@ -38,7 +38,11 @@ pub fn of_source(name: &str, source: &SourceStatus) -> Vec<Condition> {
             counted(missing, "event")
         );
         let remedy = "List them with `hookhold gaps`. Backfill recovers those that Omnara no longer retries.";
-        conditions.push(Condition::warning("events_missing", summary, remedy));
+        conditions.push(Condition::warning(
+            DiagnosticCode::EventsMissing,
+            summary,
+            remedy,
+        ));
     }
     // Filters are meant to leave some events unrouted. If all are unrouted, the config is probably wrong.
     if source.unrouted > 0
@@ -49,7 +53,7 @@ pub fn of_source(name: &str, source: &SourceStatus) -> Vec<Condition> {
             "Compare the targets' filters with `hookhold events --state unrouted --source {name}`."
         );
         conditions.push(Condition::warning(
-            "events_unrouted",
+            DiagnosticCode::EventsUnrouted,
             format!("No event from {name} has matched a target"),
             remedy,
         ));
@@ -108,7 +112,7 @@ pub fn of_refusals(
         Some(_) => latest.hint.clone(),
         None => format!("at {}, {}", latest.path, latest.hint),
     };
-    let condition = Condition::warning("requests_refused", summary, remedy)
+    let condition = Condition::warning(DiagnosticCode::RequestsRefused, summary, remedy)
         .quoting(&cause)
         .since(runs.iter().map(|run| run.first_at).min());
     Some(match source {

@@ -6,7 +6,9 @@
 use std::time::Duration;
 
 use super::condition::Condition;
-use crate::ops::views::{Blocker, Failure, LaneState, TargetHealth, TargetStatus, ToolCallsStatus};
+use crate::ops::views::{
+    Blocker, DiagnosticCode, Failure, LaneState, TargetHealth, TargetStatus, ToolCallsStatus,
+};
 use crate::text::counted;
 use crate::time::{Timestamp, format_duration};
 
@@ -63,7 +65,7 @@ fn of_backlog(
     if target.state == LaneState::Paused && target.configured {
         let summary = format!("{name} is paused, with {events} waiting");
         let condition = Condition::warning(
-            "target_paused",
+            DiagnosticCode::TargetPaused,
             summary,
             format!("Run `hookhold resume {name}`."),
         );
@@ -95,7 +97,7 @@ fn of_backlog(
         );
         (
             TargetHealth::Down,
-            Condition::warning("target_removed", summary, remedy),
+            Condition::warning(DiagnosticCode::TargetRemoved, summary, remedy),
         )
     } else if (waiting > 0 || has_lost_events) && target.state == LaneState::Holding {
         (
@@ -111,7 +113,7 @@ fn of_backlog(
         );
         (
             TargetHealth::Failing,
-            Condition::warning("target_failing", summary, remedy)
+            Condition::warning(DiagnosticCode::TargetFailing, summary, remedy)
                 .quoting(error)
                 .with_event(event),
         )
@@ -126,7 +128,7 @@ fn of_backlog(
         );
         (
             TargetHealth::Failing,
-            Condition::warning("target_failing", summary, remedy)
+            Condition::warning(DiagnosticCode::TargetFailing, summary, remedy)
                 .quoting(error)
                 .with_event(event),
         )
@@ -152,11 +154,7 @@ fn receiver(target: &TargetStatus) -> &'static str {
 }
 
 fn down(name: &str, target: &TargetStatus, events: &str, now: Timestamp) -> Condition {
-    let retry_at = target
-        .quiet_until
-        .as_deref()
-        .and_then(Timestamp::parse_rfc3339);
-    let (summary, remedy) = match retry_at {
+    let (summary, remedy) = match target.quiet_until {
         Some(at) => (
             format!(
                 "{name} has {events} waiting. It sent Retry-After, so it is next tried {}",
@@ -176,7 +174,7 @@ fn down(name: &str, target: &TargetStatus, events: &str, now: Timestamp) -> Cond
         .last_error
         .as_deref()
         .unwrap_or("no error was recorded");
-    Condition::critical("target_down", summary, remedy).because(error)
+    Condition::critical(DiagnosticCode::TargetDown, summary, remedy).because(error)
 }
 
 fn slow(name: &str, target: &TargetStatus, events: &str, due_for: Duration) -> Condition {
@@ -192,7 +190,7 @@ fn slow(name: &str, target: &TargetStatus, events: &str, due_for: Duration) -> C
             "Check whether the app hangs. If it is only busy, raise the target's concurrency or rate_limit."
         }
     };
-    Condition::warning("target_slow", summary, remedy)
+    Condition::warning(DiagnosticCode::TargetSlow, summary, remedy)
 }
 
 fn of_omnara(name: &str, target: &TargetStatus) -> Option<Condition> {
@@ -202,7 +200,7 @@ fn of_omnara(name: &str, target: &TargetStatus) -> Option<Condition> {
         counted(target.pending, "tool call")
     );
     let remedy = "Check Omnara's API, and the target's token and project. The relay keeps trying.";
-    Some(Condition::critical("omnara_failing", summary, remedy).because(error))
+    Some(Condition::critical(DiagnosticCode::OmnaraFailing, summary, remedy).because(error))
 }
 
 fn of_blockers(target: &str, blockers: &[Blocker]) -> Option<Condition> {
@@ -224,7 +222,7 @@ fn of_blockers(target: &str, blockers: &[Blocker]) -> Option<Condition> {
     );
     let error = first.error.as_deref().unwrap_or("it failed");
     Some(
-        Condition::warning("order_blocked", summary, remedy)
+        Condition::warning(DiagnosticCode::OrderBlocked, summary, remedy)
             .quoting(error)
             .with_event(id),
     )
@@ -251,7 +249,7 @@ fn of_dead(name: &str, target: &TargetStatus) -> Option<Condition> {
         )
     };
     Some(
-        Condition::warning("dead_events", summary, remedy)
+        Condition::warning(DiagnosticCode::DeadEvents, summary, remedy)
             .quoting(error)
             .with_event(event),
     )

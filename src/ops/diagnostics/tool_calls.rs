@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::condition::Condition;
 use crate::model::Miss;
+use crate::ops::views::DiagnosticCode;
 use crate::store::{MissedCall, Overdue};
 use crate::text::counted;
 use crate::time::Timestamp;
@@ -34,14 +35,14 @@ pub fn of_missed_calls(cause: Miss, calls: &[MissedCall]) -> Option<Condition> {
     let (count, event) = (counted(calls.len(), "call"), &newest.event);
     let condition = match cause {
         Miss::Unserved => Condition::warning(
-            "tool_unserved",
+            DiagnosticCode::ToolUnserved,
             format!("Agents are waiting for {count} of a tool that no target serves"),
             format!(
                 "Add the tool to a target's `tools`, check its `when`, and run `hookhold replay {event} --to TARGET` for each call."
             ),
         ),
         Miss::CompletedEarly => Condition::warning(
-            "tool_not_run",
+            DiagnosticCode::ToolNotRun,
             format!("Omnara completed {count} before the relay could run the tool"),
             format!(
                 "Check the tool's `timeout_seconds` in Omnara, and whether the work must still be done. `hookhold show {event}` has the newest."
@@ -66,7 +67,7 @@ pub fn of_overdue_calls(target: &str, overdue: &Overdue, now: Timestamp) -> Cond
     let remedy = format!(
         "If the app has lost the job, `hookhold cancel {event} --target {target}` tells the agent. Have a slow tool report its progress."
     );
-    Condition::warning("tool_calls_overdue", summary, remedy)
+    Condition::warning(DiagnosticCode::ToolCallsOverdue, summary, remedy)
         .about_target(target)
         .with_event(event)
 }

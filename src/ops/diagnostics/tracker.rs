@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::condition::Condition;
-use crate::ops::views::Diagnostic;
+use crate::ops::views::{Diagnostic, Time};
 use crate::time::{Timestamp, Uptime};
 
 /// Dropped log lines are reported for this long after the last one.
@@ -43,7 +43,7 @@ impl Tracker {
                 .min(now);
             self.since.insert(diagnostic.key.clone(), since);
             list.push(Diagnostic {
-                since: since.to_string(),
+                since: Time(since),
                 ..diagnostic
             });
         }

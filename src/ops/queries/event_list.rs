@@ -1,33 +1,34 @@
-//! Reads a page of events for a person, in either direction and with a total, within a time limit.
+//! Reads a page of events, within a time limit. The dashboard also pages backwards, and shows a total.
 //!
 //! A filter that few events match may have to search the whole store. When the time is up, the page has what
 //! was found so far, and says where to go on from.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::events::event_view;
 use crate::model::EventId;
-use crate::ops::error::Result;
+use crate::ops::error::{Error, Result};
 use crate::ops::handle::Ops;
 use crate::ops::paging::{page_size, parse_cursor};
 use crate::ops::requests::EventQuery;
-use crate::ops::views::{Event, Status};
-use crate::store::{Direction, EventFilter, Found};
+use crate::ops::views::{Event, Page, Status};
+use crate::store::{Direction, EventFilter};
 
 /// Where no counter gives the total, no more events than this are counted.
 const MAX_COUNTED: usize = 10_000;
+/// The API's list returns what it has found after this long, so that its client can show progress.
+const SEARCH_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct EventList {
     /// Newest first.
     pub events: Vec<Event>,
     /// The `after` of the page before this one.
-    pub newer: Option<EventId>,
+    pub newer: Option<String>,
     /// The `cursor` of the page after this one.
-    pub older: Option<EventId>,
+    pub older: Option<String>,
     /// The time was up before the page was full.
     pub unfinished: bool,
     pub total: Total,
@@ -43,30 +44,83 @@ pub enum Total {
     Unknown,
 }
 
+/// A query, checked.
+struct Listing {
+    filter: Arc<EventFilter>,
+    size: usize,
+    after: Option<EventId>,
+    before: Option<EventId>,
+}
+
 impl Ops {
+    async fn listing(&self, query: &EventQuery) -> Result<Listing> {
+        let id = |cursor| Ok::<_, Error>(parse_cursor(cursor)?.map(|[id]| EventId(id)));
+        Ok(Listing {
+            after: id(&query.after)?,
+            before: id(&query.cursor)?,
+            size: page_size(query.limit)?,
+            filter: self
+                .known_filter(query.filter(self.clock.timestamp())?)
+                .await?
+                .into(),
+        })
+    }
+
+    /// The newest events between the query's `after` and its `cursor`.
+    pub async fn events(&self, query: &EventQuery) -> Result<Page<Event>> {
+        self.newest(&self.listing(query).await?, SEARCH_TIME).await
+    }
+
+    async fn newest(&self, listing: &Listing, time: Duration) -> Result<Page<Event>> {
+        let first = listing.after.map_or(EventId::FIRST, EventId::next);
+        let last = listing.before.map_or(EventId::LAST, EventId::previous);
+        let found = self
+            .store
+            .admin
+            .page(
+                &listing.filter,
+                first..=last,
+                Direction::NewestFirst,
+                listing.size,
+                time,
+            )
+            .await?;
+        let unsearched = found
+            .rest
+            .clone()
+            .filter(|_| found.events.len() < listing.size);
+        Ok(Page {
+            next_cursor: found.rest.map(|rest| rest.end().next().to_string()),
+            unsearched: unsearched.map(|rest| rest.end().0 - rest.start().0 + 1),
+            where_error: listing.filter.content.failure(),
+            data: self.views(found.events).await?,
+        })
+    }
+
     /// With `after`, the page has the events that directly follow that one.
     pub async fn event_list(
         &self,
         query: &EventQuery,
         status: &Status,
-        time_limit: Duration,
+        time: Duration,
     ) -> Result<EventList> {
-        let filter = Arc::new(
-            self.known_filter(query.filter(self.clock.timestamp())?)
-                .await?,
-        );
-        let size = page_size(query.limit)?;
-        let deadline = Instant::now() + time_limit;
-        let after = parse_cursor(&query.after)?.map(|[id]| EventId(id));
-        let before = parse_cursor(&query.cursor)?.map(|[id]| EventId(id));
-
-        let newer_page = match after {
-            Some(after) => self.page_after(&filter, after, size, deadline).await?,
+        let mut listing = self.listing(query).await?;
+        let following = match listing.after.take() {
+            Some(after) => self.following(&listing, after, time).await?,
             None => None,
         };
-        let mut list = match newer_page {
+        let mut list = match following {
             Some(list) => list,
-            None => self.page_before(&filter, before, size, deadline).await?,
+            None => {
+                let page = self.newest(&listing, time).await?;
+                EventList {
+                    newer: listing.before.map(|before| before.previous().to_string()),
+                    older: page.next_cursor,
+                    unfinished: page.unsearched.is_some(),
+                    events: page.data,
+                    ..EventList::default()
+                }
+            }
         };
         list.total = if list.newer.is_none() && list.older.is_none() {
             Total::Exactly(list.events.len())
@@ -75,115 +129,56 @@ impl Ops {
         } else if list.unfinished {
             Total::Unknown
         } else {
-            self.count(&filter, Instant::now() + time_limit / 4).await?
+            self.count(&listing.filter, time / 4).await?
         };
-        list.where_error = filter.content.failure();
+        list.where_error = listing.filter.content.failure();
         Ok(list)
     }
 
-    async fn page_before(
-        &self,
-        filter: &Arc<EventFilter>,
-        before: Option<EventId>,
-        size: usize,
-        deadline: Instant,
-    ) -> Result<EventList> {
-        let last = before.map_or(EventId::LAST, EventId::previous);
-        let search = self.search_until(
-            filter,
-            EventId::FIRST..=last,
-            Direction::NewestFirst,
-            size + 1,
-            deadline,
-        );
-        let Found {
-            mut events, rest, ..
-        } = search.await?;
-        let is_full = events.len() > size;
-        events.truncate(size);
-        Ok(EventList {
-            newer: before.map(|_| last),
-            unfinished: !is_full && rest.is_some(),
-            older: match is_full {
-                true => events.last().copied(),
-                false => rest.map(|rest| rest.end().next()),
-            },
-            events: self.views(events).await?,
-            ..EventList::default()
-        })
-    }
-
     /// Returns `None` if no more than a page of events is newer, since the first page then shows them all.
-    async fn page_after(
+    async fn following(
         &self,
-        filter: &Arc<EventFilter>,
+        listing: &Listing,
         after: EventId,
-        size: usize,
-        deadline: Instant,
+        time: Duration,
     ) -> Result<Option<EventList>> {
-        let search = self.search_until(
-            filter,
-            after.next()..=EventId::LAST,
-            Direction::OldestFirst,
-            size + 1,
-            deadline,
-        );
-        let Found {
-            mut events, rest, ..
-        } = search.await?;
-        let is_full = events.len() > size;
-        events.truncate(size);
-        events.reverse();
-        let newer = match is_full {
-            true => events.first().copied(),
-            false => rest.map(|rest| rest.start().previous()),
-        };
-        if newer.is_none() {
+        let within = after.next()..=EventId::LAST;
+        let mut found = self
+            .store
+            .admin
+            .page(
+                &listing.filter,
+                within,
+                Direction::OldestFirst,
+                listing.size,
+                time,
+            )
+            .await?;
+        let Some(rest) = found.rest else {
             return Ok(None);
-        }
+        };
+        found.events.reverse();
         Ok(Some(EventList {
-            newer,
-            older: Some(after.next()),
-            unfinished: !is_full,
-            events: self.views(events).await?,
+            newer: Some(rest.start().previous().to_string()),
+            older: Some(after.next().to_string()),
+            unfinished: found.events.len() < listing.size,
+            events: self.views(found.events).await?,
             ..EventList::default()
         }))
     }
 
-    async fn count(&self, filter: &Arc<EventFilter>, deadline: Instant) -> Result<Total> {
+    async fn count(&self, filter: &Arc<EventFilter>, time: Duration) -> Result<Total> {
         let all = EventId::FIRST..=EventId::LAST;
         let found = self
-            .search_until(filter, all, Direction::NewestFirst, MAX_COUNTED, deadline)
+            .store
+            .admin
+            .page(filter, all, Direction::NewestFirst, MAX_COUNTED, time)
             .await?;
         Ok(match (found.events.len(), found.rest) {
             (count, None) => Total::Exactly(count),
             (0, Some(_)) => Total::Unknown,
             (count, Some(_)) => Total::AtLeast(count),
         })
-    }
-
-    /// It searches at least one window, so that going on from `rest` always makes progress.
-    async fn search_until(
-        &self,
-        filter: &Arc<EventFilter>,
-        mut within: RangeInclusive<EventId>,
-        direction: Direction,
-        limit: usize,
-        deadline: Instant,
-    ) -> Result<Found> {
-        let mut events = Vec::new();
-        loop {
-            let found = self
-                .store
-                .admin
-                .search_window(filter.clone(), within, direction, limit - events.len())
-                .await?;
-            events.extend(found.events);
-            match found.rest {
-                Some(rest) if events.len() < limit && Instant::now() < deadline => within = rest,
-                rest => return Ok(Found::new(events, rest)),
-            }
-        }
     }
 
     async fn views(&self, ids: Vec<EventId>) -> Result<Vec<Event>> {

@@ -31,14 +31,13 @@ impl Ops {
     }
 }
 
-fn check_name(kind: &str, given: &Option<String>, known: &BTreeSet<String>) -> Result<()> {
+fn check_name(kind: &'static str, given: &Option<String>, known: &BTreeSet<String>) -> Result<()> {
     match given {
-        Some(name) if !known.contains(name) => {
-            let known = Vec::from_iter(known);
-            Err(Error::invalid(format!(
-                "there is no {kind} {name:?}; the relay knows {known:?}"
-            )))
-        }
+        Some(name) if !known.contains(name) => Err(Error::UnknownName {
+            kind,
+            name: name.clone(),
+            known: known.iter().cloned().collect(),
+        }),
         _ => Ok(()),
     }
 }

@@ -17,10 +17,10 @@ use crate::ops::diagnostics::{self, Condition, RelaySnapshot, TargetSnapshot};
 use crate::ops::error::Result;
 use crate::ops::handle::{Ops, TargetLabel};
 use crate::ops::views::{
-    Blocker, CertificateStatus, Diagnostic, Failure, LaneState, SourceStatus, Status, StoreStatus,
-    Sweep, TargetStatus, ToolCallsStatus,
+    Blocker, CertificateStatus, Diagnostic, Failure, LaneState, Signature, SourceStatus, Status,
+    StoreKind, StoreStatus, Sweep, TargetStatus, Time, ToolCallsStatus, VERSION,
 };
-use crate::source::Source;
+use crate::source::{ForwardedSignature, Source};
 use crate::store::{EventRecord, SourceCounts, TargetCounts};
 use crate::telemetry;
 use crate::time::Timestamp;
@@ -32,26 +32,27 @@ impl Ops {
     pub async fn status_or_diagnostics(&self) -> std::result::Result<Status, Vec<Diagnostic>> {
         let cause = match tokio::time::timeout(STORE_TIMEOUT, self.status()).await {
             Ok(Ok(status)) => return Ok(status),
-            Ok(Err(error)) => error.message,
+            Ok(Err(error)) => error.message(),
             Err(_) => "the store does not answer".into(),
         };
         Err(self.diagnostics_without_store(&cause))
     }
 
     pub fn diagnostics_without_store(&self, cause: &str) -> Vec<Diagnostic> {
-        self.diagnostics(Err(cause.into()))
+        self.diagnostics(None, Some(cause.into()))
     }
 
     fn diagnostics(
         &self,
-        of_store: std::result::Result<Vec<Condition>, String>,
+        of_store: Option<Vec<Condition>>,
+        read_failure: Option<String>,
     ) -> Vec<Diagnostic> {
         let now = self.clock.timestamp();
         let mut tracker = self.tracker.lock();
         let config = self.config_state.lock();
         let facts = RelaySnapshot {
             store: self.store.health(),
-            read_failure: of_store.as_ref().err().cloned(),
+            read_failure,
             ingest_stopped: self.ingest.is_closed(),
             stopping: self.ingest.is_stopping(),
             certificate: self.certificate_report(),
@@ -63,7 +64,7 @@ impl Ops {
                 .recently_dropped(telemetry::dropped_log_lines(), self.clock.uptime()),
             trace_failure: otlp::export_failure(),
         };
-        tracker.list(diagnostics::of_relay(&facts, now), of_store.ok(), now)
+        tracker.list(diagnostics::of_relay(&facts, now), of_store, now)
     }
 
     pub async fn status(&self) -> Result<Status> {
@@ -158,11 +159,11 @@ impl Ops {
 
         let problem = self.ingest.unready();
         Ok(Status {
-            version: env!("CARGO_PKG_VERSION").into(),
+            version: VERSION.into(),
             ready: problem.is_none(),
             problem,
             ingest_stopped: self.ingest.is_closed(),
-            diagnostics: self.diagnostics(Ok(conditions)),
+            diagnostics: self.diagnostics(Some(conditions), None),
             alerts: self.alert_states.of(&settings.alerts),
             targets: targets
                 .into_iter()
@@ -184,9 +185,8 @@ impl Ops {
                 .await?,
         );
         let last_error = self.store.outbox.last_worker_error(target).await?;
-        (status.last_error_at, status.last_error) = last_error
-            .map(|(at, error)| (at.to_string(), error))
-            .unzip();
+        (status.last_error_at, status.last_error) =
+            last_error.map(|(at, error)| (Time(at), error)).unzip();
         Ok(())
     }
 
@@ -237,7 +237,11 @@ impl Ops {
     pub fn store_status(&self) -> StoreStatus {
         let usage = self.store.health().usage;
         StoreStatus {
-            kind: self.store.kind().into(),
+            kind: if self.store.is_shared() {
+                StoreKind::Postgres
+            } else {
+                StoreKind::Sqlite
+            },
             bytes: usage.bytes,
             wal_bytes: usage.wal_bytes,
             max_bytes: usage.max_bytes,
@@ -252,8 +256,8 @@ impl Ops {
 fn certificate_status(report: acme::Report) -> CertificateStatus {
     CertificateStatus {
         domains: report.domains,
-        expires_at: report.expires_at.map(|at| at.to_string()),
-        renews_at: report.renews_at.map(|at| at.to_string()),
+        expires_at: report.expires_at.map(Time),
+        renews_at: report.renews_at.map(Time),
         error: report.error,
     }
 }
@@ -334,13 +338,13 @@ fn target_status(
             .map_or(0.0, |at| now.since(at).as_millis() as f64 / 1000.0),
         held_bytes: counts.held_bytes,
         last_error: lane.last_error,
-        last_error_at: lane.last_error_at.map(|at| at.to_string()),
+        last_error_at: lane.last_error_at.map(Time),
         retrying: counts.retrying.and_then(|event| failure(event, name)),
         newest_dead: counts.newest_dead.and_then(|event| failure(event, name)),
         quiet_until: lane
             .retry_after_until
             .filter(|&until| until > now)
-            .map(|until| until.to_string()),
+            .map(Time),
         blockers: blockers.collect(),
         tool_calls: None,
         leased: None,
@@ -352,7 +356,13 @@ fn source_status(configured: Option<&Source>, counts: &SourceCounts) -> SourceSt
     SourceStatus {
         kind: configured.map(|source| source.kind.name.into()),
         path: configured.map(|source| source.path.clone()),
-        signature: configured.map(|source| source.forwarded_signature().name().into()),
+        signature: configured.map(|source| match source.forwarded_signature() {
+            ForwardedSignature::Refreshed => Signature::Refreshed,
+            ForwardedSignature::PublicKey | ForwardedSignature::TimestampInBody => {
+                Signature::Original
+            }
+            ForwardedSignature::Token | ForwardedSignature::Unsigned => Signature::None,
+        }),
         deduplicates: configured.map(|source| source.kind.deduplicates()),
         accepted: counts.accepted,
         duplicates: counts.duplicates,
@@ -368,14 +378,14 @@ fn source_status(configured: Option<&Source>, counts: &SourceCounts) -> SourceSt
 }
 
 pub fn sweep_view(source: &Source, report: Option<backfill::Report>) -> Sweep {
-    let finished_at = report.as_ref().map(|it| it.finished_at.to_string());
+    let finished_at = report.as_ref().map(|it| Time(it.finished_at));
     let report = report.unwrap_or_default();
     Sweep {
         finished_at,
         requests: report.requests,
         recovered: report.recovered,
         error: report.error,
-        since: report.since.map(|since| since.to_string()),
+        since: report.since.map(Time),
         skipped_recent: report.skipped_recent,
         polling: source.polled,
     }

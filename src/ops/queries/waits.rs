@@ -86,14 +86,14 @@ impl Wait {
         let Some(target) = target.filter(|it| it.configured) else {
             return Some(Self::TargetRemoved);
         };
-        let retry_at = target
-            .quiet_until
-            .as_deref()
-            .and_then(Timestamp::parse_rfc3339);
         match target.state {
             LaneState::Paused => Some(Self::TargetPaused),
             LaneState::Holding if target.waits_for_omnara() => Some(Self::Omnara),
-            LaneState::Holding => Some(retry_at.map_or(Self::TargetDown, Self::RetryAfter)),
+            LaneState::Holding => Some(
+                target
+                    .quiet_until
+                    .map_or(Self::TargetDown, |at| Self::RetryAfter(*at)),
+            ),
             LaneState::Healthy => None,
         }
     }

@@ -15,7 +15,6 @@ mod message;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::StatusCode;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -56,12 +55,7 @@ impl Ops {
         query: &StreamQuery,
     ) -> Result<Stream> {
         let slot = self.streams.slots.clone().try_acquire_owned();
-        let slot = slot.map_err(|_| {
-            let message = format!(
-                "this relay already serves its limit of {MAX_STREAMS} streams: stop a `listen` or a `tail`, or close a dashboard"
-            );
-            Error::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message)
-        })?;
+        let slot = slot.map_err(|_| Error::TooManyStreams(MAX_STREAMS))?;
         let mut filter = self
             .known_filter(query.filter(self.clock.timestamp())?)
             .await?;
@@ -113,7 +107,7 @@ impl Ops {
             () = send_heartbeats(&sink) => Ok(()),
         };
         if let Err(error) = ended {
-            tracing::debug!(cause = error.message, "a stream has ended");
+            tracing::debug!(cause = error.message(), "a stream has ended");
         }
     }
 

@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use http::StatusCode;
-
 use crate::model::{CallStage, DeliveryState, ResultRecord, TOOLS_KIND};
 use crate::omnara::{result, webhook};
 use crate::ops::access::Caller;
 use crate::ops::error::{Error, Result};
 use crate::ops::handle::Ops;
 use crate::ops::requests::Progress;
-use crate::ops::views::{ResultStored, Step};
+use crate::ops::views::{ResultStored, Step, StepName, Time};
 use crate::payload::MediaType;
 use crate::store::{DeliveryRecord, EventRecord, Submitted};
 use crate::time::Timestamp;
@@ -41,7 +39,7 @@ impl Ops {
     ) -> Result<ResultStored> {
         let text = &*MediaType::parse(None)
             .decode(body)
-            .map_err(|cause| Error::invalid(cause.to_string()))?
+            .map_err(Error::invalid)?
             .text;
         json::validate(text)
             .map_err(|cause| Error::invalid(format!("the result is not valid JSON: {cause}")))?;
@@ -111,11 +109,7 @@ fn answer(call: &str, submitted: Submitted) -> Result<ResultStored> {
     match submitted {
         Submitted::Stored => Ok(ResultStored { duplicate: false }),
         Submitted::Duplicate => Ok(ResultStored { duplicate: true }),
-        Submitted::TooLate => Err(Error::new(
-            StatusCode::CONFLICT,
-            "too_late",
-            "the call is no longer running: it has failed, or it was skipped or canceled",
-        )),
+        Submitted::TooLate => Err(Error::TooLate),
         Submitted::UnknownCall => Err(Error::not_found(format!(
             "no tools target has the call {call:?}: use the id in the request's idempotency-key header"
         ))),
@@ -123,15 +117,15 @@ fn answer(call: &str, submitted: Submitted) -> Result<ResultStored> {
 }
 
 fn steps(event: &EventRecord, delivery: &DeliveryRecord, result: ResultRecord) -> Vec<Step> {
-    let step = |name: &str, at: Option<Timestamp>, detail: String| Step {
-        name: name.into(),
-        at: at.map(|at| at.to_string()),
+    let step = |name, at: Option<Timestamp>, detail: String| Step {
+        name,
+        at: at.map(Time),
         detail,
     };
     let row = &delivery.row;
     let last_attempt = delivery.attempts.last().map(|it| &it.attempt);
     let mut steps = vec![step(
-        "ready",
+        StepName::Ready,
         Some(event.received_at),
         "the relay received the call".into(),
     )];
@@ -139,7 +133,7 @@ fn steps(event: &EventRecord, delivery: &DeliveryRecord, result: ResultRecord) -
     let last_call = attempts.rfind(|it| it.status.is_some() || row.runs > 0 && it.error.is_some());
     if let Some(run) = row.state.run() {
         steps.push(step(
-            "ran",
+            StepName::Ran,
             Some(run.heard_at),
             "the app has yet to answer".into(),
         ));
@@ -151,20 +145,20 @@ fn steps(event: &EventRecord, delivery: &DeliveryRecord, result: ResultRecord) -
         if let DeliveryState::AwaitingResult { .. } = row.state {
             detail += ", and has yet to post its result";
         }
-        steps.push(step("ran", Some(attempt.at), detail));
+        steps.push(step(StepName::Ran, Some(attempt.at), detail));
     }
     if row.stage == CallStage::Skipped {
         let reason = last_attempt.and_then(|attempt| attempt.answer.clone());
         steps.push(step(
-            "skipped",
+            StepName::Skipped,
             row.state.finished_at(),
             reason.unwrap_or_default(),
         ));
     }
     match (result.summary, result.stored_at, &row.state) {
-        (Some(summary), Some(at), _) => steps.push(step("result", Some(at), summary)),
+        (Some(summary), Some(at), _) => steps.push(step(StepName::Result, Some(at), summary)),
         (Some(message), None, &DeliveryState::AwaitingResult { heard_at }) => {
-            steps.push(step("progress", Some(heard_at), message))
+            steps.push(step(StepName::Progress, Some(heard_at), message))
         }
         _ => {}
     }
@@ -174,7 +168,7 @@ fn steps(event: &EventRecord, delivery: &DeliveryRecord, result: ResultRecord) -
             .map(|cause| cause.message_for_agent(row.runs > 0)),
         false => result.failure.filter(|_| row.gave_up.is_some()),
     };
-    steps.extend(failure.map(|words| step("result", None, format!("failed: {words}"))));
+    steps.extend(failure.map(|words| step(StepName::Result, None, format!("failed: {words}"))));
     if let Some(posted_at) = result.posted_at.filter(|_| !row.state.is_pending()) {
         let taken = if row.gave_up.is_some() {
             "Omnara took the failure"
@@ -182,7 +176,7 @@ fn steps(event: &EventRecord, delivery: &DeliveryRecord, result: ResultRecord) -
             "Omnara took the result"
         };
         let detail = result.note.unwrap_or_else(|| taken.into());
-        steps.push(step("posted", Some(posted_at), detail));
+        steps.push(step(StepName::Posted, Some(posted_at), detail));
     }
     steps
 }

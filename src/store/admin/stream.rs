@@ -9,6 +9,7 @@ use futures_util::FutureExt;
 
 use super::handle::Admin;
 use super::search::by_columns::{Direction, EventFilter};
+use super::search::by_content::search;
 use crate::model::EventId;
 use crate::store::codec;
 use crate::store::error::Result;
@@ -94,9 +95,14 @@ impl Admin {
         within: RangeInclusive<EventId>,
         limit: usize,
     ) -> Result<(Vec<EventRecord>, Option<RangeInclusive<EventId>>)> {
-        let found = self
-            .search_window(filter, within, Direction::OldestFirst, limit)
-            .await?;
+        let found = search(
+            &self.backend,
+            &filter,
+            within,
+            Direction::OldestFirst,
+            limit,
+        )
+        .await?;
         if found.events.is_empty() {
             return Ok((Vec::new(), found.rest));
         }

@@ -98,13 +98,8 @@ async fn a_restore_returns_a_canceled_delivery_to_its_state_its_id_and_its_place
     let new_id = store.row("a1").await.new_id;
     store.act(Action::Cancel, named(&["dead", "a1"])).await;
 
-    for (id, dead, restored) in [
-        ("dead", true, 1),
-        ("a1", false, 1),
-        ("dead", false, 0),
-        ("a2", true, 0),
-    ] {
-        let result = store.act(Action::Restore { dead }, named(&[id])).await;
+    for (id, restored) in [("dead", 1), ("a1", 1), ("dead", 0), ("a2", 0)] {
+        let result = store.act(Action::UndoCancel, named(&[id])).await;
         assert_eq!(result.deliveries, restored, "{id}");
     }
     assert_eq!(store.counts().await, [2, 0, 1, 0]);
@@ -172,7 +167,13 @@ async fn a_window_is_searched_in_either_direction(store: Fixture) {
         let all = EventId::FIRST..=EventId::LAST;
         let found = store
             .admin
-            .search_window(Default::default(), all, direction, 1)
+            .page(
+                &Default::default(),
+                all,
+                direction,
+                1,
+                std::time::Duration::MAX,
+            )
             .await
             .unwrap();
         assert!(found.rest.unwrap().contains(&stored[1].id));

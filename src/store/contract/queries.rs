@@ -194,7 +194,7 @@ async fn a_backup_and_a_transfer_both_keep_everything(mut store: Fixture) {
         "a restored store does not reuse an id"
     );
 
-    let mut copy = if store.kind() == "sqlite" {
+    let mut copy = if !store.is_shared() {
         Fixture::sqlite().await
     } else {
         Fixture::postgres().await

@@ -356,3 +356,28 @@ impl Fixture {
         counted
     }
 }
+
+impl crate::store::admin::handle::Admin {
+    /// A page of events, newest first, and the ids that are left to search.
+    pub async fn events(
+        &self,
+        filter: EventFilter,
+        within: std::ops::RangeInclusive<EventId>,
+        limit: usize,
+        time: Duration,
+    ) -> crate::store::Result<(
+        Vec<crate::store::EventRecord>,
+        Option<std::ops::RangeInclusive<EventId>>,
+    )> {
+        let found = self
+            .page(
+                &filter.into(),
+                within,
+                crate::store::Direction::NewestFirst,
+                limit,
+                time,
+            )
+            .await?;
+        Ok((self.listed_events(found.events).await?, found.rest))
+    }
+}

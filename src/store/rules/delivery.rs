@@ -222,6 +222,10 @@ impl DeliveryRow {
     /// Returns whether the delivery was in a state that can be canceled.
     pub fn cancel(&mut self, now: Timestamp) -> bool {
         let applies = matches!(self.state.group(), State::Pending | State::Dead);
+        if self.state.group() == State::Dead {
+            // This is how an undo knows that it was dead.
+            self.gave_up.get_or_insert(GiveUp::Permanent);
+        }
         if applies {
             self.finish(DeliveryState::Canceled {
                 at: now,
@@ -231,16 +235,16 @@ impl DeliveryRow {
         applies
     }
 
-    /// Undoes a cancel, and returns whether that was possible. `dead` says which state it was in.
+    /// Undoes a cancel, and returns whether that was possible. One on which the relay had given up is dead again.
     ///
     /// Unlike a replay, this keeps the delivery's webhook id, its age and the stage of its tool call.
-    pub fn restore(
+    pub fn undo_cancel(
         &mut self,
-        dead: bool,
         event: &EventSummary,
         order: Option<Order>,
         now: Timestamp,
     ) -> bool {
+        let dead = self.gave_up.is_some();
         let applies = self.state.group() == State::Canceled && (dead || !self.is_closed);
         match applies {
             true if dead => self.set_dead(now),

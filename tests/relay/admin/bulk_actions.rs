@@ -7,8 +7,10 @@ use crate::support::senders::{SHARED_SECRET, Sender, Signed, mac, setup_for};
 use crate::support::{Receiver, Setup, Store, Webhook, on_both_stores};
 
 on_both_stores!(
+    a_cancel_is_undone_by_command_and_each_delivery_is_as_it_was,
+    a_preview_is_applied_exactly_or_not_at_all,
     a_replay_states_the_dead_letters_that_it_cancels,
-    a_replay_releases_only_its_own_hold_on_an_ordered_target,
+    a_replay_lifts_only_its_own_barrier_on_an_ordered_target,
     a_search_compares_by_value_and_reports_what_it_cannot_compare,
 );
 
@@ -96,7 +98,7 @@ async fn a_replay_states_the_dead_letters_that_it_cancels(store: Store) {
     relay.wait_for("/targets/app/canceled", 2).await;
 }
 
-async fn a_replay_releases_only_its_own_hold_on_an_ordered_target(store: Store) {
+async fn a_replay_lifts_only_its_own_barrier_on_an_ordered_target(store: Store) {
     let app = Receiver::start();
     let setup = ordered(&app, &store).with("targets.app.order_wait = '0s'");
     let relay = setup.clone().without("targets.app").start().await;
@@ -219,4 +221,101 @@ async fn a_new_id_renews_the_senders_own_or_says_that_it_cannot() {
     assert_eq!(got.header("x-signature"), Some(&*signature(got.id())));
     let (got, is_kept) = replay(Sender::named("stripe").event("e1", relay.now())).await;
     assert!(is_kept && got.id() != "e1", "{got:?}");
+}
+
+async fn a_cancel_is_undone_by_command_and_each_delivery_is_as_it_was(store: Store) {
+    let app = Receiver::start();
+    app.reply_with(410);
+    let relay = Setup::to(&app)
+        .on(&store)
+        .with("targets.app.retry.give_up_on = [410]")
+        .start()
+        .await;
+    relay.accept_many(1).await;
+    relay.wait_for("/targets/app/dead", 1).await;
+    relay.api_post("targets/app/pause", json!({})).await;
+    relay.accept_many(2).await;
+    relay.cli(&["cancel", "--all", "--yes"]).await.ok();
+    relay.wait_for("/targets/app/canceled", 3).await;
+
+    assert_eq!(
+        relay
+            .call("POST", "/api/v1/undo-cancel", Some(json!({})))
+            .await
+            .status,
+        400
+    );
+    assert_eq!(relay.cli(&["undo-cancel", "--all"]).await.code, 1);
+    let printed = relay
+        .cli(&["undo-cancel", "--target", "app", "--yes"])
+        .await
+        .ok();
+    assert!(printed.contains("3 events"), "{printed}");
+    let target = &relay.api_get("status").await["targets"]["app"];
+    assert_eq!(
+        [&target["pending"], &target["dead"], &target["canceled"]],
+        [2, 1, 0]
+    );
+    assert_eq!(
+        relay.api_get("audit").await["data"][0]["action"],
+        "undo_cancel"
+    );
+}
+
+async fn a_preview_is_applied_exactly_or_not_at_all(store: Store) {
+    let relay = Setup::to(&Receiver::start()).on(&store).start().await;
+    relay.api_post("targets/app/pause", json!({})).await;
+    let mut ids = Vec::new();
+    for _ in 0..3 {
+        ids.push(relay.accept(&Webhook::unique()).await);
+    }
+    let middle = json!({ "ids": [ids[1]] });
+    relay.api_post("cancel", middle.clone()).await;
+    let shown = relay
+        .api_post("cancel", json!({ "state": "pending", "dry_run": true }))
+        .await;
+    assert_eq!(shown["matched"], 2);
+    let confirmed = json!({ "state": "pending", "preview": shown["preview"] });
+
+    relay.api_post("undo-cancel", middle.clone()).await;
+    let refused = relay
+        .call("POST", "/api/v1/cancel", Some(confirmed.clone()))
+        .await;
+    assert_eq!(
+        (refused.status, &refused.json()["error"]["code"]),
+        (409, &json!("conflict"))
+    );
+    relay.wait_for("/targets/app/pending", 3).await;
+
+    relay.api_post("cancel", middle).await;
+    relay.accept_many(1).await;
+    assert_eq!(relay.api_post("cancel", confirmed).await["matched"], 2);
+    relay.wait_for("/targets/app/pending", 1).await;
+}
+
+#[tokio::test]
+async fn a_lost_gap_is_dismissed_by_command() {
+    let clock = hookhold::Clock::default();
+    let relay = Setup::without_targets()
+        .with(crate::support::pages::ALL_TIMELINE_TYPES)
+        .start_on(&clock)
+        .await;
+    post(&relay, "a", &[1, 3]).await;
+    let gaps = relay.api_get("gaps").await;
+    let id = gaps["data"][0]["id"].as_str().unwrap();
+    assert!(relay.cli(&["gaps"]).await.ok().contains(id));
+    assert!(
+        relay
+            .cli(&["dismiss-gaps", id])
+            .await
+            .ok()
+            .contains("may still be filled")
+    );
+    clock.advance(std::time::Duration::from_secs(11 * 60));
+    assert_eq!(
+        relay.cli(&["dismiss-gaps", id]).await.ok(),
+        "Dismissed 1 gap.\n"
+    );
+    assert_eq!(relay.api_get("gaps").await["data"], json!([]));
+    assert_eq!(relay.cli(&["dismiss-gaps", "a"]).await.code, 2);
 }

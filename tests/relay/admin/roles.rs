@@ -129,7 +129,7 @@ async fn a_page_has_no_control_that_the_role_may_not_use() {
     for (path, control) in [
         ("/".into(), "/pause"),
         ("/".into(), "/ingest/resume"),
-        ("/".into(), "/config/reload"),
+        ("/".into(), "/actions/reload"),
         ("/dead".into(), "/dead/replay"),
         ("/rejections".into(), "/rejections/recover"),
         (format!("/events/{dead}"), "/erase"),

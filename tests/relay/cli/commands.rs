@@ -367,3 +367,33 @@ async fn help_has_examples_and_completions_list_the_commands() {
         assert!(script.contains(command));
     }
 }
+
+#[tokio::test]
+async fn a_command_that_a_relay_of_another_version_cannot_serve_names_both_versions() {
+    let other = Receiver::start();
+    let dir = tempfile::tempdir().unwrap();
+    for (status, body) in [
+        (200, "{}"),
+        (
+            404,
+            r#"{"error":{"code":"not_found","message":"no route"}}"#,
+        ),
+    ] {
+        other.reply(move |_| {
+            crate::support::Reply::from(status)
+                .header("hookhold-version", "9.0.0")
+                .body(body)
+        });
+        let output = crate::support::run(&mut crate::support::hookhold(
+            dir.path(),
+            &["status", "--admin", &other.address.to_string()],
+        ))
+        .await;
+        assert!(
+            output.code == 1
+                && output.stderr.contains("9.0.0")
+                && output.stderr.contains(env!("CARGO_PKG_VERSION")),
+            "{output:?}"
+        );
+    }
+}

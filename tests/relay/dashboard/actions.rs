@@ -170,7 +170,8 @@ async fn a_confirmation_names_what_it_covers_and_applies_to_nothing_that_died_la
     other.reply_with(200);
 
     let (action, fields) = form_of(&confirmation, "Replay 3 events");
-    let understated = submit(&relay, &action, &fields.replace("count=3", "count=2")).await;
+    // The preview ends with the numbers of events, deliveries and cancellations that were shown.
+    let understated = submit(&relay, &action, &fields.replace(".3.3.0", ".2.3.0")).await;
     assert_text_in_order(&understated, &["Replay 4 events?"]);
     let done = submit(&relay, &action, &fields).await;
     assert_text_in_order(&done, &["Replayed 3 events to app."]);

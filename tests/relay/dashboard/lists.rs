@@ -180,7 +180,7 @@ async fn the_search_box_takes_any_id() {
     for (query, page) in [
         (format!("q=+{id}+"), format!("/events/{id}")),
         (format!("q=%22{}%22,", call.id), format!("/events/{id}")),
-        (format!("id={}", call.id), format!("/events/{id}")),
+        (format!("q={}", call.id), format!("/events/{id}")),
         ("q=agt_caller".into(), "/agent?id=agt_caller".into()),
     ] {
         assert_eq!(

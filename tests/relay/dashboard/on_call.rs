@@ -113,7 +113,7 @@ async fn refused_requests_are_counted_and_recovered_after_a_reload(store: Store)
     assert_text_in_order(
         &confirmation,
         &[
-            "Changed: sources.omnara.secrets",
+            "Changed sources.omnara.secrets",
             "Recover 2 events?",
             "They go to app. Their types are",
         ],

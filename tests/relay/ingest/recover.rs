@@ -65,13 +65,12 @@ async fn an_hour_with_the_wrong_secret_is_recovered_after_a_restart(store: Store
         0
     );
     let expected = json!({ "recovered": 2, "duplicates": 2, "still_refused": 3 });
-    assert_eq!(
-        relay.api_post("recover", json!({ "dry_run": true })).await,
-        expected
-    );
+    let mut counted = relay.api_post("recover", json!({ "dry_run": true })).await;
+    let preview = counted.as_object_mut().unwrap().remove("preview").unwrap();
+    assert_eq!(counted, expected);
     assert_eq!(
         relay
-            .api_post("recover", json!({ "source": "omnara" }))
+            .api_post("recover", json!({ "source": "omnara", "preview": preview }))
             .await,
         expected
     );

@@ -11,10 +11,7 @@ use crate::time::Timestamp;
 #[derive(Clone, Debug)]
 pub enum Action {
     Cancel,
-    /// Undoes a cancel. The deliveries become dead again if `dead` is set, and pending otherwise.
-    Restore {
-        dead: bool,
-    },
+    UndoCancel,
     /// Applies today's filters to each delivery, unless it is being given to the target `to`.
     Replay {
         new_id: bool,
@@ -67,16 +64,16 @@ impl Planner<'_> {
                 };
                 return open.map(cancel).collect();
             }
-            &Action::Restore { dead } => {
-                let restore = |row: &DeliveryRow| {
+            Action::UndoCancel => {
+                let undo = |row: &DeliveryRow| {
                     let route = self.router.route_to(&row.id.target);
                     let order = route.and_then(|it| it.unfiltered(event, record.received_at).order);
-                    step(&row.id.target, StepKind::Restore { dead, order })
+                    step(&row.id.target, StepKind::UndoCancel { order })
                 };
                 let canceled = self
                     .selected(record)
                     .filter(|row| row.state.group() == State::Canceled);
-                return canceled.map(restore).collect();
+                return canceled.map(undo).collect();
             }
         };
         let replay = |destination: Destination, routing| {

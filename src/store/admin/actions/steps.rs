@@ -61,8 +61,7 @@ pub enum StepKind {
     FailCall(GiveUp),
     /// A replay found a tool call that Omnara has completed.
     LeaveCall,
-    Restore {
-        dead: bool,
+    UndoCancel {
         order: Option<Order>,
     },
     /// The destination has a filter error if the target's filter fails on the event.
@@ -138,9 +137,9 @@ impl Step {
                 row.fail_call(*cause, now).then_some((row, None))
             }
             StepKind::LeaveCall => None,
-            StepKind::Restore { dead, order } => {
+            StepKind::UndoCancel { order } => {
                 let mut row = current?.clone();
-                row.restore(*dead, &self.event, *order, now)
+                row.undo_cancel(&self.event, *order, now)
                     .then_some((row, None))
             }
             // A delivery that never passed the filter was never wanted, so it leaves the dead letters.

@@ -8,7 +8,6 @@ use futures_util::FutureExt;
 
 use super::by_columns::{self, Direction, EventFilter, Found};
 use crate::model::{EventId, count_within, encoded_body};
-use crate::store::admin::handle::Admin;
 use crate::store::backend::Backend;
 use crate::store::error::Result;
 use crate::store::tables::events::{self, BULK_BYTES};
@@ -84,17 +83,4 @@ async fn with_fields(
     backend
         .compute(move || ids.into_iter().filter(matches).collect())
         .await
-}
-
-impl Admin {
-    /// Searches one window of a range, so that the caller can stop when its time is up.
-    pub async fn search_window(
-        &self,
-        filter: Arc<EventFilter>,
-        within: RangeInclusive<EventId>,
-        direction: Direction,
-        limit: usize,
-    ) -> Result<Found> {
-        search(&self.backend, &filter, within, direction, limit).await
-    }
 }

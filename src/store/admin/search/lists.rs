@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 
 use super::by_columns::{self, Direction, EventFilter, Found};
+use super::by_content::search;
 use crate::model::{EventId, StoredEvent};
 use crate::omnara::webhook::{ready_key, series_key};
 use crate::store::admin::handle::Admin;
@@ -14,37 +15,32 @@ use crate::store::error::Result;
 use crate::store::tables::events::{self, EventRecord, History};
 
 impl Admin {
-    /// Lists matching events, newest first, until it has `limit` or has searched for `time`. It also returns the
-    /// ids that are left to search, unless there are none.
+    /// Finds matching events, until it has `limit` or has searched for `time`. It searches at least one window, so that going
+    /// on from the rest always makes progress.
     ///
-    /// No event can appear later with a lower id than one that has been listed, so an id is a safe cursor.
-    pub async fn events(
+    /// No event can appear later with a lower id than one that has been found, so an id is a safe cursor.
+    pub async fn page(
         &self,
-        filter: EventFilter,
+        filter: &Arc<EventFilter>,
         within: RangeInclusive<EventId>,
+        direction: Direction,
         limit: usize,
         time: Duration,
-    ) -> Result<(Vec<EventRecord>, Option<RangeInclusive<EventId>>)> {
-        let filter = Arc::new(filter);
+    ) -> Result<Found> {
         let deadline = self.backend.clock.uptime() + time;
         let last = self.backend.watermark().await?.min(*within.end());
         let mut found = Found::new(Vec::new(), Some(*within.start()..=last));
         while let Some(within) = found.rest.take_if(|_| found.events.len() <= limit) {
             let wanted = limit + 1 - found.events.len();
-            let step = self
-                .search_window(filter.clone(), within, Direction::NewestFirst, wanted)
-                .await?;
+            let step = search(&self.backend, filter, within, direction, wanted).await?;
             found.events.extend(step.events);
             found.rest = step.rest;
             if self.backend.clock.uptime() >= deadline {
                 break;
             }
         }
-        found.truncate(limit, Direction::NewestFirst);
-        Ok((
-            self.records(found.events, History::Latest).await?,
-            found.rest,
-        ))
+        found.truncate(limit, direction);
+        Ok(found)
     }
 
     /// The events that have this webhook id, from any source, oldest first.

@@ -1,16 +1,13 @@
 //! Formats, signs and posts one alert.
 
 use bytes::Bytes;
-use futures_util::future::join_all;
 use http::HeaderMap;
 use serde_json::json;
 
+use super::alerts::AlertDestination;
+use super::handle::Ops;
+use super::views::{AlertFormat, Diagnostic, Severity, Time};
 use crate::model::{Outcome, random_id};
-use crate::ops::access::Caller;
-use crate::ops::alerts::{AlertDestination, AlertFormat};
-use crate::ops::error::{Error, Result};
-use crate::ops::views::{AlertsTested, Diagnostic, Severity};
-use crate::ops::{Intent, Ops};
 use crate::signature::standard;
 use crate::targets::Connection;
 
@@ -64,11 +61,7 @@ impl Alert {
         body.to_string().into()
     }
 
-    pub async fn send(
-        &self,
-        to: &AlertDestination,
-        ops: &Ops,
-    ) -> std::result::Result<(), NotTaken> {
+    pub async fn send(&self, to: &AlertDestination, ops: &Ops) -> Result<(), NotTaken> {
         let body = self.body(to.format);
         let mut headers = HeaderMap::new();
         standard::add_headers(
@@ -89,7 +82,7 @@ impl Alert {
             return Err(NotTaken(exchange.attempt.error.unwrap_or_default()));
         }
         ops.alert_states.update(&to.name, |status| {
-            status.last_sent_at = Some(ops.clock.timestamp().to_string())
+            status.last_sent_at = Some(Time(ops.clock.timestamp()))
         });
         Ok(())
     }
@@ -102,38 +95,4 @@ fn plain_slack_text(text: &str) -> String {
         .replace('<', "&lt;")
         .replace('>', "&gt;")
         .replace('@', "@\u{200b}")
-}
-
-/// Sends a made-up alert to each destination now.
-pub async fn send_test(ops: &Ops, caller: &Caller) -> Result<AlertsTested> {
-    let destinations = ops.alert_destinations();
-    if destinations.is_empty() {
-        return Err(Error::invalid(
-            "no alert is configured: add an [alerts.NAME] table with a `url`, and run `hookhold reload`",
-        ));
-    }
-    let diagnostic = Diagnostic {
-        key: "test".into(),
-        code: "test".into(),
-        since: ops.clock.timestamp().to_string(),
-        summary: format!("This is a test alert, which {} asked for", caller.name),
-        remedy: "Nothing needs to be done.".into(),
-        ..Diagnostic::default()
-    };
-    let alert = Alert::new(diagnostic, false);
-    let results = join_all(destinations.iter().map(|to| alert.send(to, ops))).await;
-    let mut tested = AlertsTested::default();
-    for (destination, result) in destinations.iter().zip(results) {
-        match result {
-            Ok(()) => tested.sent.push(destination.name.to_string()),
-            Err(NotTaken(cause)) => _ = tested.failed.insert(destination.name.to_string(), cause),
-        }
-    }
-    ops.audit_log
-        .record(
-            Intent::new(&caller.name, "alert_test", ()),
-            Some(tested.sent.len()),
-        )
-        .await;
-    Ok(tested)
 }

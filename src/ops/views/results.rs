@@ -1,0 +1,162 @@
+//! What an action or a worker's request has done.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::status::Sweep;
+use crate::model::EventId;
+use crate::store::Coverage;
+use crate::text::counted;
+
+#[derive(Debug, Default, Deserialize, Serialize, ToSchema)]
+pub struct Matched {
+    /// The number of events that were changed, or that would be in a dry run.
+    pub matched: usize,
+    pub deliveries: usize,
+    /// The number of deliveries that were not replayed, because their target's filters exclude the event or
+    /// fail on it.
+    pub filtered_out: usize,
+    /// Those of `filtered_out` that the replay cancels: they were dead because a filter failed on the event, and the
+    /// filters now exclude it.
+    pub canceled: usize,
+    /// Those of `deliveries` that had succeeded, and that the replay sends again.
+    pub resent: usize,
+    /// Those of `deliveries` that a cancel found to be pending tool calls. Their agents are told that they failed.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub calls_failed: usize,
+    /// The tool calls that were not replayed, because their agents already have a result.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub calls_left: usize,
+    /// For a replay with `new_id`, the sources whose own id for an event cannot be renewed, because it is in the
+    /// body or only the sender can sign it. These events get only a new `webhook-id`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sender_id_kept: Vec<String>,
+    /// Set if `where` failed on an event, which was therefore left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub where_error: Option<String>,
+    /// For a replay or a cancel, the number of deliveries to each target.
+    pub targets: BTreeMap<String, usize>,
+    /// For an erase by `contains`, the number of kept refused requests that hold the text, and so go too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refused_requests: Option<usize>,
+    /// Set if an erase could not yet clear the old bytes from the store's files.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
+    /// The range of events that matched. Pass a dry run's `span` as `cursor` to exclude events older or newer
+    /// than those that it counted.
+    pub span: Option<String>,
+    /// For a dry run. Pass it as `preview` with the same filters, to act on nothing that this did not count.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub preview: Option<String>,
+    /// Set if `limit` stopped the action early. Pass it as `cursor` to continue.
+    pub next_cursor: Option<String>,
+    /// `span`, as ids.
+    #[serde(skip)]
+    pub events: Option<RangeInclusive<EventId>>,
+    #[serde(skip)]
+    pub coverage: Coverage,
+}
+
+impl Matched {
+    /// States what a replay does besides replaying. `is_preview` selects the tense.
+    pub fn side_effects(&self, is_preview: bool) -> Vec<String> {
+        let mut sentences = Vec::new();
+        if self.canceled > 0 {
+            sentences.push(format!(
+                "It also {} {} on which a filter had failed, and that the filters now exclude.",
+                if is_preview { "cancels" } else { "canceled" },
+                counted(self.canceled, "dead letter")
+            ));
+        }
+        if self.calls_failed > 0 {
+            sentences.push(format!(
+                "Omnara is told of {}, so that no agent goes on waiting.",
+                counted(self.calls_failed, "canceled tool call")
+            ));
+        }
+        if self.calls_left > 0 {
+            sentences.push(format!(
+                "It {} out {} that Omnara has completed. A replay neither runs such a tool again nor changes what its agent was told.",
+                if is_preview { "leaves" } else { "left" },
+                counted(self.calls_left, "tool call")
+            ));
+        }
+        if !self.sender_id_kept.is_empty() {
+            sentences.push(format!(
+                "The sender's own id cannot be renewed for {}, because it is in the body or only the sender can sign it. \
+                 An app that deduplicates by that id will drop the replay.",
+                self.sender_id_kept.join(", ")
+            ));
+        }
+        sentences
+    }
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
+}
+
+#[derive(Debug, Deserialize, Serialize, ToSchema)]
+pub struct Paused {
+    pub target: String,
+    pub paused: bool,
+}
+
+#[derive(Debug, Deserialize, Serialize, ToSchema)]
+pub struct Drained {
+    pub drained: bool,
+    pub pending: i64,
+    /// The targets that have pending deliveries and are paused, and so will not drain.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub paused: Vec<String>,
+}
+
+#[derive(Debug, Deserialize, Serialize, ToSchema)]
+pub struct Backfilled {
+    pub sources: BTreeMap<String, Sweep>,
+}
+
+#[derive(Debug, Deserialize, Serialize, ToSchema)]
+pub struct PulledBatch {
+    pub data: Vec<PulledDelivery>,
+}
+
+#[derive(Debug, Deserialize, Serialize, ToSchema)]
+pub struct PulledDelivery {
+    /// Names this lease in `ack`, `nack` and `extend`.
+    pub receipt: String,
+    pub event_id: String,
+    pub attempt: i64,
+    /// The headers that an HTTP target would get, with a signature that was made for this attempt.
+    pub headers: BTreeMap<String, String>,
+    /// The query of the sender's request, if the target forwards it.
+    pub query: Option<String>,
+    pub body_base64: String,
+}
+
+#[derive(Debug, Deserialize, Serialize, ToSchema)]
+pub struct Applied {
+    /// How many of the receipts named a lease that had not ended.
+    pub applied: usize,
+}
+
+#[derive(Debug, Deserialize, Serialize, ToSchema)]
+pub struct ResultStored {
+    /// True if the call had a result already, in which case this request is ignored.
+    pub duplicate: bool,
+}
+
+/// The lists hold dotted config keys, such as `targets.app.url`, and no values.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema)]
+pub struct Reloaded {
+    pub added: Vec<String>,
+    pub changed: Vec<String>,
+    pub removed: Vec<String>,
+    /// The settings that differ from those that the relay started with, and that only a restart applies.
+    pub needs_restart: Vec<String>,
+    /// Settings that are valid, but are probably mistakes.
+    pub warnings: Vec<String>,
+}
