@@ -165,7 +165,11 @@ impl Route {
             Some(Ordering::ByExpression { value, .. }) => value.is_quick(body_bytes),
             _ => true,
         };
-        orders_quickly && self.when.as_ref().is_none_or(|it| it.is_quick(body_bytes))
+        orders_quickly
+            && self
+                .when
+                .as_ref()
+                .is_none_or(|filter| filter.is_quick(body_bytes))
     }
 
     /// Applies `events` and `when` to an event that is being replayed. `sources` is not applied, so that the

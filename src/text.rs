@@ -33,7 +33,7 @@ pub fn line(text: &str, max_chars: usize) -> String {
 /// As [`line`], but it keeps line breaks, and removes the codes that colour text in a terminal.
 pub fn lines(text: &str, max_chars: usize) -> String {
     let plain = console::strip_ansi_codes(text);
-    let lines = Vec::from_iter(plain.lines().map(|it| line(it, usize::MAX)));
+    let lines: Vec<_> = plain.lines().map(|row| line(row, usize::MAX)).collect();
     let joined = lines.join("\n");
     match joined.char_indices().nth(max_chars) {
         Some(_) => joined

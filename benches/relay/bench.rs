@@ -65,7 +65,7 @@ impl Bench {
         let run = self
             .tracker
             .send(
-                &Vec::from_iter(relays.iter().map(|relay| relay.address)),
+                &relays.iter().map(|relay| relay.address).collect::<Vec<_>>(),
                 load,
             )
             .await?;

@@ -19,13 +19,17 @@ async fn measure(
     load: Load,
 ) -> Result<Run> {
     let server = Postgres::start();
-    let address = delay.map_or(server.address(), |it| proxy::delayed(server.address(), it));
+    let address = delay.map_or(server.address(), |delay| {
+        proxy::delayed(server.address(), delay)
+    });
     let config = format!("store.url = '{}'\n{config}", Postgres::url_at(address));
     let bench = Bench::new(1)?.with_targets_up()?;
     let relays = (0..replicas)
         .map(|_| bench.start(&config))
         .collect::<Result<Vec<_>>>()?;
-    bench.measure(label, &Vec::from_iter(&relays), load).await
+    bench
+        .measure(label, &relays.iter().collect::<Vec<_>>(), load)
+        .await
 }
 
 pub async fn replicas() -> Result<()> {

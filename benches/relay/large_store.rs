@@ -87,8 +87,8 @@ pub async fn growth(load: Load) -> Result<()> {
         let share = on_large.arrivals().per_second / on_empty.arrivals().per_second * 100.0;
         let database =
             rusqlite::Connection::open(bench.dir.path().join("hookhold-data/hookhold.db"));
-        let ends = database.and_then(|it| {
-            it.query_row("SELECT min(id) - 1, count(*) FROM events", [], |row| {
+        let ends = database.and_then(|connection| {
+            connection.query_row("SELECT min(id) - 1, count(*) FROM events", [], |row| {
                 Ok((row.get(0)?, row.get(1)?))
             })
         });

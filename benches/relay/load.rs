@@ -310,11 +310,10 @@ impl Run {
 
     fn timing(&self, end: fn(&EventTimes) -> Option<Instant>) -> Timing {
         let events = &self.tracker.0.borrow().events[self.numbers.clone()];
-        let mut sorted = Vec::from_iter(
-            events
-                .iter()
-                .filter_map(|event| Some(end(event)? - event.sent)),
-        );
+        let mut sorted: Vec<_> = events
+            .iter()
+            .filter_map(|event| Some(end(event)? - event.sent))
+            .collect();
         sorted.sort_unstable();
         let last = events.iter().filter_map(end).max().unwrap_or(self.started);
         Timing {

@@ -65,7 +65,7 @@ const OTHER_CASES: [&str; 8] = [
 ];
 
 fn main() -> Result<()> {
-    if let [_, flag, listen, forward] = &Vec::from_iter(std::env::args())[..]
+    if let [_, flag, listen, forward] = &std::env::args().collect::<Vec<_>>()[..]
         && flag == storeless::FLAG
     {
         return storeless::serve(listen, forward);
@@ -74,11 +74,10 @@ fn main() -> Result<()> {
     if !std::env::args().any(|argument| argument == "--bench") {
         return Ok(());
     }
-    let requested = Vec::from_iter(
-        std::env::args()
-            .skip(1)
-            .filter(|argument| !argument.starts_with('-')),
-    );
+    let requested: Vec<_> = std::env::args()
+        .skip(1)
+        .filter(|argument| !argument.starts_with('-'))
+        .collect();
     let known = [&SQLITE_CASES[..], &OTHER_CASES].concat();
     if let Some(unknown) = requested
         .iter()

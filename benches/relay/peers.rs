@@ -50,7 +50,7 @@ pub async fn compare() -> Result<()> {
     );
     for (figure, name) in FIGURES.iter().enumerate() {
         let medians = [0, 1, 2].map(|relay| {
-            let mut values = Vec::from_iter(rounds.iter().map(|round| round[relay][figure]));
+            let mut values: Vec<_> = rounds.iter().map(|round| round[relay][figure]).collect();
             values.sort_by(f64::total_cmp);
             format!("{:12.1}", values[ROUNDS / 2])
         });

@@ -40,7 +40,7 @@ async fn measure(config: &str) -> Result<()> {
         .measure("filling to 100,000: ", &[&relay], fill(100_000))
         .await?;
     relay.call_api("POST", "targets/t0/pause").await?;
-    let replay = async { relay.call_api("POST", "replay").await.map(|it| it.0) };
+    let replay = async { relay.call_api("POST", "replay").await.map(|reply| reply.0) };
     beside_ingest("replay of 100,000", replay, &bench, &relay).await?;
 
     bench.tracker.send(&[relay.address], fill(900_000)).await?;

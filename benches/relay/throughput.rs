@@ -43,7 +43,9 @@ impl Variant {
         let threads = relay.cpu_time_by_thread()?.into_iter();
         let micros = threads.map(|(name, time)| (name, time.as_micros() / run.events() as u128));
         let busy = micros.filter(|&(_, micros)| micros > 0);
-        let costs = Vec::from_iter(busy.map(|(name, micros)| format!("{micros} µs on {name}")));
+        let costs: Vec<_> = busy
+            .map(|(name, micros)| format!("{micros} µs on {name}"))
+            .collect();
         relay.stop()?;
         println!(
             "    each event: {} bytes on disk, {}",

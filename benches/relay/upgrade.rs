@@ -39,7 +39,7 @@ pub fn on_sqlite() -> Result<()> {
     let grow = GROW.replace("'BODY'", &format!("CAST({} AS BLOB)", body()));
     let database = rusqlite::Connection::open(file);
     database
-        .and_then(|it| it.execute_batch(&grow))
+        .and_then(|connection| connection.execute_batch(&grow))
         .map_err(Error::other)?;
     time_start(&bench, "")
 }

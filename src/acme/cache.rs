@@ -26,8 +26,11 @@ impl Cache {
     pub fn new(data_dir: &Path, settings: &Settings) -> Self {
         let hash = |text: &str| hex::encode(&Sha256::digest(text)[..8]);
         let authority = settings.directory.endpoint.expose_url();
-        let domains = BTreeSet::from_iter(settings.domains.iter().map(String::as_str));
-        let order = format!("{authority} {}", Vec::from_iter(domains).join(" "));
+        let domains: BTreeSet<_> = settings.domains.iter().map(String::as_str).collect();
+        let order = format!(
+            "{authority} {}",
+            domains.into_iter().collect::<Vec<_>>().join(" ")
+        );
         let dir = data_dir.join("acme");
         Self {
             account: dir.join(format!("account-{}.der", hash(authority))),

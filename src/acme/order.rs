@@ -20,7 +20,12 @@ const POLLING: RetryPolicy = RetryPolicy::new()
 
 pub async fn order(settings: &Settings, cache: &Cache, resolver: &Resolver) -> Result<Certificate> {
     let account = account(settings, cache).await?;
-    let identifiers = Vec::from_iter(settings.domains.iter().cloned().map(Identifier::Dns));
+    let identifiers: Vec<_> = settings
+        .domains
+        .iter()
+        .cloned()
+        .map(Identifier::Dns)
+        .collect();
     let mut order = account.new_order(&NewOrder::new(&identifiers)).await?;
     answer_challenges(&mut order, resolver).await?;
     if !matches!(order.poll_ready(&POLLING).await, Ok(OrderStatus::Ready)) {
@@ -88,7 +93,11 @@ async fn validation_failure(order: &mut Order) -> Result<String> {
     while let Some(authorization) = authorizations.next().await {
         let mut authorization = authorization?;
         let state = authorization.refresh().await?;
-        if let Some(problem) = state.challenges.iter().find_map(|it| it.error.as_ref()) {
+        if let Some(problem) = state
+            .challenges
+            .iter()
+            .find_map(|challenge| challenge.error.as_ref())
+        {
             let reason = problem.detail.as_deref().unwrap_or("it gave no reason");
             return Ok(format!("{} ({reason})", state.identifier()));
         }

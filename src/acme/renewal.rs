@@ -87,7 +87,7 @@ impl Renewal {
             let certificate = current.as_ref().map(|(_, certificate)| certificate);
             // A certificate that lasts only minutes must still get several tries.
             let longest = certificate
-                .map_or(LONGEST_WAIT, |it| it.lifetime / 20)
+                .map_or(LONGEST_WAIT, |certificate| certificate.lifetime / 20)
                 .clamp(SHORTEST_WAIT, LONGEST_WAIT);
             let error = renewed
                 .err()
@@ -117,7 +117,9 @@ impl Renewal {
     ) -> Result<()> {
         let cache = Cache::new(&self.data_dir, settings);
         if current.as_ref().is_none_or(|(own, _)| *own != cache) {
-            let cached = cache.certificate().inspect(|it| self.serve(it));
+            let cached = cache
+                .certificate()
+                .inspect(|certificate| self.serve(certificate));
             *current = cached.map(|certificate| (cache.clone(), certificate));
         }
         let certificate = match current {

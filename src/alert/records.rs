@@ -47,7 +47,10 @@ impl Records {
 
     /// Tells the sending replica about this one's diagnostics. An empty list removes the record.
     pub fn publish(&mut self, diagnostics: &[Diagnostic], now: Uptime) {
-        let keys = Vec::from_iter(diagnostics.iter().map(|it| it.key.clone()));
+        let keys: Vec<_> = diagnostics
+            .iter()
+            .map(|diagnostic| diagnostic.key.clone())
+            .collect();
         let (published, at) = &self.published;
         if keys != *published || !keys.is_empty() && now.since(*at) >= PUBLISH_EVERY {
             let value = serde_json::to_string(&(now.as_millis(), diagnostics)).ok();
@@ -90,7 +93,7 @@ impl Records {
                 firing.extend(
                     serde_json::from_str(&value)
                         .ok()
-                        .map(|it| (destination.to_owned(), it)),
+                        .map(|record| (destination.to_owned(), record)),
                 );
                 continue;
             }

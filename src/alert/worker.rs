@@ -111,7 +111,10 @@ impl Worker<'_> {
     async fn on_check(&mut self, check: &Check, holds_lease: bool) {
         let ops = self.ops;
         let now = ops.clock.uptime();
-        let store_failure = check.diagnostics.iter().find(|it| it.key == STORE_KEY);
+        let store_failure = check
+            .diagnostics
+            .iter()
+            .find(|diagnostic| diagnostic.key == STORE_KEY);
         // Leases still work in a store that is only at its max_size.
         let is_failing = store_failure.is_some()
             && !(check.store_is_readable && self.store.health().takes_small_writes());
@@ -142,9 +145,18 @@ impl Worker<'_> {
                 return;
             }
             let others = self.records.of_other_replicas();
-            Vec::from_iter(check.diagnostics.iter().cloned().chain(others))
+            check
+                .diagnostics
+                .iter()
+                .cloned()
+                .chain(others)
+                .collect::<Vec<_>>()
         } else {
-            Vec::from_iter(store_failure.filter(|_| must_report).cloned())
+            store_failure
+                .filter(|_| must_report)
+                .cloned()
+                .into_iter()
+                .collect::<Vec<_>>()
         };
 
         let channels = self.channels.values_mut().zip(&destinations);

@@ -50,7 +50,10 @@ pub async fn block_other_sites(
     next: Next,
 ) -> Response {
     let host = header_text(&request, header::HOST)
-        .or(request.uri().authority().map(|it| it.as_str()))
+        .or(request
+            .uri()
+            .authority()
+            .map(|authority| authority.as_str()))
         .unwrap_or_default();
     let cross_origin = match (
         header_text(&request, "sec-fetch-site"),
@@ -101,7 +104,7 @@ fn is_loopback(host: &str) -> bool {
     let address = authority.host().trim_matches(['[', ']']).parse::<IpAddr>();
     !host.contains('@')
         && (authority.host().eq_ignore_ascii_case("localhost")
-            || address.is_ok_and(|it| it.is_loopback()))
+            || address.is_ok_and(|address| address.is_loopback()))
 }
 
 /// Requires a bearer token or a session cookie, if any token is set, and gives the request its [`Caller`]. A
@@ -138,7 +141,9 @@ fn ask_for_token(request: &Request) -> Response {
 fn login_page(request: &Request) -> String {
     let is_form = !request.method().is_safe();
     let page = match is_form {
-        true => header_text(request, header::REFERER).and_then(|it| it.parse::<Uri>().ok()),
+        true => {
+            header_text(request, header::REFERER).and_then(|referer| referer.parse::<Uri>().ok())
+        }
         false => Some(request.uri().clone()),
     };
     let next = page.as_ref().and_then(Uri::path_and_query);

@@ -146,7 +146,7 @@ fn set_status_gauges(status: &Status) {
             source
                 .backfill
                 .as_ref()
-                .is_some_and(|it| it.error.is_some()),
+                .is_some_and(|sweep| sweep.error.is_some()),
         ));
     }
 }

@@ -49,7 +49,7 @@ pub async fn sweep_all(sweep: &mut Sweep<'_>) -> Result<(), Error> {
     );
     let stored = sweep.store.metadata(key.clone()).await?;
     let stored = stored.and_then(|json| serde_json::from_str::<Seen>(&json).ok());
-    let before = stored.filter(|it| it.scope == scope && !sweep.has_requested_since);
+    let before = stored.filter(|seen| seen.scope == scope && !sweep.has_requested_since);
     let just_started =
         sweep.settings.since.is_none() && sweep.started_at.since(sweep.since) < JUST_STARTED;
     let known_newest = match &before {
@@ -71,12 +71,12 @@ pub async fn sweep_all(sweep: &mut Sweep<'_>) -> Result<(), Error> {
         if filter == WITH_ARCHIVED && seen.newest.is_none() {
             seen.newest = agents
                 .first()
-                .and_then(|it| Some((it.id.clone(), it.created_at?)));
+                .and_then(|agent| Some((agent.id.clone(), agent.created_at?)));
         }
         let first_known = known_newest.as_ref().and_then(|(id, created_at)| {
-            agents
-                .iter()
-                .position(|it| it.id == *id || it.created_at.is_some_and(|at| at < *created_at))
+            agents.iter().position(|agent| {
+                agent.id == *id || agent.created_at.is_some_and(|at| at < *created_at)
+            })
         });
         let mut new = Vec::new();
         for (place, agent) in agents.into_iter().enumerate() {
@@ -94,8 +94,8 @@ pub async fn sweep_all(sweep: &mut Sweep<'_>) -> Result<(), Error> {
         }
         seen.watched.extend(
             new.iter()
-                .filter(|it| it.listing == Listing::Active)
-                .map(|it| it.id.clone()),
+                .filter(|agent| agent.listing == Listing::Active)
+                .map(|agent| agent.id.clone()),
         );
         seen.watched.extend(reader.read(sweep, &new).await?);
         if !cursor.has_more() {
@@ -107,7 +107,12 @@ pub async fn sweep_all(sweep: &mut Sweep<'_>) -> Result<(), Error> {
         }
     }
     sweep.limiter.set_many_agents(active > 100);
-    for agents in Vec::from_iter(unlisted.into_iter().map(Agent::unlisted)).chunks(100) {
+    for agents in unlisted
+        .into_iter()
+        .map(Agent::unlisted)
+        .collect::<Vec<_>>()
+        .chunks(100)
+    {
         seen.watched.extend(reader.read(sweep, agents).await?);
     }
     if before.as_ref() != Some(&seen) && !sweep.has_requested_since {
@@ -140,7 +145,7 @@ impl Polled {
         let needs_reading = |agent: &&Agent| {
             self.has_changed(agent) || hides_changes(agent) || self.unsettled.contains(&agent.id)
         };
-        let mut agents = Vec::from_iter(listed.values().filter(needs_reading).cloned());
+        let mut agents: Vec<_> = listed.values().filter(needs_reading).cloned().collect();
         // An agent that was not idle may have added its last events just before it left the list.
         let may_have_acted =
             |agent: &&Agent| !only_running || agent.activity_state.as_deref() != Some("idle");
@@ -148,9 +153,12 @@ impl Polled {
             .agents
             .values()
             .filter(may_have_acted)
-            .map(|it| &it.id)
+            .map(|agent| &agent.id)
             .chain(&self.unsettled);
-        let left = BTreeSet::from_iter(left.filter(|id| !listed.contains_key(*id)).cloned());
+        let left: BTreeSet<_> = left
+            .filter(|id| !listed.contains_key(*id))
+            .cloned()
+            .collect();
         agents.extend(left.into_iter().map(Agent::unlisted));
 
         agents
@@ -188,7 +196,7 @@ pub async fn poll(sweep: &mut Sweep<'_>, polled: &mut Polled) -> Result<(), Erro
 
     if listed
         .values()
-        .any(|it| polled.has_changed(it) && it.active_at() >= Some(sweep.since))
+        .any(|agent| polled.has_changed(agent) && agent.active_at() >= Some(sweep.since))
     {
         sweep.limiter.on_activity();
     }

@@ -32,7 +32,11 @@ pub async fn recover_ready_calls(sweep: &mut Sweep<'_>) -> Result<(), Error> {
             .api
             .list("tool-calls", &filter, &mut cursor)
             .await?;
-        let calls = Vec::from_iter(page.data.iter().filter_map(|item| ToolCall::parse(item)));
+        let calls: Vec<_> = page
+            .data
+            .iter()
+            .filter_map(|item| ToolCall::parse(item))
+            .collect();
         for call in recovery.not_forwarded(calls, |call| &call.id.call).await? {
             // A tools target confirms that a call is still ready, so it can safely be given one of any age.
             let ignores_since = settings.poll || settings.has_tools_target_for(&call.name);
@@ -76,8 +80,15 @@ pub async fn recover_approvals(sweep: &mut Sweep<'_>) -> Result<(), Error> {
             Err(project::Error::NotFound(_)) => return Ok(()),
             page => page?,
         };
-        let open = Vec::from_iter(page.data.iter().filter_map(|item| Interaction::parse(item)));
-        for interaction in recovery.not_forwarded(open, |it| &it.id).await? {
+        let open: Vec<_> = page
+            .data
+            .iter()
+            .filter_map(|item| Interaction::parse(item))
+            .collect();
+        for interaction in recovery
+            .not_forwarded(open, |interaction| &interaction.id)
+            .await?
+        {
             if recovery.is_in_window(interaction.created_at, settings.poll)
                 && let Some(lineage) = recovery.lineage(&interaction.call.agent).await?
             {
@@ -153,7 +164,7 @@ impl<'a, 's> Recovery<'a, 's> {
             Ok(page) => Some(
                 page.data
                     .first()
-                    .and_then(|it| Lineage::parse(it))
+                    .and_then(|agent| Lineage::parse(agent))
                     .unwrap_or_default(),
             ),
             Err(error @ project::Error::Failed(_)) => return Err(error.into()),
@@ -187,7 +198,9 @@ impl<'a, 's> Recovery<'a, 's> {
 
     async fn forward(&mut self, id: String, body: Option<String>) -> Result<(), Error> {
         let recovered = self.sweep.recovered;
-        self.sweep.insert(Vec::from_iter(body)).await?;
+        self.sweep
+            .insert(body.into_iter().collect::<Vec<_>>())
+            .await?;
         // Storing a new event also stores this id. If no event was stored, the id must be stored here.
         if self.sweep.recovered == recovered {
             let source = self.sweep.settings.source.name.clone();

@@ -114,8 +114,8 @@ pub async fn next_request(
     }
     let with_since: Option<SweepRequest> = load(store, source, "since").await?;
     let since = with_since
-        .filter(|it| it.number > known)
-        .and_then(|it| it.since);
+        .filter(|request| request.number > known)
+        .and_then(|request| request.since);
     Ok(Some(SweepRequest { number, since }))
 }
 

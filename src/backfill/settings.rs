@@ -42,7 +42,7 @@ impl Settings {
             .router
             .routes
             .iter()
-            .filter(|it| it.takes_source(&self.source.name));
+            .filter(|route| route.takes_source(&self.source.name));
         routes
             .filter_map(|route| route.tools.as_ref())
             .any(|tools| tools.includes(tool))

@@ -47,11 +47,10 @@ impl Reader {
         sweep: &mut Sweep<'_>,
         agents: &[Agent],
     ) -> Result<Vec<String>, Error> {
-        let agents = Vec::from_iter(
-            agents
-                .iter()
-                .filter(|it| it.active_at().is_none_or(|at| at >= sweep.since)),
-        );
+        let agents: Vec<_> = agents
+            .iter()
+            .filter(|agent| agent.active_at().is_none_or(|at| at >= sweep.since))
+            .collect();
         let mut unsettled = Vec::new();
         if agents.is_empty() {
             return Ok(unsettled);
@@ -66,7 +65,7 @@ impl Reader {
         let after_horizon = sweep
             .horizon()
             .await?
-            .map(|it| it + Duration::from_millis(1));
+            .map(|horizon| horizon + Duration::from_millis(1));
         let earliest = sweep.since.max(after_horizon.unwrap_or_default());
         for (agent, mut position) in agents.into_iter().zip(positions) {
             if position.swept.scope != scope {

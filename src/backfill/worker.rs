@@ -33,11 +33,10 @@ pub async fn run(
     while !stop.is_cancelled() {
         let sources = settings.borrow_and_update().clone();
         let outdated = stop.child_token();
-        let workers = Vec::from_iter(
-            sources
-                .iter()
-                .map(|one| sweep_while_leased(one, &store, &clock, &outdated)),
-        );
+        let workers: Vec<_> = sources
+            .iter()
+            .map(|one| sweep_while_leased(one, &store, &clock, &outdated))
+            .collect();
         let changed = async {
             stop.run_until_cancelled(settings.changed()).await;
             outdated.cancel();
@@ -145,7 +144,8 @@ impl Worker<'_> {
         let mut polled = Polled::default();
         let mut is_first = true;
         loop {
-            let request = Some(*requests.borrow_and_update()).filter(|it| it.number > served);
+            let request =
+                Some(*requests.borrow_and_update()).filter(|request| request.number > served);
             served = request.map_or(served, |request| request.number);
             let is_slow =
                 self.settings.poll && part == Part::AllAgents && request.is_none() && !is_first;

@@ -50,7 +50,7 @@ impl Banner {
                 .admin
                 .targets
                 .iter()
-                .map(|it| format!("{} at {}", it.name, it.address))
+                .map(|target| format!("{} at {}", target.name, target.address))
                 .collect(),
             data: match &config.fixed.store {
                 Location::Sqlite(settings) => std::path::absolute(settings.file())
@@ -93,7 +93,11 @@ impl Banner {
             format!("  data       {}", self.data),
             format!("  dashboard  {}://{admin}/", self.admin_scheme),
         ];
-        Vec::from_iter(sources.chain(targets).chain(rest)).join("\n")
+        sources
+            .chain(targets)
+            .chain(rest)
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 
     pub fn print(&self, relay: &Relay, args: &Serve, json: bool) {

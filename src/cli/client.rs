@@ -257,7 +257,7 @@ impl Api {
         let response = self.send(request, path, Bytes::new(), timeout).await?;
         let content_type = response.head.headers.get(CONTENT_TYPE);
         ensure!(
-            content_type.is_some_and(|it| it.as_bytes().starts_with(b"text/event-stream")),
+            content_type.is_some_and(|value| value.as_bytes().starts_with(b"text/event-stream")),
             self.unexpected_response(&response)
         );
         Ok(response)

@@ -162,7 +162,7 @@ impl Fixture {
     fn kept_request(&self, secret: &str) -> KeptRequest {
         let signing = &self.event.signing;
         let mut kept = KeptRequest::default();
-        let mut headers = BTreeMap::from_iter(self.sendable_headers());
+        let mut headers: BTreeMap<_, _> = self.sendable_headers().collect();
         headers.extend(signing.original_headers.clone());
         if let Some(name) = signing.token_header.clone().filter(|_| self.event.verified) {
             let needs_scheme = name == AUTHORIZATION.as_str() && !secret.contains(' ');
@@ -199,6 +199,6 @@ impl Fixture {
             Some(_) => format!("{BODY_HASH}{}", hex::encode(Sha256::digest(&self.body))),
             None => pair.into(),
         });
-        Vec::from_iter(current).join("&")
+        current.collect::<Vec<_>>().join("&")
     }
 }

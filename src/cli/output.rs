@@ -25,7 +25,11 @@ pub fn sanitize(untrusted: &str) -> String {
 
 /// Sanitizes a document, keeping its line breaks.
 pub fn sanitize_lines(untrusted: &str) -> String {
-    Vec::from_iter(untrusted.lines().map(|line| text::line(line, usize::MAX))).join("\n")
+    untrusted
+        .lines()
+        .map(|line| text::line(line, usize::MAX))
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 pub fn table<const N: usize>(

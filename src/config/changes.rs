@@ -1,6 +1,6 @@
 //! Tells which keys differ between two configs, so that a reload can say what it changed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use sha2::{Digest, Sha256};
@@ -66,9 +66,11 @@ fn compare<'a>(
     };
     let tables = [table(old), table(new)];
     if path.len() <= SECTION_DEPTH || tables.iter().all(Option::is_some) {
-        let keys = std::collections::BTreeSet::from_iter(
-            tables.into_iter().flatten().flat_map(BTreeMap::keys),
-        );
+        let keys = tables
+            .into_iter()
+            .flatten()
+            .flat_map(BTreeMap::keys)
+            .collect::<BTreeSet<_>>();
         for key in keys {
             let [old, new] = tables.map(|table| table?.get(key));
             path.push(key);

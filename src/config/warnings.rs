@@ -13,11 +13,10 @@ use crate::text;
 pub fn about_routing(reader: &Reader, sources: &[Source], routes: &[Route]) {
     for source in sources {
         let name = &source.name;
-        let routes = Vec::from_iter(
-            routes
-                .iter()
-                .filter(|route| route.takes_source(&source.name)),
-        );
+        let routes: Vec<_> = routes
+            .iter()
+            .filter(|route| route.takes_source(&source.name))
+            .collect();
         if routes.is_empty() {
             reader.warn(format!("no target takes source \"{name}\": its events are kept as unrouted until retention ends"));
         } else if source.allow_unsigned && !routes.iter().any(|route| route.accept_unverified) {

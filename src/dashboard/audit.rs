@@ -23,7 +23,7 @@ struct AuditPage {
 fn plain(value: &Value) -> String {
     match value {
         Value::String(text) => format::line(text),
-        Value::Array(items) => Vec::from_iter(items.iter().map(plain)).join(", "),
+        Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(", "),
         other => other.to_string(),
     }
 }

@@ -43,7 +43,7 @@ impl LoginForm {
         let dropped = self.dropped.as_deref()?;
         let action = ACTIONS
             .into_iter()
-            .find(|&it| it == dropped)
+            .find(|&action| action == dropped)
             .unwrap_or("act");
         Some(format!(
             "Your session had ended, so your request to {action} was not carried out, and nothing was changed."

@@ -41,18 +41,18 @@ fn summaries(status: &Status) -> Vec<SourceSummary> {
         let mut refusals = status
             .diagnostics
             .iter()
-            .filter(|it| it.code == DiagnosticCode::RequestsRefused);
-        let recent = refusals.find(|it| it.source.as_ref() == Some(name));
+            .filter(|diagnostic| diagnostic.code == DiagnosticCode::RequestsRefused);
+        let recent = refusals.find(|diagnostic| diagnostic.source.as_ref() == Some(name));
         let can_recover = source.kept_rejections > 0 && source.kind.is_some();
         SourceSummary {
             name: name.clone(),
             kept: source.kept_rejections,
-            recent: recent.map(|it| format::sentence(&format::line(&it.summary))),
+            recent: recent.map(|diagnostic| format::sentence(&format::line(&diagnostic.summary))),
             recover: can_recover.then(|| link("/rejections/recover", [("source", name)])),
         }
     });
     summaries
-        .filter(|it| it.kept > 0 || it.recent.is_some())
+        .filter(|source| source.kept > 0 || source.recent.is_some())
         .collect()
 }
 

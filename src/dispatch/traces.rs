@@ -21,13 +21,13 @@ pub async fn send<F: Future<Output = SendResult>>(
             tracer.start_attempt(name, delivery, now),
         )
     };
-    let mut spans = HashMap::<_, _>::from_iter(deliveries.iter_mut().map(start));
+    let mut spans: HashMap<_, _> = deliveries.iter_mut().map(start).collect();
     let sent = send(deliveries).await;
     for result in &sent.results {
         for span in result
             .deliveries
             .iter()
-            .filter_map(|it| spans.remove(&it.stored.id))
+            .filter_map(|delivery| spans.remove(&delivery.stored.id))
         {
             span.finish(&result.attempt, result.outcome);
         }

@@ -90,7 +90,7 @@ fn json_is_read_unchanged(bytes: &[u8]) {
 
 /// The names may nest and collide in any way, and no value may be lost.
 fn a_form_keeps_every_value(bytes: &[u8]) {
-    let fields = Vec::from_iter(url::form_urlencoded::parse(bytes));
+    let fields: Vec<_> = url::form_urlencoded::parse(bytes).collect();
     // serde_json, which this check uses to read the result, reserves some names for itself.
     if fields.iter().any(|(name, _)| name.contains("$serde_json")) {
         return;
@@ -113,7 +113,7 @@ fn a_form_keeps_every_value(bytes: &[u8]) {
             );
         }
     };
-    let mut expected = Vec::from_iter(fields.iter().map(|(_, value)| &**value));
+    let mut expected: Vec<_> = fields.iter().map(|(_, value)| &**value).collect();
     let mut found = strings(&object);
     expected.sort_unstable();
     found.sort_unstable();

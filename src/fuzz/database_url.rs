@@ -14,12 +14,17 @@ pub fn check(input: &[u8]) {
     let text = json::text(input);
     if let Ok(settings) = postgres(&text) {
         assert!(!settings.hosts.is_empty());
-        assert!(settings.hosts.iter().all(|it| it.get_hosts().len() == 1));
+        assert!(
+            settings
+                .hosts
+                .iter()
+                .all(|config| config.get_hosts().len() == 1)
+        );
     }
     if let Ok(url) = broker(&text) {
         assert_eq!(broker(&url.to_string()).unwrap().address, url.address);
     }
-    if let [user, password, database] = Vec::from_iter(text.splitn(3, '\n'))[..] {
+    if let [user, password, database] = text.splitn(3, '\n').collect::<Vec<_>>()[..] {
         escaped_values_are_read_exactly(user, password, database);
     }
     an_unescaped_password_is_not_shown(&text.replace('\n', MARKER));
@@ -40,14 +45,17 @@ fn broker(url: &str) -> Result<BrokerUrl, String> {
 
 fn escaped_values_are_read_exactly(user: &str, password: &str, database: &str) {
     let values = [user, password, database];
-    let [user, password, database] = values.map(|it| utf8_percent_encode(it, NON_ALPHANUMERIC));
+    let [user, password, database] =
+        values.map(|value| utf8_percent_encode(value, NON_ALPHANUMERIC));
     for url in [
         format!("postgres://{user}:{password}@db/{database}"),
         format!("postgres://db?user={user}&password={password}&dbname={database}"),
     ] {
         let settings = postgres(&url).unwrap();
         let config = &settings.hosts[0];
-        let password = config.get_password().map(|it| str::from_utf8(it).unwrap());
+        let password = config
+            .get_password()
+            .map(|bytes| str::from_utf8(bytes).unwrap());
         let read = [config.get_user(), password, config.get_dbname()];
         assert_eq!(read.map(Option::unwrap_or_default), values);
         assert_eq!(

@@ -56,13 +56,13 @@ fn parse(text: &str) -> Value {
 }
 
 fn assert_same(found: Option<&RawValue>, expected: Option<&Value>) {
-    assert_eq!(found.map(|it| parse(it.get())).as_ref(), expected);
+    assert_eq!(found.map(|raw| parse(raw.get())).as_ref(), expected);
     assert_eq!(
         json::string(found).as_deref(),
         expected.and_then(Value::as_str)
     );
     // The full parser reads `-0` as a float.
-    if found.is_none_or(|it| it.get() != "-0") {
+    if found.is_none_or(|raw| raw.get() != "-0") {
         assert_eq!(json::integer(found), expected.and_then(Value::as_i64));
     }
 }

@@ -19,13 +19,18 @@ pub fn check(input: &[u8]) {
     }
 
     a_forgery_is_refused(source, &headers, body);
-    for scheme in source.kind.schemes.iter().filter(|it| it.is_symmetric()) {
+    for scheme in source
+        .kind
+        .schemes
+        .iter()
+        .filter(|scheme| scheme.is_symmetric())
+    {
         a_renewed_signature_verifies(scheme, &source.secrets[0], headers.clone(), body);
     }
 }
 
 fn pick_source(line: &[u8]) -> &'static Source {
-    let named = SOURCES.iter().find(|it| it.name.as_bytes() == line);
+    let named = SOURCES.iter().find(|source| source.name.as_bytes() == line);
     named.unwrap_or(&SOURCES[line.first().map_or(0, |&byte| usize::from(byte)) % SOURCES.len()])
 }
 

@@ -285,7 +285,9 @@ impl Client {
 
     fn take_idle(&self, connection: Connection) -> Option<Session> {
         let mut idle = self.pool.idle.lock();
-        let is_usable = |it: &Session| !it.is_closed() && it.opened.elapsed() < MAX_CONNECTION_AGE;
+        let is_usable = |session: &Session| {
+            !session.is_closed() && session.opened.elapsed() < MAX_CONNECTION_AGE
+        };
         if connection == Connection::New {
             // Without this, the pool of a caller that never reuses a connection would grow without limit.
             idle.retain(is_usable);

@@ -161,7 +161,10 @@ impl ConnectionTable {
     pub fn insert(&mut self, address: SocketAddr, limit: usize) -> Slot {
         let mut peers = self.peers.lock();
         if peers.len() >= limit {
-            let all = Vec::from_iter(peers.iter().map(|(&id, peer)| (id, peer.activity())));
+            let all: Vec<_> = peers
+                .iter()
+                .map(|(&id, peer)| (id, peer.activity()))
+                .collect();
             if let Some(peer) =
                 choose_eviction(&all, Instant::now()).and_then(|id| peers.remove(&id))
             {
@@ -194,16 +197,20 @@ impl ConnectionTable {
 fn choose_eviction(connections: &[(u64, Activity)], now: Instant) -> Option<u64> {
     let authenticated = connections
         .iter()
-        .filter(|(_, it)| it.authenticated)
+        .filter(|(_, activity)| activity.authenticated)
         .count();
     let most_are_authenticated = authenticated * 2 > connections.len();
-    let candidates = connections.iter().filter(|(_, it)| {
-        it.authenticated == most_are_authenticated
-            || it.in_progress == 0 && now - it.active_at >= LONG_IDLE
+    let candidates = connections.iter().filter(|(_, activity)| {
+        activity.authenticated == most_are_authenticated
+            || activity.in_progress == 0 && now - activity.active_at >= LONG_IDLE
     });
     // Only a known sender's request is spared, because anyone can begin one and stall.
-    let chosen =
-        candidates.min_by_key(|(_, it)| (it.authenticated && it.in_progress > 0, it.active_at));
+    let chosen = candidates.min_by_key(|(_, activity)| {
+        (
+            activity.authenticated && activity.in_progress > 0,
+            activity.active_at,
+        )
+    });
     chosen.map(|&(id, _)| id)
 }
 
@@ -228,7 +235,7 @@ mod tests {
                 in_progress,
                 has_sent_request: true,
             });
-        choose_eviction(&Vec::from_iter((0..).zip(activities)), now).unwrap()
+        choose_eviction(&(0..).zip(activities).collect::<Vec<_>>(), now).unwrap()
     }
 
     #[test]

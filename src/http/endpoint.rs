@@ -77,7 +77,7 @@ impl Endpoint {
             let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
             format!(
                 "Basic {}",
-                STANDARD.encode(Vec::from_iter(percent_decode_str(&pair)))
+                STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>())
             )
         });
         Ok(Self {

@@ -48,8 +48,9 @@ fn build_exporter() -> anyhow::Result<Option<SpanExporter>> {
     let named = [TRACES_ENDPOINT, ENDPOINT]
         .into_iter()
         .find_map(|name| Some((name, variable(name)?)));
-    let is_off = variable("OTEL_SDK_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true"))
-        || variable("OTEL_TRACES_EXPORTER").is_some_and(|it| it == "none");
+    let is_off = variable("OTEL_SDK_DISABLED")
+        .is_some_and(|value| value.eq_ignore_ascii_case("true"))
+        || variable("OTEL_TRACES_EXPORTER").is_some_and(|value| value == "none");
     let Some((name, url)) = named.filter(|_| !is_off) else {
         return Ok(None);
     };
@@ -87,7 +88,7 @@ impl HttpClient for Collector {
         *request.uri_mut() = request
             .uri()
             .path_and_query()
-            .map_or("/", |it| it.as_str())
+            .map_or("/", |path| path.as_str())
             .parse()?;
         let client = self.client.clone();
         let exchange = async move {

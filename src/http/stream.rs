@@ -60,7 +60,7 @@ impl<S: Io> AsyncWrite for KeepReading<S> {
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.0).poll_write_vectored(context, slices);
-        ignore_closed(written, || slices.iter().map(|it| it.len()).sum())
+        ignore_closed(written, || slices.iter().map(|slice| slice.len()).sum())
     }
 
     fn is_write_vectored(&self) -> bool {

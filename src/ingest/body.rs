@@ -85,7 +85,7 @@ pub async fn read(
     let declared = body
         .size_hint()
         .exact()
-        .and_then(|it| usize::try_from(it).ok());
+        .and_then(|length| usize::try_from(length).ok());
     let block_bytes = declared.unwrap_or(BLOCK_BYTES).clamp(1, BLOCK_BYTES);
     let mut blocks = Blocks::default();
     let deadline = Instant::now() + READ_TIMEOUT;

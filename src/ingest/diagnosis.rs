@@ -72,7 +72,7 @@ fn cause(source: &Source, all: &[Source], credentials: &Credentials, request: &R
         .shared_keys()
         .filter(|_| source.kind.uses_standard_webhooks())
         .flat_map(standard::undecoded_keys);
-    if signed_with(&Vec::from_iter(undecoded.map(Secret::Shared))) {
+    if signed_with(&undecoded.map(Secret::Shared).collect::<Vec<_>>()) {
         return "signed with the secret's text rather than its decoded bytes: the sender must base64-decode \
                 the secret, after any whsec_, and use those bytes as the key"
             .into();

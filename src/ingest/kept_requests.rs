@@ -38,8 +38,8 @@ impl KeptRequests<'_> {
             return Ok(None);
         };
         self.from = RejectionId(last.rejection.id.0 + 1);
-        kept.retain(|it| Some(it.rejection.at) >= self.since);
-        kept.retain(|it| self.until.is_none_or(|until| it.rejection.at <= until));
+        kept.retain(|kept| Some(kept.rejection.at) >= self.since);
+        kept.retain(|kept| self.until.is_none_or(|until| kept.rejection.at <= until));
         Ok(Some(kept))
     }
 }
@@ -64,7 +64,7 @@ impl Ingest {
             since,
             until,
             from: RejectionId::first_at(since.unwrap_or_default()),
-            newest: newest.map(|it| it.id).unwrap_or_default(),
+            newest: newest.map(|rejection| rejection.id).unwrap_or_default(),
         })
     }
 
@@ -77,8 +77,10 @@ impl Ingest {
         while let Some(mut kept) = requests.next().await? {
             let text = search.text.clone();
             let select = move || {
-                kept.retain(|it| holds(it, &text));
-                Vec::from_iter(kept.iter().map(|it| it.rejection.id))
+                kept.retain(|kept| holds(kept, &text));
+                kept.iter()
+                    .map(|kept| kept.rejection.id)
+                    .collect::<Vec<_>>()
             };
             let ids = tokio::task::spawn_blocking(select)
                 .await

@@ -110,7 +110,7 @@ impl Ingest {
             let parent = head
                 .headers
                 .get(TRACEPARENT)
-                .and_then(|it| it.to_str().ok());
+                .and_then(|value| value.to_str().ok());
             tracer.start_ingest(parent, request.arrived_at, &mut new_events)
         });
         let accepted = match tokio::time::timeout(

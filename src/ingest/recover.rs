@@ -54,9 +54,11 @@ impl Ingest {
             let total = events.len();
             for new in &events {
                 recovery.types.insert(new.event.event_type.clone());
-                recovery
-                    .targets
-                    .extend(new.destinations.iter().map(|it| it.target.clone()));
+                recovery.targets.extend(
+                    new.destinations
+                        .iter()
+                        .map(|destination| destination.target.clone()),
+                );
             }
             let new_events = if request.dry_run {
                 self.count_new(&events, &mut counted).await?
@@ -78,13 +80,13 @@ impl Ingest {
         if requests.is_empty() {
             return Ok(0);
         }
-        let sources = Vec::from_iter(events.iter().map(|new| new.event.source.clone()));
+        let sources: Vec<_> = events.iter().map(|new| new.event.source.clone()).collect();
         let inserted = self.insert_unless_closed(events).await?;
         let mut new_events = 0;
         for (source, _) in sources
             .into_iter()
             .zip(inserted)
-            .filter(|(_, it)| !it.duplicate)
+            .filter(|(_, inserted)| !inserted.duplicate)
         {
             metrics::counter!("hookhold_events_recovered_total", "source" => source).increment(1);
             new_events += 1;
@@ -103,7 +105,7 @@ impl Ingest {
         for NewEvent { event, .. } in events {
             if counted.insert((event.source.clone(), event.webhook_id.clone())) {
                 let stored = self.store.admin.event(event.webhook_id.clone()).await?;
-                new_events += usize::from(stored.is_none_or(|it| it.source != event.source));
+                new_events += usize::from(stored.is_none_or(|other| other.source != event.source));
             }
         }
         Ok(new_events)
@@ -128,7 +130,8 @@ fn verify_again(
         .had_valid_token(&head.headers)
         .then_some(Credentials::ValidToken);
     let credentials = token.or_else(|| source.check_headers(&head, arrived_at).ok());
-    let credentials = credentials.filter(|it| !matches!(it, Credentials::Absent))?;
+    let credentials =
+        credentials.filter(|credentials| !matches!(credentials, Credentials::Absent))?;
     let request = source::Request::new(&head.headers, head.uri.query(), &kept.body);
     let authentication = source.verify(&credentials, &request, &source.secrets)?;
     source.check_body_timestamp(&request, arrived_at).ok()?;

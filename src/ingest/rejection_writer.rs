@@ -167,7 +167,7 @@ impl RejectionWriter {
     /// Writes one batch for each source, and returns whether there was any.
     async fn write_batches(&self) -> store::Result<bool> {
         let _writing = self.writing_requests.lock().await;
-        let sources = Vec::from_iter(self.queues.lock().keys().cloned());
+        let sources: Vec<_> = self.queues.lock().keys().cloned().collect();
         let mut wrote = false;
         for source in sources {
             let batch = self
@@ -180,7 +180,7 @@ impl RejectionWriter {
                 continue;
             }
             wrote = true;
-            let rejections = Vec::from_iter(batch.iter().map(|it| it.rejection.clone()));
+            let rejections: Vec<_> = batch.iter().map(|kept| kept.rejection.clone()).collect();
             let kept = self
                 .store
                 .admin

@@ -122,14 +122,14 @@ impl Retention<'_> {
 
     async fn prune_events(&mut self, period: Duration) -> store::Result<usize> {
         let cutoff = self.clock.timestamp() - period;
-        let skipped = self.skipped.filter(|it| {
-            self.clock.uptime() < it.until
-                && it.period == period
+        let skipped = self.skipped.filter(|skipped| {
+            self.clock.uptime() < skipped.until
+                && skipped.period == period
                 && !self.store.health().is_short_of_space()
         });
         let mut removed = 0;
         let mut kept = 0;
-        let mut through = skipped.map_or(EventId::default(), |it| it.through);
+        let mut through = skipped.map_or(EventId::default(), |skipped| skipped.through);
         let mut after = Some(through);
         let mut newest = EventId::LAST;
         while let Some(from) = after {
@@ -154,7 +154,9 @@ impl Retention<'_> {
             }
         }
         let pause = PAUSE_PER_KEPT_EVENT.saturating_mul(kept.try_into().unwrap_or(u32::MAX));
-        let until = skipped.map_or(self.clock.uptime() + pause.min(period), |it| it.until);
+        let until = skipped.map_or(self.clock.uptime() + pause.min(period), |skipped| {
+            skipped.until
+        });
         self.skipped = Some(Skipped {
             through,
             until,

@@ -14,7 +14,12 @@ const CLOSING: &str = "]}";
 pub const MAX_RECORD_BYTES: usize = MAX_BODY - OPENING.len() - CLOSING.len();
 
 pub fn envelope<'a>(records: impl IntoIterator<Item = &'a str>) -> String {
-    [OPENING, &Vec::from_iter(records).join(","), CLOSING].concat()
+    [
+        OPENING,
+        &records.into_iter().collect::<Vec<_>>().join(","),
+        CLOSING,
+    ]
+    .concat()
 }
 
 /// Returns the records of an envelope that [`envelope`] made.

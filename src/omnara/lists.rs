@@ -43,10 +43,10 @@ impl Agent {
         let [id, created_at, state, activity] =
             json::fields(item.get(), ["id", "created_at", "state", "activity"])?;
         let activity =
-            activity.and_then(|it| json::fields(it.get(), ["last_activity_at", "state"]));
+            activity.and_then(|raw| json::fields(raw.get(), ["last_activity_at", "state"]));
         let [activity, activity_state] = activity
             .unwrap_or_default()
-            .map(|it| json::string(it).map(Into::into));
+            .map(|raw| json::string(raw).map(Into::into));
         Some(Self {
             id: json::string(id)?.into(),
             created_at: timestamp(created_at),
@@ -118,7 +118,7 @@ impl Lineage {
             event.get(),
             ["agent_profile_id", "parent_agent_id", "root_agent_id"],
         )?;
-        let [profile, parent, root] = found.map(|it| json::string(it).map(Into::into));
+        let [profile, parent, root] = found.map(|raw| json::string(raw).map(Into::into));
         Some(Self {
             profile,
             parent,

@@ -125,7 +125,7 @@ impl Caller {
     /// Requires that the caller may take and answer the deliveries of this target.
     pub fn require_target(&self, target: &str) -> Result<()> {
         match &self.role {
-            Role::Worker { targets } if !targets.iter().any(|it| **it == *target) => {
+            Role::Worker { targets } if !targets.iter().any(|allowed| **allowed == *target) => {
                 Err(Error::Forbidden(format!(
                     "the token \"{}\" may not work on the target {target:?}: add it to the token's `targets`",
                     self.name

@@ -34,14 +34,14 @@ impl AlertStates {
         destinations: &[Arc<AlertDestination>],
     ) -> BTreeMap<String, AlertStatus> {
         let states = self.0.lock();
-        let describe = |it: &Arc<AlertDestination>| {
+        let describe = |destination: &Arc<AlertDestination>| {
             let status = AlertStatus {
-                origin: it.upstream.client.endpoint.to_string(),
-                format: it.format,
-                after_seconds: it.after.as_secs_f64(),
-                ..states.get(&it.name).cloned().unwrap_or_default()
+                origin: destination.upstream.client.endpoint.to_string(),
+                format: destination.format,
+                after_seconds: destination.after.as_secs_f64(),
+                ..states.get(&destination.name).cloned().unwrap_or_default()
             };
-            (it.name.to_string(), status)
+            (destination.name.to_string(), status)
         };
         destinations.iter().map(describe).collect()
     }

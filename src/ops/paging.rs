@@ -13,7 +13,7 @@ pub fn page_size(limit: Option<usize>) -> Result<usize> {
 pub fn parse_cursor<const N: usize>(text: &Option<String>) -> Result<Option<[i64; N]>> {
     let numbers = |text: &str| {
         text.split('.')
-            .map(|it| it.parse().ok().filter(|&it| it >= 0))
+            .map(|part| part.parse().ok().filter(|&number| number >= 0))
             .collect::<Option<Vec<_>>>()?
             .try_into()
             .ok()

@@ -173,7 +173,7 @@ impl Selection {
         self.ids.is_none()
             && non_blank(&self.cursor).is_none()
             && non_blank(&self.preview).is_none()
-            && self.filter_values().iter().all(|it| it.is_none())
+            && self.filter_values().iter().all(|value| value.is_none())
     }
 
     /// A value that a script failed to set must not select every event.
@@ -285,7 +285,7 @@ fn content_filter(
     if [contains, expression, tool_call]
         .into_iter()
         .flatten()
-        .any(|it| it.len() > LONGEST_SEARCH)
+        .any(|text| text.len() > LONGEST_SEARCH)
     {
         return Err(Error::invalid(
             "`contains`, `where` and `tool_call` may each have up to 4,096 bytes",

@@ -51,7 +51,7 @@ impl Ops {
     }
 
     async fn caller_with_cookie(&self, headers: &HeaderMap) -> Result<Option<Caller>> {
-        let cookies = Vec::from_iter(session_cookies(headers));
+        let cookies: Vec<_> = session_cookies(headers).collect();
         if cookies.is_empty() {
             return Ok(None);
         }
@@ -74,7 +74,7 @@ impl Ops {
             expires_at: Timestamp::from_millis(parts.next()?.parse().ok()?),
         };
         let settings = self.settings.load();
-        let token = settings.tokens.iter().find(|it| *it.name == *name)?;
+        let token = settings.tokens.iter().find(|token| *token.name == *name)?;
         let expected = cookie_value(identity, name, &token.key, &session);
         let is_signed = bool::from(expected.as_bytes().ct_eq(value.as_bytes()));
         is_signed.then(|| Caller::of_token(token, Some(session)))

@@ -89,9 +89,10 @@ impl Form {
         let is_list = name.ends_with("[]");
         let name = name.strip_suffix("[]").unwrap_or(name);
         let mut path = match name.strip_suffix(']').and_then(|name| name.split_once('[')) {
-            Some((first, rest)) => {
-                Vec::from_iter([first].into_iter().chain(rest.splitn(MAX_DEPTH, "][")))
-            }
+            Some((first, rest)) => [first]
+                .into_iter()
+                .chain(rest.splitn(MAX_DEPTH, "]["))
+                .collect::<Vec<_>>(),
             None => vec![name],
         };
         let last = path.pop().unwrap_or_default();

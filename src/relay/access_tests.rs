@@ -170,8 +170,14 @@ async fn send(client: &Client, request: Request<Bytes>) -> http::response::Parts
 fn the_table_has_exactly_the_routes_that_are_served() {
     let served = admin_listener::routes(Default::default(), String::new());
     assert_eq!(
-        BTreeSet::from_iter(TABLE.iter().map(|(route, ..)| route.to_string())),
-        BTreeSet::from_iter(served.iter().map(|it| format!("{} {}", it.method, it.path)))
+        TABLE
+            .iter()
+            .map(|(route, ..)| route.to_string())
+            .collect::<BTreeSet<_>>(),
+        served
+            .iter()
+            .map(|route| format!("{} {}", route.method, route.path))
+            .collect::<BTreeSet<_>>()
     );
 }
 
@@ -200,7 +206,8 @@ async fn each_route_allows_exactly_the_roles_in_the_table() {
         for route in BTreeSet::from(routes) {
             for (role, header, value) in &credentials {
                 let response = send(&client, request(&route, body, (header, value))).await;
-                let refusal = Some(response.status.as_u16()).filter(|it| [401, 403].contains(it));
+                let refusal =
+                    Some(response.status.as_u16()).filter(|status| [401, 403].contains(status));
                 let expected = match *role {
                     _ if allowed.contains(role) => None,
                     "none" => Some(401),
@@ -236,7 +243,7 @@ async fn a_route_for_workers_checks_the_target_in_its_path_and_knows_its_caller(
             .await
             .unwrap();
         let name = response.headers().get("caller");
-        assert_eq!(name.map(|it| it.to_str().unwrap()), caller, "{role}");
+        assert_eq!(name.map(|value| value.to_str().unwrap()), caller, "{role}");
         assert_eq!(response.status() == 403, caller.is_none());
     }
 }

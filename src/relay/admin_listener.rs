@@ -23,11 +23,10 @@ pub const MAX_CONNECTIONS: usize = 256;
 pub struct AdminRouter(pub(super) Router);
 
 pub fn routes(history: Arc<History>, ingest_url: String) -> Vec<AdminRoute> {
-    Vec::from_iter(
-        api::routes()
-            .into_iter()
-            .chain(dashboard::routes(history, ingest_url)),
-    )
+    api::routes()
+        .into_iter()
+        .chain(dashboard::routes(history, ingest_url))
+        .collect::<Vec<_>>()
 }
 
 /// Whether errors at this path are JSON. The others are pages.

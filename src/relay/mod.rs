@@ -73,7 +73,7 @@ impl Relay {
             ))),
             _ => None,
         };
-        let automatic = renewal.as_ref().map(|it| it.server_config());
+        let automatic = renewal.as_ref().map(|renewal| renewal.server_config());
         let automatic = automatic.transpose().map_err(Error::failed)?;
         let replaceable = |certificate| Arc::new(ArcSwap::new(certificate));
         let ops = Ops::new(
@@ -280,7 +280,7 @@ impl Relay {
             .map(|(name, counts)| format!("{name}: {}", counts.pending));
         tracing::info!(
             pending,
-            targets = Vec::from_iter(targets).join(", "),
+            targets = targets.collect::<Vec<_>>().join(", "),
             "stopped; pending deliveries are stored, and will be sent after the next start"
         );
     }

@@ -61,9 +61,9 @@ impl<T> Deref for At<T> {
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
     fn deserialize<D: Deserializer<'de>>(parser: D) -> Result<Self, D::Error> {
-        toml::Spanned::deserialize(parser).map(|it| Self {
-            offset: it.span().start,
-            value: it.into_inner(),
+        toml::Spanned::deserialize(parser).map(|spanned| Self {
+            offset: spanned.span().start,
+            value: spanned.into_inner(),
         })
     }
 }

@@ -69,17 +69,16 @@ impl Field {
         values: &[String],
         default_separator: &str,
     ) {
-        let lines = Vec::from_iter(
-            headers
-                .get_all(&self.header)
-                .iter()
-                .map(HeaderValue::as_bytes),
-        );
+        let lines: Vec<_> = headers
+            .get_all(&self.header)
+            .iter()
+            .map(HeaderValue::as_bytes)
+            .collect();
         let line = lines.join(default_separator.as_bytes());
-        let old = Vec::from_iter(
-            self.ranges(&line)
-                .filter(|range| is_old(&line[range.clone()])),
-        );
+        let old: Vec<_> = self
+            .ranges(&line)
+            .filter(|range| is_old(&line[range.clone()]))
+            .collect();
         let mut values = values.iter();
         let mut new = Vec::with_capacity(line.len() + 64);
         let mut copied = 0;

@@ -95,7 +95,7 @@ fn write_sorted_form(message: &Message, sink: &mut impl FnMut(&[u8])) -> Option<
         return (hash == hex::encode(Sha256::digest(message.body))).then_some(());
     }
     let mut fields = form_urlencoded::parse(message.body);
-    let sorted = BTreeSet::from_iter(fields.by_ref().take(MAX_SORTED_FIELDS));
+    let sorted: BTreeSet<_> = fields.by_ref().take(MAX_SORTED_FIELDS).collect();
     for (name, value) in sorted {
         sink(name.as_bytes());
         sink(value.as_bytes());

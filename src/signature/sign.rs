@@ -23,7 +23,7 @@ impl Scheme {
             ..message
         };
         let macs = keys.into_iter().filter_map(|key| self.mac(key, &message));
-        let mut signatures = Vec::from_iter(macs.map(|mac| self.encode(&mac)));
+        let mut signatures: Vec<_> = macs.map(|mac| self.encode(&mac)).collect();
         if signatures.is_empty() {
             return;
         }

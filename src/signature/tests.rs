@@ -15,7 +15,7 @@ fn headers<const N: usize>(pairs: [(&'static str, &str); N]) -> HeaderMap {
             HeaderValue::from_bytes(value.as_bytes()).unwrap(),
         )
     };
-    HeaderMap::from_iter(pairs.map(pair))
+    pairs.map(pair).into_iter().collect::<HeaderMap>()
 }
 
 fn verifies(scheme: &Scheme, key: &Key, headers: &HeaderMap, body: &str) -> bool {

@@ -177,7 +177,11 @@ impl Source {
                 .any(|(name, _)| is_credential_name(&name));
             !is_token && (self.query_is_forwarded || !is_credential)
         };
-        Vec::from_iter(query.split('&').filter(is_kept)).join("&")
+        query
+            .split('&')
+            .filter(is_kept)
+            .collect::<Vec<_>>()
+            .join("&")
     }
 
     pub fn repeats_token(&self, text: &str) -> bool {

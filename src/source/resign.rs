@@ -158,12 +158,12 @@ impl Source {
                     .is_some()
             })
         };
-        let used = Vec::from_iter(
-            self.secrets
-                .iter()
-                .filter(signed_original)
-                .filter_map(Secret::shared_key),
-        );
+        let used: Vec<_> = self
+            .secrets
+            .iter()
+            .filter(signed_original)
+            .filter_map(Secret::shared_key)
+            .collect();
         if used.is_empty() {
             self.shared_keys().take(1).collect()
         } else {

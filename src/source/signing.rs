@@ -67,7 +67,7 @@ impl Signing {
             ..Self::default()
         };
         let preset = || find_kind(&event.source_kind);
-        let Some(kind) = source.map(|it| it.kind.clone()).or_else(preset) else {
+        let Some(kind) = source.map(|source| source.kind.clone()).or_else(preset) else {
             return signing;
         };
         let original = event.forwarded_headers();
@@ -85,7 +85,8 @@ impl Signing {
         }
         let scheme = used.or(kind.schemes.first());
         signing.shared_secret = scheme.is_some_and(Scheme::is_symmetric)
-            && source.is_none_or(|it| it.forwarded_signature() != ForwardedSignature::Token);
+            && source
+                .is_none_or(|source| source.forwarded_signature() != ForwardedSignature::Token);
         if !kind.uses_standard_webhooks() {
             signing.hmac = scheme.and_then(|scheme| Hmac::describe(scheme, &kind));
         }

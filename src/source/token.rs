@@ -56,7 +56,7 @@ impl TokenLocation {
             .query
             .iter()
             .map(|name| format!("the query parameter {name}"));
-        Vec::from_iter(header.chain(query)).join(" or ")
+        header.chain(query).collect::<Vec<_>>().join(" or ")
     }
 }
 

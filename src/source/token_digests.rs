@@ -25,8 +25,11 @@ impl Source {
     /// Whether the request has a signature or a token where this source would look for one, valid or not.
     pub fn has_credentials_in(&self, head: &Parts) -> bool {
         let is_signed = |scheme: &Scheme| head.headers.contains_key(&scheme.signature.header);
-        let has_token =
-            |it: &TokenLocation| !it.candidates(&head.headers, head.uri.query()).is_empty();
+        let has_token = |location: &TokenLocation| {
+            !location
+                .candidates(&head.headers, head.uri.query())
+                .is_empty()
+        };
         self.kind.schemes.iter().any(is_signed) || self.kind.token.as_ref().is_some_and(has_token)
     }
 
@@ -46,15 +49,17 @@ impl Source {
     pub fn without_tokens(&self, head: &Parts) -> (String, HeaderMap) {
         let location = self.kind.token.as_ref();
         let candidates = location
-            .map(|it| it.candidates(&head.headers, head.uri.query()))
+            .map(|location| location.candidates(&head.headers, head.uri.query()))
             .unwrap_or_default();
         let has_token = |text: &str| {
-            let mut offered = candidates.iter().filter(|it| it.len() >= SHORTEST_REPEATED);
-            self.repeats_token(text) || offered.any(|it| appears_in(it, text))
+            let mut offered = candidates
+                .iter()
+                .filter(|candidate| candidate.len() >= SHORTEST_REPEATED);
+            self.repeats_token(text) || offered.any(|candidate| appears_in(candidate, text))
         };
         let mut headers = HeaderMap::new();
         for (name, value) in &head.headers {
-            let is_token = location.is_some_and(|it| it.header.as_ref() == Some(name));
+            let is_token = location.is_some_and(|location| location.header.as_ref() == Some(name));
             if !is_token
                 && name != DIGEST_HEADER
                 && !self.is_unused_credential(name)
@@ -63,13 +68,16 @@ impl Source {
                 headers.append(name, value.clone());
             }
         }
-        for value in candidates.iter().filter_map(|it| digest(it).parse().ok()) {
+        for value in candidates
+            .iter()
+            .filter_map(|candidate| digest(candidate).parse().ok())
+        {
             headers.append(DIGEST_HEADER, value);
         }
         let needs_whole_query = self.query_is_forwarded || self.kind.signs_url();
         let is_kept = |pair: &&str| {
             let name = pair.split('=').next().unwrap_or_default();
-            location.is_none_or(|it| it.value_in(pair).is_none())
+            location.is_none_or(|location| location.value_in(pair).is_none())
                 && !has_token(pair)
                 && (needs_whole_query || !is_credential_name(name))
         };
@@ -77,7 +85,11 @@ impl Source {
         if let Some((base, query)) = uri.split_once('?') {
             uri = format!(
                 "{base}?{}",
-                Vec::from_iter(query.split('&').filter(is_kept)).join("&")
+                query
+                    .split('&')
+                    .filter(is_kept)
+                    .collect::<Vec<_>>()
+                    .join("&")
             );
         }
         (uri, headers)
@@ -87,6 +99,6 @@ impl Source {
     pub fn had_valid_token(&self, headers: &HeaderMap) -> bool {
         let digests = headers.get_all(DIGEST_HEADER);
         self.tokens()
-            .any(|token| digests.iter().any(|it| *it == digest(token.expose())))
+            .any(|token| digests.iter().any(|value| *value == digest(token.expose())))
     }
 }

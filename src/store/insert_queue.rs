@@ -96,7 +96,10 @@ pub async fn insert_requests(
     insert: InsertFn,
     requests: &[InsertRequest],
 ) -> Result<Vec<Vec<Inserted>>> {
-    let events = Vec::from_iter(requests.iter().flat_map(|request| &request.events));
+    let events: Vec<_> = requests
+        .iter()
+        .flat_map(|request| &request.events)
+        .collect();
     let mut results = insert(txn, &events).await?.into_iter();
     let own_results =
         |request: &InsertRequest| results.by_ref().take(request.events.len()).collect();

@@ -10,7 +10,7 @@ pub const FIRST_RAN: &str = " first ran";
 /// Starts the name of a source's backfill horizon.
 pub const HORIZON: &str = "horizon ";
 /// Starts the name of a marker that a batch of events has been imported.
-pub const IMPORT_RECEIPT: &str = "moved ";
+pub const IMPORTED_BATCH: &str = "moved ";
 /// The name of the random value that tells this store from every other.
 pub const IDENTITY: &str = "store identity";
 

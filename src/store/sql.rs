@@ -62,21 +62,21 @@ macro_rules! stored_as_integer {
 pub(super) use stored_as_integer;
 
 stored_as_integer! {
-    i64: |it| it, Some;
-    u16: i64::from, |it| it.try_into().ok();
-    u32: i64::from, |it| it.try_into().ok();
-    usize: |it| it.try_into().unwrap_or(i64::MAX), |it| it.try_into().ok();
-    bool: i64::from, |it| Some(it != 0);
-    EventId: |it| it.0, |it| Some(Self(it));
-    AgentId: |it| it.0, |it| Some(Self(it));
-    RejectionId: |it| it.0, |it| Some(Self(it));
-    Timestamp: Self::as_millis, |it| Some(Self::from_millis(it));
-    Duration: millis, |it| Some(Self::from_millis(it.try_into().unwrap_or(0)));
-    EarlyRetry: |it| it as i64, |it| [Self::Available, Self::Scheduled, Self::Used].into_iter().find(|&state| state as i64 == it);
-    RunId: |it| it.0, |it| Some(Self(it));
-    Miss: |it| it as i64, |it| Self::ALL.into_iter().find(|&cause| cause as i64 == it);
-    CallStage: |it| it as i64, |it| Self::ALL.into_iter().find(|&stage| stage as i64 == it);
-    GiveUp: |it| it as i64, |it| Self::ALL.into_iter().find(|&reason| reason as i64 == it);
+    i64: |number| number, Some;
+    u16: i64::from, |number| number.try_into().ok();
+    u32: i64::from, |number| number.try_into().ok();
+    usize: |count| count.try_into().unwrap_or(i64::MAX), |number| number.try_into().ok();
+    bool: i64::from, |number| Some(number != 0);
+    EventId: |id| id.0, |number| Some(Self(number));
+    AgentId: |id| id.0, |number| Some(Self(number));
+    RejectionId: |id| id.0, |number| Some(Self(number));
+    Timestamp: Self::as_millis, |millis| Some(Self::from_millis(millis));
+    Duration: millis, |millis| Some(Self::from_millis(millis.try_into().unwrap_or(0)));
+    EarlyRetry: |state| state as i64, |number| [Self::Available, Self::Scheduled, Self::Used].into_iter().find(|&state| state as i64 == number);
+    RunId: |id| id.0, |number| Some(Self(number));
+    Miss: |cause| cause as i64, |number| Self::ALL.into_iter().find(|&cause| cause as i64 == number);
+    CallStage: |stage| stage as i64, |number| Self::ALL.into_iter().find(|&stage| stage as i64 == number);
+    GiveUp: |reason| reason as i64, |number| Self::ALL.into_iter().find(|&reason| reason as i64 == number);
 }
 
 /// A key is stored as a bare number. The order rule beside it says which kind it is.
@@ -170,13 +170,19 @@ impl<'a, T: Column<'a>> Column<'a> for Option<T> {
 /// Formats ids for `IN (…)`. The two databases bind lists differently, and integers are safe to inline.
 pub fn id_list<T: Param<'static>>(ids: impl IntoIterator<Item = T>) -> String {
     let numbers = ids.into_iter().filter_map(|id| i64::read(id.value()));
-    let list = Vec::from_iter(numbers.map(|number| number.to_string())).join(",");
+    let list = numbers
+        .map(|number| number.to_string())
+        .collect::<Vec<_>>()
+        .join(",");
     if list.is_empty() { "NULL".into() } else { list }
 }
 
 /// Formats `count` parameters for `IN (…)`, starting with `$first`.
 pub fn placeholder_list(first: usize, count: usize) -> String {
-    let list = Vec::from_iter((first..first + count).map(|number| format!("${number}"))).join(",");
+    let list = (first..first + count)
+        .map(|number| format!("${number}"))
+        .collect::<Vec<_>>()
+        .join(",");
     if list.is_empty() { "NULL".into() } else { list }
 }
 

@@ -80,11 +80,10 @@ impl<'a> Txn<'a> {
 
     /// An operation locks all the queues that it expects to change before it locks any delivery.
     pub fn lock_queues(&mut self, queues: impl IntoIterator<Item = QueueId>) -> Result<()> {
-        let new = BTreeSet::from_iter(
-            queues
-                .into_iter()
-                .filter(|id| !self.queues.contains_key(id)),
-        );
+        let new: BTreeSet<_> = queues
+            .into_iter()
+            .filter(|id| !self.queues.contains_key(id))
+            .collect();
         if !new.is_empty() {
             self.db.lock_queues(&new)?;
             self.queues.extend(new.into_iter().map(|id| (id, 0)));
@@ -278,7 +277,7 @@ impl<'a> Txn<'a> {
             return Ok(());
         }
         let locked = std::mem::take(&mut self.queues);
-        let ids = BTreeSet::from_iter(locked.keys().cloned());
+        let ids: BTreeSet<_> = locked.keys().cloned().collect();
         let queues = self.db.load_queues(&ids).await?;
         let mut rows = Vec::new();
         let mut changed = Vec::new();

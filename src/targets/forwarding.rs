@@ -199,13 +199,13 @@ fn append_query(base: &str, own: &str, forwarded: &str) -> String {
             .map(|(name, _)| name.into_owned())
     };
     let own = own.split('&').filter(|pair| !pair.is_empty());
-    let own_names = Vec::from_iter(own.clone().map(name));
+    let own_names: Vec<_> = own.clone().map(name).collect();
     let pairs = own.chain(
         forwarded
             .split('&')
             .filter(|pair| !own_names.contains(&name(pair))),
     );
-    format!("{base}?{}", Vec::from_iter(pairs).join("&"))
+    format!("{base}?{}", pairs.collect::<Vec<_>>().join("&"))
 }
 
 fn render(template: &Template, stored: &StoredEvent) -> Result<Bytes, Unsendable> {

@@ -65,14 +65,14 @@ impl Batch {
     }
 
     fn limit(&self, reader: &Reader) -> Result<BatchLimit, Error> {
-        if let Some(zero) = self.max_events.filter(|it| **it == 0) {
+        if let Some(zero) = self.max_events.filter(|count| **count == 0) {
             return Err(reader.error_at(&zero, "max_events must be at least 1"));
         }
-        if let Some(zero) = self.max_bytes.filter(|it| it.0 == 0) {
+        if let Some(zero) = self.max_bytes.filter(|size| size.0 == 0) {
             return Err(reader.error_at(&zero, "max_bytes must be more than zero"));
         }
-        let count = self.max_events.map_or(500, |it| *it);
-        let bytes = self.max_bytes.map_or(1 << 20, |it| it.0);
+        let count = self.max_events.map_or(500, |count| *count);
+        let bytes = self.max_bytes.map_or(1 << 20, |size| size.0);
         if count > MAX_EVENTS || bytes > MAX_BYTES {
             reader.note(
                 "A batch has at most 1,000 events and 4 MiB, even where `batch` allows more."
@@ -126,10 +126,10 @@ impl Transport for ArrayTransport {
         // A signature would vouch for unverified events, so they go in requests of their own.
         let verified = deliveries
             .first()
-            .is_some_and(|it| it.stored.event.verified);
+            .is_some_and(|delivery| delivery.stored.event.verified);
         let (alike, mut unsent): (Vec<_>, _) = deliveries
             .into_iter()
-            .partition(|it| it.stored.event.verified == verified);
+            .partition(|delivery| delivery.stored.event.verified == verified);
         let mut results = Vec::new();
         let mut deliveries = Vec::new();
         let mut elements = Vec::new();
@@ -292,7 +292,13 @@ fn element(forwarding: &Forwarding, delivery: &Delivery) -> Result<Bytes, Unsend
 }
 
 fn array(elements: &[Bytes]) -> Bytes {
-    let mut array = Vec::with_capacity(elements.iter().map(|it| it.len() + 1).sum::<usize>() + 1);
+    let mut array = Vec::with_capacity(
+        elements
+            .iter()
+            .map(|element| element.len() + 1)
+            .sum::<usize>()
+            + 1,
+    );
     for (index, element) in elements.iter().enumerate() {
         array.push(if index == 0 { b'[' } else { b',' });
         array.extend_from_slice(element);

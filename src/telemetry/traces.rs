@@ -58,8 +58,10 @@ fn system_time(time: Timestamp) -> SystemTime {
 
 /// The context has no span if `traceparent` is absent or malformed, and a span that is started in it begins a trace.
 fn parse(traceparent: Option<&str>) -> Context {
-    let headers =
-        HashMap::<String, String>::from_iter(traceparent.map(|it| (TRACEPARENT.into(), it.into())));
+    let headers: HashMap<String, String> = traceparent
+        .map(|value| (TRACEPARENT.into(), value.into()))
+        .into_iter()
+        .collect();
     TraceContextPropagator::new().extract_with_context(&Context::new(), &headers)
 }
 
@@ -189,7 +191,7 @@ impl AttemptSpan {
     pub fn finish(mut self, attempt: &Attempt, outcome: Outcome) {
         let status = attempt
             .status
-            .map(|it| KeyValue::new("http.response.status_code", i64::from(it)));
+            .map(|status| KeyValue::new("http.response.status_code", i64::from(status)));
         self.attempt.set_attributes(status);
         if let Some(error) = &attempt.error {
             let description = attempt

@@ -263,10 +263,9 @@ fn query(event: &Event) -> Value {
     let single_or_list = |values: Vec<Value>| {
         <[Value; 1]>::try_from(values).map_or_else(Value::from, |[value]| value)
     };
-    BTreeMap::from_iter(
-        parameters
-            .into_iter()
-            .map(|(name, values)| (name, single_or_list(values))),
-    )
-    .into()
+    parameters
+        .into_iter()
+        .map(|(name, values)| (name, single_or_list(values)))
+        .collect::<BTreeMap<_, _>>()
+        .into()
 }

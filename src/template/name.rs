@@ -39,8 +39,10 @@ impl NameTemplate {
                 Ok::<_, Error>(Value::from_object(Dotted(text_of(value)?)))
             });
         })?;
-        let constant =
-            (!["{{", "{%", "{#"].iter().any(|it| source.contains(it))).then(|| source.to_owned());
+        let constant = (!["{{", "{%", "{#"]
+            .iter()
+            .any(|delimiter| source.contains(delimiter)))
+        .then(|| source.to_owned());
         constant.as_deref().map_or(Ok(()), check_length)?;
         Ok(Self {
             key,
@@ -60,9 +62,9 @@ impl NameTemplate {
             attributes,
             ..
         } = self.metadata_use();
-        variables.iter().any(|it| it != VARIABLE)
+        variables.iter().any(|name| name != VARIABLE)
             || attributes.len() != variables.len()
-            || attributes.iter().any(|it| it == "body")
+            || attributes.iter().any(|name| name == "body")
     }
 
     pub fn render(&self, fields: impl FnOnce() -> Fields) -> Result<String, error::Error> {
@@ -156,7 +158,7 @@ mod tests {
             assert!(
                 printed
                     .bytes()
-                    .all(|it| it.is_ascii_alphanumeric() || it == b'%'),
+                    .all(|byte| byte.is_ascii_alphanumeric() || byte == b'%'),
                 "{template}: {name}"
             );
         }

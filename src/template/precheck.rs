@@ -46,7 +46,7 @@ impl Precheck {
             BinOpKind::ScAnd => {
                 return [&operation.left, &operation.right]
                     .into_iter()
-                    .for_each(|it| self.require(it));
+                    .for_each(|expression| self.require(expression));
             }
             BinOpKind::Eq => Operator::Equal,
             BinOpKind::Gt => Operator::Greater,
@@ -73,7 +73,7 @@ impl Precheck {
     /// If this is true, the filter is false for the event, or fails on it before the comparison that is false.
     pub fn rules_out(&self, body: Body) -> bool {
         let document = (!self.is_empty()).then(|| body.decode().ok()).flatten();
-        let document = document.filter(|it| it.outer_form.is_none());
+        let document = document.filter(|document| document.outer_form.is_none());
         document.is_some_and(|document| {
             let state = ENVIRONMENT.empty_state();
             let mut results = self
@@ -136,8 +136,10 @@ mod tests {
             r#""y""#,
             r#""\ud800""#,
         ];
-        let mut bodies =
-            Vec::from_iter(values.map(|value| format!(r#"{{"data":{{"a":0,"a":{value}}}}}"#)));
+        let mut bodies: Vec<_> = values
+            .map(|value| format!(r#"{{"data":{{"a":0,"a":{value}}}}}"#))
+            .into_iter()
+            .collect();
         bodies.extend(
             [
                 "{}",

@@ -26,7 +26,7 @@ pub async fn run(args::Backup { file, remote }: args::Backup) -> Result<()> {
         .head
         .headers
         .get(http::header::CONTENT_LENGTH)
-        .and_then(|it| it.to_str().ok()?.parse().ok());
+        .and_then(|value| value.to_str().ok()?.parse().ok());
     let bar = progress_bar("Copying", length.unwrap_or(0), "{bytes}/{total_bytes}");
     while let Some(chunk) = response
         .chunk()

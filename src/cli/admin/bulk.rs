@@ -211,7 +211,7 @@ impl BulkAction {
         }
         format!(
             " to {}",
-            Vec::from_iter(targets.iter().map(describe)).join(", ")
+            targets.iter().map(describe).collect::<Vec<_>>().join(", ")
         )
     }
 
@@ -247,7 +247,8 @@ impl BulkAction {
 
     async fn apply(&mut self) -> Result<Matched> {
         let (route, [_, label, _]) = (self.kind.name(), words(self.kind));
-        let handled = |it: &Matched| it.matched + it.filtered_out + it.calls_left;
+        let handled =
+            |matched: &Matched| matched.matched + matched.filtered_out + matched.calls_left;
         let total = handled(&self.found);
         let mut done = Matched::default();
         if total == 0 && self.found.refused_requests.is_some() {
@@ -368,8 +369,12 @@ impl BulkAction {
             Err(error) => return error.to_string(),
         };
         let to = self.selection.to.as_ref();
-        let has_delivery =
-            |target: &&String| event.deliveries.iter().any(|it| it.target == **target);
+        let has_delivery = |target: &&String| {
+            event
+                .deliveries
+                .iter()
+                .any(|delivery| delivery.target == **target)
+        };
         let id = sanitize(&event.id);
         if event.erased_at.is_some() {
             "the event has been erased".into()

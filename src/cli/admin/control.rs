@@ -109,10 +109,12 @@ pub async fn backfill(args::Backfill { since, remote }: args::Backfill) -> Resul
     let reply = api.post::<Backfilled>(&path, &()).await;
     spinner.finish_and_clear();
     let reply = reply?;
-    let failure =
-        reply.value.sources.iter().find_map(|(name, it)| {
-            Some(format!("backfill of {name} failed: {}", it.error.as_ref()?))
-        });
+    let failure = reply.value.sources.iter().find_map(|(name, sweep)| {
+        Some(format!(
+            "backfill of {name} failed: {}",
+            sweep.error.as_ref()?
+        ))
+    });
     for (name, it) in api
         .unless_json(reply)?
         .iter()

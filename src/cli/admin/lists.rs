@@ -59,14 +59,14 @@ pub async fn events(Events { list, filters }: Events) -> Result<()> {
         print_json(&serde_json::to_string(&page)?)?;
         return failure;
     }
-    print_page(Some(page), if_empty, header, |it: &Event| {
+    print_page(Some(page), if_empty, header, |event: &Event| {
         [
-            it.id.clone(),
-            ago(it.received_at),
-            it.source.clone(),
-            text::line(&it.event_type, 40),
-            agent_cell(it),
-            deliveries_cell(it),
+            event.id.clone(),
+            ago(event.received_at),
+            event.source.clone(),
+            text::line(&event.event_type, 40),
+            agent_cell(event),
+            deliveries_cell(event),
         ]
     })?;
     failure
@@ -106,19 +106,29 @@ pub fn agent_cell(event: &Event) -> String {
 
 /// Formats the state of each of an event's deliveries for one cell of a table.
 pub fn deliveries_cell(event: &Event) -> String {
-    let describe = |it: &Delivery| match it
+    let describe = |delivery: &Delivery| match delivery
         .attempts
         .last()
-        .filter(|_| it.state != State::Delivered)
+        .filter(|_| delivery.state != State::Delivered)
         .and_then(|last| last.error.as_ref())
     {
-        Some(error) => format!("{} {} ({})", it.target, it.state, text::line(error, 50)),
-        None => format!("{} {}", it.target, it.state),
+        Some(error) => format!(
+            "{} {} ({})",
+            delivery.target,
+            delivery.state,
+            text::line(error, 50)
+        ),
+        None => format!("{} {}", delivery.target, delivery.state),
     };
     if event.deliveries.is_empty() {
         event.state.to_string()
     } else {
-        Vec::from_iter(event.deliveries.iter().map(describe)).join(", ")
+        event
+            .deliveries
+            .iter()
+            .map(describe)
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 }
 
@@ -144,14 +154,14 @@ pub async fn rejections(
         page,
         "No refused request is kept, and none has been refused since this relay started.",
         ["WHEN", "PATH", "FROM", "CODE", "KEPT", "LIKELY CAUSE"],
-        |it: &Rejection| {
+        |rejection: &Rejection| {
             [
-                ago(it.at),
-                it.path.clone(),
-                it.from.clone(),
-                it.code.name().into(),
-                if it.kept { "yes" } else { "no" }.into(),
-                it.hint.clone(),
+                ago(rejection.at),
+                rejection.path.clone(),
+                rejection.from.clone(),
+                rejection.code.name().into(),
+                if rejection.kept { "yes" } else { "no" }.into(),
+                rejection.hint.clone(),
             ]
         },
     )
@@ -181,19 +191,19 @@ pub async fn gaps(
         page,
         if_empty,
         ["SOURCE", "AGENT", "FROM", "TO", "AGE", "ID", "STATE"],
-        |it: &Gap| {
-            let state = if it.lost {
+        |gap: &Gap| {
+            let state = if gap.lost {
                 "lost: only backfill can fill it"
             } else {
                 "Omnara may still retry"
             };
             [
-                it.source.clone(),
-                it.agent.clone(),
-                it.from.to_string(),
-                it.to.to_string(),
-                format_duration(it.age_seconds),
-                it.id.clone(),
+                gap.source.clone(),
+                gap.agent.clone(),
+                gap.from.to_string(),
+                gap.to.to_string(),
+                format_duration(gap.age_seconds),
+                gap.id.clone(),
                 state.into(),
             ]
         },
@@ -222,22 +232,22 @@ pub async fn audit(
         api.unless_json(page)?,
         "No action has been recorded.",
         header,
-        |it: &AuditEntry| {
-            let filter = it
+        |entry: &AuditEntry| {
+            let filter = entry
                 .filter
                 .iter()
                 .map(|(name, value)| format!("{name}={value}"));
-            let error = it.error.iter().map(|error| format!("failed: {error}"));
+            let error = entry.error.iter().map(|error| format!("failed: {error}"));
             [
-                it.at.to_string(),
-                it.actor.clone(),
-                it.action.clone(),
-                it.count.map_or("-".into(), |count| count.to_string())
-                    + &it
+                entry.at.to_string(),
+                entry.actor.clone(),
+                entry.action.clone(),
+                entry.count.map_or("-".into(), |count| count.to_string())
+                    + &entry
                         .canceled
                         .map(|count| format!(", and {count} canceled"))
                         .unwrap_or_default(),
-                Vec::from_iter(filter.chain(error)).join(" "),
+                filter.chain(error).collect::<Vec<_>>().join(" "),
             ]
         },
     )

@@ -36,65 +36,65 @@ pub async fn run(
     if body {
         return print_body(&api, &id).await;
     }
-    let Some(it) = api.unless_json(api.get::<Event>(&path, &()).await?)? else {
+    let Some(event) = api.unless_json(api.get::<Event>(&path, &()).await?)? else {
         return Ok(());
     };
     let flags = [
-        (!it.verified, ", unverified"),
-        (it.backfilled, ", backfilled"),
+        (!event.verified, ", unverified"),
+        (event.backfilled, ", backfilled"),
     ]
     .map(|(applies, flag)| if applies { flag } else { "" });
     let metadata = [
-        ("webhook-id", it.webhook_id.clone()),
+        ("webhook-id", event.webhook_id.clone()),
         (
             "type",
-            match &it.element_types[..] {
-                [] => it.event_type.clone(),
-                types => format!("{} of {}", it.event_type, types.join(", ")),
+            match &event.element_types[..] {
+                [] => event.event_type.clone(),
+                types => format!("{} of {}", event.event_type, types.join(", ")),
             },
         ),
-        ("source", format!("{}{}", it.source, flags.concat())),
-        ("agent", agent_cell(&it)),
+        ("source", format!("{}{}", event.source, flags.concat())),
+        ("agent", agent_cell(&event)),
         (
             "received",
-            format!("{} ({})", it.received_at, ago(it.received_at)),
+            format!("{} ({})", event.received_at, ago(event.received_at)),
         ),
-        ("duplicates", it.duplicates.to_string()),
+        ("duplicates", event.duplicates.to_string()),
         (
             "body",
-            match &it.erased_at {
+            match &event.erased_at {
                 Some(at) => format!("erased at {at}"),
-                None => format!("{} (add --body to print it)", bytes(it.bytes)),
+                None => format!("{} (add --body to print it)", bytes(event.bytes)),
             },
         ),
     ];
     outln!(
         "{}",
         table(
-            ["event", &sanitize(&it.id)],
+            ["event", &sanitize(&event.id)],
             metadata.map(|(name, value)| [name.into(), value])
         )
     )?;
-    if let Some(headers) = it.headers.as_ref().filter(|headers| !headers.is_empty()) {
+    if let Some(headers) = event.headers.as_ref().filter(|headers| !headers.is_empty()) {
         let rows = headers
             .iter()
             .map(|(name, value)| [name.clone(), value.clone()]);
         outln!("\n{}", table(["HEADER", "VALUE"], rows))?;
     }
-    let can_be_routed = it.deliveries.is_empty() && it.erased_at.is_none();
-    if let Some(original) = it.duplicate_of.as_ref().filter(|_| can_be_routed) {
+    let can_be_routed = event.deliveries.is_empty() && event.erased_at.is_none();
+    if let Some(original) = event.duplicate_of.as_ref().filter(|_| can_be_routed) {
         outln!(
             "\nDuplicate: it repeats {} with a different body, and was not forwarded. `hookhold replay {}` sends it.",
             sanitize(original),
-            sanitize(&it.id)
+            sanitize(&event.id)
         )?;
     } else if can_be_routed {
         outln!(
             "\nUnrouted: no target matched it. After changing the config, `hookhold replay {}` routes it again.",
-            sanitize(&it.id)
+            sanitize(&event.id)
         )?;
     }
-    for delivery in &it.deliveries {
+    for delivery in &event.deliveries {
         print_delivery(delivery)?;
         if delivery.state == State::Pending && !delivery.steps.is_empty() {
             print_omnara_error(&api, &delivery.target).await?;
@@ -115,51 +115,52 @@ async fn print_omnara_error(api: &Api, target: &str) -> Result<()> {
     Ok(())
 }
 
-fn print_delivery(it: &Delivery) -> Result<()> {
-    let detail = match (it.next_attempt_at, it.blocked) {
+fn print_delivery(delivery: &Delivery) -> Result<()> {
+    let detail = match (delivery.next_attempt_at, delivery.blocked) {
         (Some(at), _) => format!(", next try {}", ago(at)),
         (None, true) => ", waiting for an earlier event, to keep the order".into(),
         (None, false) => String::new(),
     };
     outln!(
         "\nTo {}: {}{detail}{}",
-        sanitize(&it.target),
-        it.state,
-        if it.replayed { " (replayed)" } else { "" }
+        sanitize(&delivery.target),
+        delivery.state,
+        if delivery.replayed { " (replayed)" } else { "" }
     )?;
-    if let Some(reason) = &it.gave_up {
+    if let Some(reason) = &delivery.gave_up {
         outln!("The relay gave up, because {}.", sanitize(reason))?;
     }
-    if !it.steps.is_empty() {
-        let steps = it.steps.iter().map(|it| {
+    if !delivery.steps.is_empty() {
+        let steps = delivery.steps.iter().map(|step| {
             [
-                it.name.to_string(),
-                it.at.map(|at| at.to_string()).unwrap_or_default(),
-                it.detail.clone(),
+                step.name.to_string(),
+                step.at.map(|at| at.to_string()).unwrap_or_default(),
+                step.detail.clone(),
             ]
         });
         outln!("{}", table(["STEP", "AT", "DETAIL"], steps))?;
     }
-    let attempts = it.attempts.iter().map(|it| {
-        let result = it
+    let attempts = delivery.attempts.iter().map(|attempt| {
+        let result = attempt
             .error
             .clone()
-            .or(it.status.map(|status| status.to_string()))
+            .or(attempt.status.map(|status| status.to_string()))
             .unwrap_or_default();
-        let response = text::line(it.answer.as_deref().unwrap_or_default(), 100);
+        let response = text::line(attempt.answer.as_deref().unwrap_or_default(), 100);
         [
-            it.number.to_string(),
-            it.at.to_string(),
-            format!("{} ms", it.duration_ms),
+            attempt.number.to_string(),
+            attempt.at.to_string(),
+            format!("{} ms", attempt.duration_ms),
             result,
             response,
         ]
     });
-    if it.attempts.is_empty() && it.state == State::Pending && it.steps.len() < 2 {
+    if delivery.attempts.is_empty() && delivery.state == State::Pending && delivery.steps.len() < 2
+    {
         outln!(
             "Nothing has been sent yet. `hookhold status` says what the target is waiting for."
         )?;
-    } else if !it.attempts.is_empty() {
+    } else if !delivery.attempts.is_empty() {
         outln!(
             "{}",
             table(["#", "AT", "DURATION", "RESULT", "RESPONSE"], attempts)

@@ -75,28 +75,28 @@ fn print(status: &Status) -> Result<()> {
 }
 
 fn print_targets(status: &Status) -> Result<()> {
-    let targets = status.targets.iter().map(|(name, it)| {
-        let oldest = if it.pending > 0 {
-            format_duration(it.oldest_pending_seconds as i64)
+    let targets = status.targets.iter().map(|(name, target)| {
+        let oldest = if target.pending > 0 {
+            format_duration(target.oldest_pending_seconds as i64)
         } else {
             "-".into()
         };
-        let failed = it.last_error_at.map_or("-".into(), ago);
-        let state = if it.configured {
-            &it.health.to_string()
+        let failed = target.last_error_at.map_or("-".into(), ago);
+        let state = if target.configured {
+            &target.health.to_string()
         } else {
             "not in the config"
         };
         [
             name.clone(),
             state.into(),
-            it.pending.to_string(),
+            target.pending.to_string(),
             oldest,
-            it.dead.to_string(),
-            it.delivered.to_string(),
-            bytes(it.held_bytes),
+            target.dead.to_string(),
+            target.delivered.to_string(),
+            bytes(target.held_bytes),
             failed,
-            it.address.clone().unwrap_or_else(|| "-".into()),
+            target.address.clone().unwrap_or_else(|| "-".into()),
         ]
     });
     outln!(
@@ -124,7 +124,11 @@ fn print_targets(status: &Status) -> Result<()> {
                 counted(leased, "event")
             )?;
         }
-        if let Some(calls) = target.tool_calls.as_ref().filter(|it| it.under_way() > 0) {
+        if let Some(calls) = target
+            .tool_calls
+            .as_ref()
+            .filter(|calls| calls.under_way() > 0)
+        {
             let parts = [
                 (calls.in_flight, "the app has yet to answer", "call"),
                 (calls.running, "the app is running", "accepted call"),
@@ -141,26 +145,26 @@ fn print_targets(status: &Status) -> Result<()> {
 }
 
 fn print_sources(status: &Status) -> Result<()> {
-    let sources = status.sources.iter().map(|(name, it)| {
-        let swept = it
+    let sources = status.sources.iter().map(|(name, source)| {
+        let swept = source
             .backfill
             .as_ref()
             .map(|sweep| sweep.finished_at.map_or("not yet".into(), ago));
         let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".into());
-        let duplicates = match it.kept_duplicates {
-            0 => it.duplicates.to_string(),
-            kept => format!("{} ({kept} kept)", it.duplicates),
+        let duplicates = match source.kept_duplicates {
+            0 => source.duplicates.to_string(),
+            kept => format!("{} ({kept} kept)", source.duplicates),
         };
         [
             name.clone(),
-            or_dash(it.path.clone()),
-            it.accepted.to_string(),
+            or_dash(source.path.clone()),
+            source.accepted.to_string(),
             duplicates,
-            it.unrouted.to_string(),
-            or_dash(it.gaps.map(|gaps| gaps.to_string())),
+            source.unrouted.to_string(),
+            or_dash(source.gaps.map(|gaps| gaps.to_string())),
             or_dash(swept),
-            or_dash(it.kind.clone()),
-            or_dash(it.signature.map(|signature| signature.to_string())),
+            or_dash(source.kind.clone()),
+            or_dash(source.signature.map(|signature| signature.to_string())),
         ]
     });
     outln!(
@@ -183,7 +187,7 @@ fn print_sources(status: &Status) -> Result<()> {
     for (name, source) in status
         .sources
         .iter()
-        .filter(|(_, it)| it.kept_rejections > 0)
+        .filter(|(_, source)| source.kept_rejections > 0)
     {
         outln!(
             "{}: {} kept for `hookhold recover`.",

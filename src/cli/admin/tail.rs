@@ -61,7 +61,7 @@ async fn print_latest(api: &Api, query: &EventQuery) -> Result<i64> {
     let cursors = newest
         .iter()
         .chain(&latest)
-        .filter_map(|it| it.cursor.parse().ok());
+        .filter_map(|event| event.cursor.parse().ok());
     Ok(cursors.max().unwrap_or(0))
 }
 

@@ -16,7 +16,8 @@ pub const TYPES: [&str; 5] = [
 /// Generates a random id in Omnara's format.
 pub fn id(prefix: &str) -> String {
     let letters = std::iter::repeat_with(|| {
-        fastrand::choice("abcdefghijklmnopqrstuvwxyz234567".as_bytes()).map_or('a', |&it| it.into())
+        fastrand::choice("abcdefghijklmnopqrstuvwxyz234567".as_bytes())
+            .map_or('a', |&byte| byte.into())
     });
     format!("{prefix}_{}", letters.take(26).collect::<String>())
 }

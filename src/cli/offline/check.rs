@@ -85,7 +85,7 @@ fn parse_events(config: &Config, file: &Path, source: Option<&str>) -> Result<Ve
             )
         }
         Input::Fixture(fixture) => {
-            let mut names = config.ingest.sources.iter().map(|it| &*it.name);
+            let mut names = config.ingest.sources.iter().map(|source| &*source.name);
             source = source.or(names.find(|name| *name == fixture.event.source));
             (
                 &fixture.body,
@@ -94,15 +94,14 @@ fn parse_events(config: &Config, file: &Path, source: Option<&str>) -> Result<Ve
             )
         }
     };
-    let mut sources = Vec::from_iter(
-        config
-            .ingest
-            .sources
-            .iter()
-            .filter(|it| source.is_none_or(|name| name == &*it.name)),
-    );
+    let mut sources: Vec<_> = config
+        .ingest
+        .sources
+        .iter()
+        .filter(|other| source.is_none_or(|name| name == &*other.name))
+        .collect();
     // Most kinds of source accept any body, so the kinds that recognize their own events are tried first.
-    sources.sort_by_key(|it| !it.kind.has_fixed_format());
+    sources.sort_by_key(|source| !source.kind.has_fixed_format());
     let mut refusals = Vec::new();
     for source in sources {
         match source.parse(
@@ -128,7 +127,12 @@ fn parse_events(config: &Config, file: &Path, source: Option<&str>) -> Result<Ve
         }
     }
     Err(usage_error(if refusals.is_empty() {
-        let known = Vec::from_iter(config.ingest.sources.iter().map(|source| &*source.name));
+        let known: Vec<_> = config
+            .ingest
+            .sources
+            .iter()
+            .map(|source| &*source.name)
+            .collect();
         format!(
             "--source names no source in the config, which has {}",
             known.join(", ")

@@ -56,7 +56,7 @@ pub fn settings(
             domains.join(" and ")
         ));
     }
-    let contact = table.contact.as_ref().map(|it| contact(reader, it));
+    let contact = table.contact.as_ref().map(|email| contact(reader, email));
     Ok(Some(Settings {
         domains,
         contact: contact.transpose()?,

@@ -28,7 +28,7 @@ pub fn ingest_address(
     let address = overrides
         .listen
         .or(reader.address(ingest.listen.as_ref())?)
-        .map_or(DEFAULT_INGEST, |it| it.0);
+        .map_or(DEFAULT_INGEST, |address| address.0);
     if address == admin && address.port() != 0 {
         return Err(reader.error(format!(
             "webhooks and the admin API would both be at {address}: give one another port"
@@ -41,9 +41,10 @@ pub fn trusted_proxies(reader: &Reader, ingest: &file::Ingest) -> Result<Trusted
     let mut networks = Vec::new();
     for written in &ingest.trusted_proxies {
         let text = reader.resolve_or(written, "this trusted proxy", "127.0.0.1")?;
-        let network = text
-            .parse()
-            .or_else(|_| text.parse().map(|it: IpAddr| it.to_canonical().into()));
+        let network = text.parse().or_else(|_| {
+            text.parse()
+                .map(|address: IpAddr| address.to_canonical().into())
+        });
         let network: IpNet = network.map_err(|_| {
             reader.error_at(written, "a trusted proxy is an IP address or a network, with no port: write it like \"127.0.0.1\" or \"10.0.0.0/8\"")
         })?;
@@ -102,7 +103,7 @@ pub fn admin(reader: &Reader, file: &file::File, overrides: &Overrides) -> Resul
     let address = overrides
         .admin_listen
         .or(reader.address(admin.listen.as_ref())?)
-        .map_or(DEFAULT_ADMIN, |it| it.0);
+        .map_or(DEFAULT_ADMIN, |address| address.0);
     let tokens = tokens::tokens(reader, file)?;
     if tokens.is_empty() && !address.ip().is_loopback() {
         let problem = format!(

@@ -34,7 +34,7 @@ pub fn tokens(reader: &Reader, file: &file::File) -> Result<Vec<Token>, Error> {
             return Err(reader.error_at(written_name, problem));
         }
         let key = read_key(&table.token, &format!("the token \"{name}\""))?;
-        if let Some(other) = tokens.iter().find(|it| it.key.equals(key.expose())) {
+        if let Some(other) = tokens.iter().find(|token| token.key.equals(key.expose())) {
             let problem = format!(
                 "the tokens \"{name}\" and \"{}\" have the same value, so they cannot be told apart: give each its own",
                 other.name
@@ -77,8 +77,11 @@ fn worker_targets(
     file: &file::File,
     targets: &At<Vec<String>>,
 ) -> Result<Vec<Arc<str>>, Error> {
-    let known = Vec::from_iter(file.targets.keys().map(|name| name.as_str()));
-    if let Some(unknown) = targets.iter().find(|it| !known.contains(&it.as_str())) {
+    let known: Vec<_> = file.targets.keys().map(|name| name.as_str()).collect();
+    if let Some(unknown) = targets
+        .iter()
+        .find(|target| !known.contains(&target.as_str()))
+    {
         let problem = format!(
             "there is no target {unknown:?}; the config has: {}",
             known.join(", ")

@@ -12,7 +12,7 @@ pub fn policy(reader: &Reader, table: &Retry, runs_tools: bool) -> Result<RetryP
     if let Some(zero) = table.give_up_after.filter(|span| span.duration.is_zero()) {
         reader.warn_at(&zero, "a give_up_after of zero does not mean never. A delivery becomes dead at its first failure");
     }
-    if let Some(zero) = table.max_attempts.filter(|it| **it == 0) {
+    if let Some(zero) = table.max_attempts.filter(|attempts| **attempts == 0) {
         return Err(reader.error_at(
             &zero,
             "max_attempts must be at least 1: remove it to have no limit",
@@ -49,7 +49,7 @@ pub fn policy(reader: &Reader, table: &Retry, runs_tools: bool) -> Result<RetryP
         give_up_on: table.give_up_on.iter().map(|status| **status).collect(),
         max_attempts: table
             .max_attempts
-            .map(|it| i64::from(*it))
+            .map(|attempts| i64::from(*attempts))
             .or(runs_tools.then_some(5)),
         max_age: max_age
             .transpose()?

@@ -86,8 +86,8 @@ impl AgentPage {
         let is_here = self
             .entries
             .iter()
-            .flat_map(|it| it.message.calls())
-            .any(|it| it.id == *id);
+            .flat_map(|entry| entry.message.calls())
+            .any(|call| call.id == *id);
         self.call(id).filter(|_| !is_here)
     }
 
@@ -100,16 +100,21 @@ impl AgentPage {
     /// On the last page, the calls that no entry mentions, newest first. One that has completed without trouble
     /// belongs to another page, so it is omitted unless the agent has no timeline events.
     fn other_calls(&self) -> Vec<(&String, &ToolCall)> {
-        let messages = self.entries.iter().map(|it| &it.message);
-        let shown = HashSet::<_>::from_iter(
-            messages.flat_map(|it| it.calls().map(|call| &call.id).chain(&it.result_of)),
-        );
+        let messages = self.entries.iter().map(|entry| &entry.message);
+        let shown: HashSet<_> = messages
+            .flat_map(|message| {
+                message
+                    .calls()
+                    .map(|call| &call.id)
+                    .chain(&message.result_of)
+            })
+            .collect();
         let is_wanted = |(id, call): &(&String, &ToolCall)| {
             let is_notable =
                 self.entries.is_empty() || !call.is_completed() || call.has_dead_update();
             self.later.is_none() && !shown.contains(id) && !call.updates.is_empty() && is_notable
         };
-        let mut calls = Vec::from_iter(self.calls.0.iter().filter(is_wanted));
+        let mut calls: Vec<_> = self.calls.0.iter().filter(is_wanted).collect();
         calls.sort_by_key(|(_, call)| std::cmp::Reverse(call.updates.keys().next().copied()));
         calls.truncate(PAGE_SIZE);
         calls
@@ -147,8 +152,8 @@ async fn locate(ops: &Ops, query: &AgentQuery) -> Result<Located> {
         limit,
     };
     let mut page = ops.timeline_page(request).await?.ok_or_else(unknown)?;
-    page.events.retain(|it| it.sequence < Some(before));
-    let last = page.events.last().and_then(|it| it.sequence);
+    page.events.retain(|event| event.sequence < Some(before));
+    let last = page.events.last().and_then(|event| event.sequence);
     page.gaps.retain(|gap| Some(gap.low - 1) <= last);
     let (has_earlier, has_more) = match side {
         Side::Before(_) => (page.more, false),
@@ -184,7 +189,11 @@ pub async fn show(
         are_tracked: ops.tracks_gaps(&page.source),
         now: layout.now,
     };
-    let sequences = Vec::from_iter(page.events.iter().map(|it| it.sequence.unwrap_or_default()));
+    let sequences: Vec<_> = page
+        .events
+        .iter()
+        .map(|event| event.sequence.unwrap_or_default())
+        .collect();
     let entries =
         page.events
             .into_iter()
@@ -212,7 +221,7 @@ pub async fn show(
     };
     let start = query
         .from
-        .or(query.after.map(|it| it.saturating_add(1)))
+        .or(query.after.map(|after| after.saturating_add(1)))
         .or(first.filter(|_| has_earlier));
     let end = query
         .before

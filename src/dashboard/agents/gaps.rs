@@ -29,7 +29,7 @@ impl GapsPage {
         let gap = &self.gaps[*index];
         let neighbour = self.gaps.get(index + 1).or(self.gaps[..*index].last());
         let fragment = neighbour
-            .map(|it| format!("#gap-{}", it.id))
+            .map(|gap| format!("#gap-{}", gap.id))
             .unwrap_or_default();
         let subject = format!("{} from {}", format::line(&gap.agent), gap.from);
         let button = Button {
@@ -42,7 +42,12 @@ impl GapsPage {
     }
 
     fn dismiss_all(&self) -> Option<Button> {
-        let lost = Vec::from_iter(self.gaps.iter().filter(|it| it.lost).map(|it| &*it.id));
+        let lost: Vec<_> = self
+            .gaps
+            .iter()
+            .filter(|gap| gap.lost)
+            .map(|gap| &*gap.id)
+            .collect();
         let label = format!("Dismiss the {} lost gaps on this page", lost.len());
         let button = Button::new(&label, "", "/actions/dismiss-gaps".into());
         (lost.len() > 1).then(|| {
@@ -65,7 +70,7 @@ pub async fn list(
         gaps: page.data,
         total: sources
             .values()
-            .filter_map(|it| it.gaps)
+            .filter_map(|source| source.gaps)
             .reduce(|a, b| a + b),
         pager: position.pager("/gaps", page.next_cursor),
     }))

@@ -28,7 +28,7 @@ pub struct Timeline<'a> {
 impl Timeline<'_> {
     /// One for each event of the page.
     pub async fn messages(&self) -> Result<Vec<Message>> {
-        let events = Vec::from_iter(&self.page.events);
+        let events: Vec<_> = self.page.events.iter().collect();
         let messages = self.parse_bodies(&events, Message::parse).await?;
         let or_note = |(message, event): (Option<Message>, &EventRecord)| {
             message.unwrap_or_else(|| match event.erased_at {
@@ -42,8 +42,10 @@ impl Timeline<'_> {
     /// The calls that `messages` mention, and those that had updates at about the same time.
     pub async fn tool_calls(&self, messages: &[Message]) -> Result<ToolCalls> {
         let mut calls = ToolCalls::default();
-        messages.iter().for_each(|it| calls.add_message(it));
-        let on_page = BTreeSet::from_iter(calls.0.keys().cloned());
+        messages
+            .iter()
+            .for_each(|message| calls.add_message(message));
+        let on_page: BTreeSet<_> = calls.0.keys().cloned().collect();
         self.add_updates(&mut calls, self.page.updates.clone())
             .await?;
 
@@ -90,7 +92,7 @@ impl Timeline<'_> {
     async fn add_updates(&self, calls: &mut ToolCalls, ids: Vec<EventId>) -> Result<()> {
         let records = self.ops.events_by_id(ids).await?;
         let updates = self
-            .parse_bodies(&Vec::from_iter(&records), Update::parse)
+            .parse_bodies(&records.iter().collect::<Vec<_>>(), Update::parse)
             .await?;
         for (record, update) in records.into_iter().zip(updates) {
             if let Some(update) = update.flatten() {
@@ -119,18 +121,18 @@ impl Timeline<'_> {
             limit: NEIGHBOURS,
         };
         let page = self.ops.timeline_page(query).await?.unwrap_or_default();
-        let mut events = Vec::from_iter(&page.events);
+        let mut events: Vec<_> = page.events.iter().collect();
         if let Side::Before(_) = side {
             events.reverse();
         }
-        let furthest = events.last().map(|it| it.id);
-        events.retain(|it| matches!(&*it.event_type, "model_output" | "tool_result"));
+        let furthest = events.last().map(|event| event.id);
+        events.retain(|event| matches!(&*event.event_type, "model_output" | "tool_result"));
         for events in events.chunks(NEIGHBOURS_AT_ONCE) {
             let messages = self.parse_bodies(events, Message::parse).await?;
             messages
                 .iter()
                 .flatten()
-                .for_each(|it| calls.add_message(it));
+                .for_each(|message| calls.add_message(message));
             if is_done(calls) {
                 return Ok(None);
             }
@@ -148,8 +150,8 @@ impl Timeline<'_> {
         let mut parsed = Vec::new();
         while !events.is_empty() {
             let mut bytes = 0;
-            let is_full = |it: &&EventRecord| {
-                bytes += it.size;
+            let is_full = |event: &&EventRecord| {
+                bytes += event.size;
                 bytes >= BATCH_BYTES
             };
             let (batch, rest) = events.split_at(
@@ -159,11 +161,11 @@ impl Timeline<'_> {
                     .map_or(events.len(), |at| at + 1),
             );
             events = rest;
-            let ids = Vec::from_iter(batch.iter().map(|it| it.id));
+            let ids: Vec<_> = batch.iter().map(|event| event.id).collect();
             let readable = batch
                 .iter()
-                .filter(|it| it.erased_at.is_none())
-                .map(|it| it.id);
+                .filter(|event| event.erased_at.is_none())
+                .map(|event| event.id);
             let mut requests = self.ops.requests(readable.collect()).await?;
             let parse_one = move |id| {
                 let request = requests.remove(&id)?;
@@ -176,7 +178,7 @@ impl Timeline<'_> {
                 Some(parse(&event.encoded_body().decode().ok()?.text))
             };
             let task =
-                tokio::task::spawn_blocking(|| Vec::from_iter(ids.into_iter().map(parse_one)));
+                tokio::task::spawn_blocking(|| ids.into_iter().map(parse_one).collect::<Vec<_>>());
             parsed.extend(task.await.map_err(|_| store::Error::Stopped)?);
         }
         Ok(parsed)

@@ -23,13 +23,13 @@ pub struct Update {
 
 impl Update {
     pub fn parse(body: &str) -> Option<Self> {
-        let it = Webhook::parse(body)?.tool_call?;
+        let call = Webhook::parse(body)?.tool_call?;
         Some(Self {
-            call: it.id.into(),
-            state: format::line(&it.state),
-            name: it.name.map(|name| format::line(&name)),
-            opened_interaction: it.opened_interaction.map(Into::into),
-            closed_interaction: it.closed_interaction.map(Into::into),
+            call: call.id.into(),
+            state: format::line(&call.state),
+            name: call.name.map(|name| format::line(&name)),
+            opened_interaction: call.opened_interaction.map(Into::into),
+            closed_interaction: call.closed_interaction.map(Into::into),
         })
     }
 }
@@ -46,7 +46,7 @@ pub struct ToolCall {
 
 impl ToolCall {
     pub fn state(&self) -> Option<&str> {
-        let updates = Vec::from_iter(self.updates.values().map(|(update, _)| update));
+        let updates: Vec<_> = self.updates.values().map(|(update, _)| update).collect();
         if self.has_result {
             Some(COMPLETED)
         } else {
@@ -82,21 +82,26 @@ impl ToolCall {
 /// A call is ready, then runs, and may then wait. A built-in call can go round again, so the state is the furthest
 /// that the last round has reached. Only where that is ambiguous, or for an unknown state, does arrival decide.
 fn state<'a>(updates: &[&'a Update]) -> Option<&'a str> {
-    let count = |state: &str| updates.iter().filter(|it| it.state == state).count();
+    let count = |state: &str| {
+        updates
+            .iter()
+            .filter(|update| update.state == state)
+            .count()
+    };
     let [ready, running, waiting] = ["ready", "running", "waiting"].map(count);
-    let is_answered = |it: &&Update| {
-        it.state != "waiting"
-            || it.opened_interaction.is_some()
+    let is_answered = |update: &&Update| {
+        update.state != "waiting"
+            || update.opened_interaction.is_some()
                 && updates
                     .iter()
-                    .any(|other| other.closed_interaction == it.opened_interaction)
+                    .any(|other| other.closed_interaction == update.opened_interaction)
     };
     let is_waiting = !updates.iter().all(is_answered);
     let mut arrivals = updates
         .iter()
         .rev()
-        .map(|it| &*it.state)
-        .filter(|it| !BEFORE_READY.contains(it));
+        .map(|update| &*update.state)
+        .filter(|state| !BEFORE_READY.contains(state));
     if count(COMPLETED) > 0 {
         return Some(COMPLETED);
     }
@@ -113,7 +118,7 @@ fn state<'a>(updates: &[&'a Update]) -> Option<&'a str> {
     } else if waiting >= running {
         Some("waiting")
     } else {
-        arrivals.find(|&it| it != "ready")
+        arrivals.find(|&state| state != "ready")
     }
 }
 
@@ -181,8 +186,8 @@ mod tests {
             ("ready running completed something_new", "completed"),
             ("awaiting_authorization something_new", "something_new"),
         ] {
-            let updates = Vec::from_iter(sent.split(' ').map(update));
-            let mut order = Vec::from_iter(&updates);
+            let updates: Vec<_> = sent.split(' ').map(update).collect();
+            let mut order: Vec<_> = updates.iter().collect();
             for _ in 0..500 {
                 random.shuffle(&mut order);
                 assert_eq!(state(&order), Some(expected), "{sent}");

@@ -40,7 +40,7 @@ pub struct Message {
 }
 
 fn string_field(value: Option<&RawValue>) -> Option<String> {
-    json::string(value).map(|it| format::line(&it))
+    json::string(value).map(|text| format::line(&text))
 }
 
 fn formatted(value: &RawValue) -> FormattedBody {
@@ -78,12 +78,13 @@ impl Message {
         ];
         let [content, summary, call, badges @ ..] = json::fields(data.get(), names)?;
         let content: Vec<&RawValue> = content
-            .and_then(|it| serde_json::from_str(it.get()).ok())
+            .and_then(|raw| serde_json::from_str(raw.get()).ok())
             .unwrap_or_default();
         let chars_per_block = MAX_TEXT_CHARS / content.len().clamp(1, 8);
-        let mut blocks = Vec::from_iter(
-            json::string(summary).map(|it| Block::Text(Prose::new(&it, chars_per_block))),
-        );
+        let mut blocks: Vec<_> = json::string(summary)
+            .map(|text| Block::Text(Prose::new(&text, chars_per_block)))
+            .into_iter()
+            .collect();
         let mut omitted = 0;
         for (index, raw) in content.into_iter().enumerate() {
             // A call is never omitted, because its result refers to it.
@@ -99,11 +100,11 @@ impl Message {
                 format::counted(omitted, "more block")
             )));
         }
-        let is_ordinary = |it: &String| matches!(&**it, "content" | "end_turn" | "tool_use");
+        let is_ordinary = |word: &String| matches!(&**word, "content" | "end_turn" | "tool_use");
         let badge = badges
             .into_iter()
             .filter_map(string_field)
-            .find(|it| !is_ordinary(it));
+            .find(|word| !is_ordinary(word));
         if blocks.is_empty() && badge.is_none() {
             blocks.push(Block::Data(formatted(data)));
         }
@@ -127,7 +128,7 @@ impl Message {
             || self.blocks.iter().any(|block| match block {
                 Block::Text(text) | Block::Error(text) | Block::Reasoning(text) => text.truncated,
                 Block::Data(data) => data.truncated,
-                Block::Call(call) => call.input.as_ref().is_some_and(|it| it.truncated),
+                Block::Call(call) => call.input.as_ref().is_some_and(|body| body.truncated),
                 Block::Note(_) => false,
             })
     }
@@ -154,7 +155,7 @@ fn parse_block(block: &RawValue, max_chars: Option<usize>) -> Option<Block> {
         }));
     }
     let max_chars = max_chars?;
-    let text = || json::string(text).map(|it| Prose::new(&it, max_chars));
+    let text = || json::string(text).map(|text| Prose::new(&text, max_chars));
     Some(match &*kind {
         "text" => Block::Text(text()?),
         "error" => Block::Error(text()?),

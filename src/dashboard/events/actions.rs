@@ -85,7 +85,7 @@ pub async fn apply(
     back.extend(
         fields
             .delivery(&event)
-            .map(|it| format!("#delivery-{}", it.target)),
+            .map(|delivery| format!("#delivery-{}", delivery.target)),
     );
     let selection = Selection {
         ids: Some(vec![event.id.clone()]),
@@ -116,7 +116,13 @@ pub async fn apply(
 }
 
 fn targets(applied: &Matched) -> String {
-    Vec::from_iter(applied.coverage.targets.keys().map(|it| &**it)).join(", ")
+    applied
+        .coverage
+        .targets
+        .keys()
+        .map(|target| &**target)
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 impl Fields {
@@ -124,7 +130,7 @@ impl Fields {
         event
             .deliveries
             .iter()
-            .find(|it| Some(&it.target) == self.target.as_ref())
+            .find(|delivery| Some(&delivery.target) == self.target.as_ref())
     }
 
     fn report_no_change(&self, applied: &Matched, event: &Event) -> Notice {
@@ -134,7 +140,7 @@ _ if applied.calls_left > 0 => "Omnara has completed this call, so its tool is n
             _ if applied.filtered_out > 0 => {
                 "the target's filters exclude this event, or fail on it".into()
             }
-            Some(it) => format!("the delivery to {} is now {}", it.target, it.state),
+            Some(delivery) => format!("the delivery to {} is now {}", delivery.target, delivery.state),
             None if event.deliveries.is_empty() => "no configured target matches this event".into(),
             None => format!("the event is now {}", event.state),
         };
@@ -143,18 +149,18 @@ _ if applied.calls_left > 0 => "Omnara has completed this call, so its tool is n
 
     /// `event` is as it was before the cancel.
     fn report_cancel(&self, event: &Event, applied: &Matched) -> Notice {
-        let undo = |it: &Delivery| {
+        let undo = |delivery: &Delivery| {
             let button = Button::new(
                 "Undo",
                 "the cancel",
                 format!("/events/{}/undo-cancel", event.id),
             );
-            button.field("target", &it.target)
+            button.field("target", &delivery.target)
         };
         let mut text = format!("Canceled 1 event for {}.", targets(applied));
         if self
             .delivery(event)
-            .is_some_and(|it| it.state == DeliveryState::Pending)
+            .is_some_and(|delivery| delivery.state == DeliveryState::Pending)
         {
             text += " A request that was already on its way may still arrive.";
         }
@@ -171,7 +177,10 @@ _ if applied.calls_left > 0 => "Omnara has completed this call, so its tool is n
             applied.coverage.targets.contains_key(target)
                 && !matches!(wait, Wait::Queued | Wait::Backoff(_))
         });
-        let reasons = Vec::from_iter(waits.iter().map(|(target, wait)| wait.reason(target, now)));
+        let reasons: Vec<_> = waits
+            .iter()
+            .map(|(target, wait)| wait.reason(target, now))
+            .collect();
         let targets = targets(applied);
         Ok(match self.state.as_deref() {
             _ if !reasons.is_empty() => Notice::warning(format!(

@@ -118,7 +118,13 @@ pub async fn apply(
 
 fn report(action: Bulk, applied: &Matched, shown: usize, waits: &[String]) -> Notice {
     let events = format::counted(applied.matched, "event");
-    let targets = Vec::from_iter(applied.coverage.targets.keys().map(|it| &**it)).join(", ");
+    let targets = applied
+        .coverage
+        .targets
+        .keys()
+        .map(|target| &**target)
+        .collect::<Vec<_>>()
+        .join(", ");
     let mut notice = match action {
         _ if applied.matched + applied.canceled == 0 => {
             return Notice::warning(

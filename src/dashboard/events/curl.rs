@@ -25,8 +25,8 @@ fn quote(text: &str) -> String {
 
 impl Curl {
     pub fn new(id: &str, event: &Event) -> Self {
-        let query =
-            serde_urlencoded::to_string(Vec::from_iter(event.visible_query())).unwrap_or_default();
+        let query = serde_urlencoded::to_string(event.visible_query().collect::<Vec<_>>())
+            .unwrap_or_default();
         let mut url = r#"curl "${URL:-http://localhost:3000/}""#.to_owned();
         if !query.is_empty() {
             url += &quote(&format!("?{query}"));
@@ -34,7 +34,7 @@ impl Curl {
         let mut arguments = vec![url];
         for header in event
             .visible_headers()
-            .filter(|it| !CONNECTION_HEADERS.contains(&it.name))
+            .filter(|header| !CONNECTION_HEADERS.contains(&header.name))
         {
             // curl leaves out a header that has nothing after its colon, and sends `name;` as an empty one.
             let line = match header.value {
@@ -50,7 +50,7 @@ impl Curl {
         let is_json = event
             .encoded_body()
             .content_type
-            .is_some_and(|it| it.contains("json"));
+            .is_some_and(|media_type| media_type.contains("json"));
         let extension = if is_json { "json" } else { "bin" };
         let file = (event.body.len() > MAX_INLINE_BYTES).then(|| format!("{id}.{extension}"));
         let is_plain = |body: &&str| !body.contains(|c| c != '\n' && text::is_unprintable(c));

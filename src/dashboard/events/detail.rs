@@ -101,8 +101,11 @@ pub async fn show(State(ops): OpsState, layout: Layout, Path(id): Path<String>) 
             .get(&*delivery.target)
             .copied()
             .filter(|_| delivery.state == crate::model::State::Pending);
-        let mut buttons =
-            actions::buttons(&event.id, &delivery, target.is_some_and(|it| it.configured));
+        let mut buttons = actions::buttons(
+            &event.id,
+            &delivery,
+            target.is_some_and(|target| target.configured),
+        );
         if wait == Some(Wait::TargetPaused) {
             let name = &delivery.target;
             let resume = Button::new(
@@ -114,7 +117,7 @@ pub async fn show(State(ops): OpsState, layout: Layout, Path(id): Path<String>) 
         }
         buttons.retain(|_| event.erased_at.is_none());
         DeliveryCard {
-            wait: wait.map(|it| it.reason(&delivery.target, layout.now)),
+            wait: wait.map(|wait| wait.reason(&delivery.target, layout.now)),
             buttons,
             delivery,
         }

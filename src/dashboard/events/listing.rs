@@ -157,18 +157,18 @@ impl Listing {
 
 impl Row {
     fn new(event: Event, target: Option<&str>, state: Option<&str>) -> Self {
-        let is_selected = |it: &&Delivery| {
-            target.is_none_or(|target| it.target == target)
-                && state.is_none_or(|state| it.state.name() == state)
+        let is_selected = |delivery: &&Delivery| {
+            target.is_none_or(|target| delivery.target == target)
+                && state.is_none_or(|state| delivery.state.name() == state)
         };
-        let mut selected = Vec::from_iter(event.deliveries.iter().filter(is_selected));
+        let mut selected: Vec<_> = event.deliveries.iter().filter(is_selected).collect();
         // A delivery may have left the selected state between the search and the reading of its event.
         if selected.is_empty() {
             selected.extend(
                 event
                     .deliveries
                     .iter()
-                    .filter(|it| target.is_none_or(|target| it.target == target)),
+                    .filter(|delivery| target.is_none_or(|target| delivery.target == target)),
             );
         }
         let state = EventState::of(
@@ -177,17 +177,17 @@ impl Row {
         );
         selected.retain(|delivery| state == delivery.state.into());
         let is_whole_event = selected.len() == event.deliveries.len();
-        let detail = |it: &Delivery| {
-            let error = it
+        let detail = |delivery: &Delivery| {
+            let error = delivery
                 .attempts
                 .last()
                 .and_then(|attempt| attempt.error.as_ref());
             match error
-                .or(it.gave_up.as_ref())
+                .or(delivery.gave_up.as_ref())
                 .filter(|_| state != EventState::Delivered)
             {
-                Some(error) => Some(format::line(&format!("{}: {error}", it.target))),
-                None => (!is_whole_event).then(|| it.target.clone()),
+                Some(error) => Some(format::line(&format!("{}: {error}", delivery.target))),
+                None => (!is_whole_event).then(|| delivery.target.clone()),
             }
         };
         Self {
@@ -225,7 +225,7 @@ async fn text_fields(ops: &Ops, filters: &Filters) -> Result<[Choices; 2]> {
     if let Some(typed) = typed.filter(|_| agents.len() == AGENT_CHOICES) {
         agents.extend(ops.recent_agents(typed.into(), AGENT_CHOICES).await?);
     }
-    types.retain(|it| !it.is_empty());
+    types.retain(|name| !name.is_empty());
     let mut names = Vec::new();
     for agent in agents {
         if !names.contains(&agent.name) {
@@ -250,7 +250,7 @@ async fn text_fields(ops: &Ops, filters: &Filters) -> Result<[Choices; 2]> {
 fn dropdowns(status: Status, filters: &Filters, with_state: bool) -> Vec<Choices> {
     let dropdown = |name, label, mut values: Vec<String>| {
         let given = filters.get(name).map(String::from);
-        values.extend(given.filter(|it| !values.contains(it)));
+        values.extend(given.filter(|value| !values.contains(value)));
         Choices {
             name,
             label,

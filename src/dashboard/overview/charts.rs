@@ -33,7 +33,7 @@ struct Point {
 /// Draws accepted events, deliveries and the backlog. Each ends at `latest`, so that it agrees with the rest of
 /// the page.
 pub fn draw_all(mut samples: Vec<Sample>, latest: Sample) -> [Chart; 3] {
-    samples.retain(|it| it.at < latest.at);
+    samples.retain(|sample| sample.at < latest.at);
     samples.push(latest);
     // The axis grows a minute at a time, so that the charts of a relay that just started are not mostly empty.
     let age = latest.at.since(samples[0].at);
@@ -43,13 +43,16 @@ pub fn draw_all(mut samples: Vec<Sample>, latest: Sample) -> [Chart; 3] {
         peak_unit: "/min",
         ..draw(name, &counts_in_a_minute(&samples, total), axis)
     };
-    let backlog = Vec::from_iter(samples.iter().map(|it| Point {
-        at: it.at,
-        value: it.pending,
-    }));
+    let backlog: Vec<_> = samples
+        .iter()
+        .map(|sample| Point {
+            at: sample.at,
+            value: sample.pending,
+        })
+        .collect();
     [
-        rate("Accepted", |it| it.accepted),
-        rate("Deliveries", |it| it.delivered),
+        rate("Accepted", |sample| sample.accepted),
+        rate("Deliveries", |sample| sample.delivered),
         Chart {
             latest_unit: "pending",
             ..draw("Backlog", &backlog, axis)
@@ -61,7 +64,7 @@ pub fn draw_all(mut samples: Vec<Sample>, latest: Sample) -> [Chart; 3] {
 /// point is higher than the number of events that there have been.
 fn counts_in_a_minute(samples: &[Sample], total: fn(&Sample) -> i64) -> Vec<Point> {
     let point = |end: &Sample| {
-        let in_minute = samples.partition_point(|it| end.at.since(it.at) > MINUTE);
+        let in_minute = samples.partition_point(|sample| end.at.since(sample.at) > MINUTE);
         let first = &samples[in_minute];
         // The minute starts between two samples, and gets its share of the rise between them.
         let share = samples[..in_minute].last().map_or(0, |before| {
@@ -78,7 +81,11 @@ fn counts_in_a_minute(samples: &[Sample], total: fn(&Sample) -> i64) -> Vec<Poin
 
 fn draw(name: &'static str, points: &[Point], axis: Duration) -> Chart {
     let end = points.last().map(|last| last.at).unwrap_or_default();
-    let peak = points.iter().map(|it| it.value).max().unwrap_or_default();
+    let peak = points
+        .iter()
+        .map(|point| point.value)
+        .max()
+        .unwrap_or_default();
     let x = |at| (WIDTH * (1.0 - end.since(at).div_duration_f64(axis))).max(0.0);
     let mut line = String::new();
     for &Point { at, value } in points {
@@ -96,7 +103,7 @@ fn draw(name: &'static str, points: &[Point], axis: Duration) -> Chart {
         .unwrap_or_default();
     Chart {
         name,
-        latest: format::number(points.last().map_or(0, |it| it.value)),
+        latest: format::number(points.last().map_or(0, |point| point.value)),
         peak: format::number(peak),
         minutes: axis.as_secs() / 60,
         line,
@@ -128,7 +135,9 @@ mod tests {
         assert_eq!(history.samples().len(), 181);
         let charts = draw_all(history.samples(), sample(17_280, 172_800));
         assert_eq!(
-            charts.each_ref().map(|it| (&*it.latest, it.minutes)),
+            charts
+                .each_ref()
+                .map(|chart| (&*chart.latest, chart.minutes)),
             [("120", 15), ("60", 15), ("7", 15)]
         );
     }

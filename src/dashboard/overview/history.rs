@@ -27,9 +27,13 @@ impl Sample {
     pub fn of(status: &Status, at: Uptime) -> Self {
         Self {
             at,
-            accepted: status.sources.values().map(|it| it.accepted).sum(),
-            delivered: status.targets.values().map(|it| it.delivered_total).sum(),
-            pending: status.targets.values().map(|it| it.pending).sum(),
+            accepted: status.sources.values().map(|source| source.accepted).sum(),
+            delivered: status
+                .targets
+                .values()
+                .map(|target| target.delivered_total)
+                .sum(),
+            pending: status.targets.values().map(|target| target.pending).sum(),
         }
     }
 }
@@ -51,7 +55,7 @@ impl History {
 
     pub(super) fn add(&self, sample: Sample) {
         let mut samples = self.0.lock();
-        samples.retain(|it| sample.at.since(it.at) <= MAX_AGE);
+        samples.retain(|other| sample.at.since(other.at) <= MAX_AGE);
         samples.push_back(sample);
     }
 

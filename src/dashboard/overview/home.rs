@@ -67,14 +67,14 @@ impl OverviewPage {
     /// Whether the target's last error differs from the errors of the deliveries that its card shows.
     fn is_new_error(target: &TargetStatus, error: &str) -> bool {
         let mut shown = target.retrying.iter().chain(&target.newest_dead);
-        shown.all(|it| it.error != error)
+        shown.all(|failure| failure.error != error)
     }
 
     fn is_critical(&self) -> bool {
         self.status
             .diagnostics
             .iter()
-            .any(|it| it.severity == Severity::Critical)
+            .any(|diagnostic| diagnostic.severity == Severity::Critical)
     }
 
     /// The page that shows the details of a condition, if there is one.

@@ -75,7 +75,7 @@ impl FormattedBody {
         let lines: usize = self
             .segments
             .iter()
-            .map(|it| it.text.matches('\n').count())
+            .map(|segment| segment.text.matches('\n').count())
             .sum();
         self.truncated || lines > prose::UNFOLDED_LINES
     }
@@ -113,7 +113,7 @@ impl FormattedBody {
                     let decoded = match strings {
                         Strings::AsSent => None,
                         Strings::Decoded => json::string(serde_json::from_str(token).ok())
-                            .map(|it| format!("\"{it}\"")),
+                            .map(|text| format!("\"{text}\"")),
                     };
                     let token = decoded.as_deref().unwrap_or(token);
                     let class = token_class(token, rest.starts_with(':'));
@@ -138,7 +138,11 @@ impl FormattedBody {
 
     fn binary(body: &[u8]) -> Self {
         let rows = body.chunks(16).take(MAX_BINARY_BYTES / 16).map(|row| {
-            let hex = Vec::from_iter(row.iter().map(|byte| format!("{byte:02x}"))).join(" ");
+            let hex = row
+                .iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect::<Vec<_>>()
+                .join(" ");
             let ascii = row.iter().map(|&byte| {
                 if byte.is_ascii_graphic() {
                     char::from(byte)
@@ -146,7 +150,7 @@ impl FormattedBody {
                     '.'
                 }
             });
-            Segment::plain(format!("{hex:47}  {}\n", String::from_iter(ascii)))
+            Segment::plain(format!("{hex:47}  {}\n", ascii.collect::<String>()))
         });
         Self {
             format: "binary",
@@ -215,7 +219,10 @@ mod tests {
     fn a_decoded_string_of_several_lines_is_set_apart() {
         let input = serde_json::from_str(r#"{"a":"x\",\n  \"b\": \"y","c":"z"}"#).unwrap();
         let segments = FormattedBody::readable(input, 1000).segments;
-        let classes = Vec::from_iter(segments.iter().filter_map(|it| it.class));
+        let classes: Vec<_> = segments
+            .iter()
+            .filter_map(|segment| segment.class)
+            .collect();
         assert_eq!(classes, ["key", "string lines", "key", "string"]);
     }
 

@@ -54,7 +54,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<Ops>> for Form<T> {
         let body = body.map_err(|rejection| Error::invalid(rejection.body_text()))?;
         let invalid = |error: serde_urlencoded::de::Error| Error::invalid(error.to_string());
         let common: CommonFields = serde_urlencoded::from_bytes(&body).map_err(invalid)?;
-        let mut identity = Vec::from_iter(url::form_urlencoded::parse(&body));
+        let mut identity: Vec<_> = url::form_urlencoded::parse(&body).collect();
         identity.retain(|(name, _)| !CHANGING_FIELDS.contains(&&**name));
         let submit = Submit {
             ops: ops.clone(),

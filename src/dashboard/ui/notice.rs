@@ -88,8 +88,8 @@ pub fn link_to(page: &str, id: &str) -> String {
     let notice = format!("{PARAMETER}={id}");
     let pairs = query
         .split('&')
-        .filter(|it| !it.is_empty() && id_in(it).is_none());
-    let query = Vec::from_iter(pairs.chain([&*notice])).join("&");
+        .filter(|pair| !pair.is_empty() && id_in(pair).is_none());
+    let query = pairs.chain([&*notice]).collect::<Vec<_>>().join("&");
     format!("{path}?{query}#{fragment}")
 }
 

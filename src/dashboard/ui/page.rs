@@ -49,7 +49,10 @@ impl FromRequestParts<Arc<Ops>> for Layout {
     async fn from_request_parts(parts: &mut Parts, ops: &Arc<Ops>) -> Result<Self, StatusCode> {
         let pairs = parts.uri.query().unwrap_or_default().split('&');
         let notice_id = pairs.clone().find_map(notice::id_in).map(String::from);
-        let rest = Vec::from_iter(pairs.filter(|it| notice::id_in(it).is_none())).join("&");
+        let rest = pairs
+            .filter(|pair| notice::id_in(pair).is_none())
+            .collect::<Vec<_>>()
+            .join("&");
         let url = match &*rest {
             "" => parts.uri.path().into(),
             rest => format!("{}?{rest}", parts.uri.path()),
@@ -59,7 +62,7 @@ impl FromRequestParts<Arc<Ops>> for Layout {
         let refresh = parts
             .headers
             .get(REFRESH_HEADER)
-            .and_then(|it| it.to_str().ok());
+            .and_then(|value| value.to_str().ok());
         let notice = match notice_id.filter(|_| refresh.is_none()) {
             Some(id) => Notice::take(ops, &id).await,
             None => None,
@@ -70,7 +73,9 @@ impl FromRequestParts<Arc<Ops>> for Layout {
             .ok_or(StatusCode::UNAUTHORIZED)?;
         Ok(Self {
             url,
-            login: caller.view().map(|it| format!("{} ({})", it.name, it.role)),
+            login: caller
+                .view()
+                .map(|caller| format!("{} ({})", caller.name, caller.role)),
             may_operate: caller.role.allows(Permission::Operate),
             is_admin: caller.role.allows(Permission::Admin),
             now: ops.clock.timestamp(),
@@ -87,7 +92,7 @@ impl Section {
         let name = |url: &str| {
             url.split(['/', '?'])
                 .nth(1)
-                .map(|it| it.trim_end_matches('s').to_owned())
+                .map(|segment| segment.trim_end_matches('s').to_owned())
         };
         name(url) == name(self.path)
     }
@@ -137,7 +142,9 @@ pub fn agent_link(agent: &str, source: &str) -> String {
 /// Returns `path` if it is on this listener, and `/` otherwise. A browser would treat `//host` and `/\host` as
 /// another site.
 pub fn local_path(path: &str) -> &str {
-    let is_plain = path.bytes().all(|it| it.is_ascii_graphic() && it != b'\\');
+    let is_plain = path
+        .bytes()
+        .all(|byte| byte.is_ascii_graphic() && byte != b'\\');
     if is_plain && path.starts_with('/') && !path.starts_with("//") {
         path
     } else {

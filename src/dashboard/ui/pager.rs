@@ -36,15 +36,20 @@ impl Position {
     pub fn pager(&self, path: &str, next_cursor: Option<String>) -> Pager {
         let page = |cursors: &[&str]| {
             let (cursor, trail) = cursors.split_last().unzip();
-            let trail = trail.map(|it| it[it.len().saturating_sub(MAX_TRAIL)..].join(","));
+            let trail =
+                trail.map(|cursors| cursors[cursors.len().saturating_sub(MAX_TRAIL)..].join(","));
             let position = Self {
                 limit: self.limit,
-                cursor: cursor.map(|&it| it.into()),
-                trail: trail.filter(|it| !it.is_empty()),
+                cursor: cursor.map(|&cursor| cursor.into()),
+                trail: trail.filter(|trail| !trail.is_empty()),
             };
             link(path, position)
         };
-        let trail = Vec::from_iter(self.trail.iter().flat_map(|it| it.split(',')));
+        let trail: Vec<_> = self
+            .trail
+            .iter()
+            .flat_map(|trail| trail.split(','))
+            .collect();
         let visited = [&trail[..], self.cursor.as_deref().as_slice()].concat();
         Pager {
             newest: self.cursor.as_ref().map(|_| page(&[])),

@@ -15,12 +15,12 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Params<T> {
     async fn from_request(request: Request, state: &S) -> Result<Self, PageError> {
         let params = if request.method().is_safe() {
             serde_urlencoded::from_str(request.uri().query().unwrap_or_default())
-                .map_err(|it| it.to_string())
+                .map_err(|error| error.to_string())
         } else {
             axum::Form::<T>::from_request(request, state)
                 .await
                 .map(|form| form.0)
-                .map_err(|it| it.body_text())
+                .map_err(|rejection| rejection.body_text())
         };
         params
             .map(Self)

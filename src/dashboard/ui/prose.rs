@@ -65,7 +65,7 @@ fn paragraphs(text: &str) -> Vec<Paragraph> {
     let mut paragraphs = Vec::<Paragraph>::new();
     for line in text.split_inclusive('\n') {
         match (paragraphs.last_mut(), direction(line)) {
-            (Some(last), direction) if direction.is_none_or(|it| it == last.direction) => {
+            (Some(last), direction) if direction.is_none_or(|known| known == last.direction) => {
                 last.text += line
             }
             (_, direction) => paragraphs.push(Paragraph {
@@ -91,8 +91,11 @@ pub fn direction(line: &str) -> Option<&'static str> {
             c => c.is_alphabetic().then_some(false),
         })
     };
-    let words = Vec::from_iter(line.split_whitespace().filter_map(is_right_to_left));
-    let share = 100 * words.iter().filter(|&&it| it).count() / words.len().max(1);
+    let words: Vec<_> = line
+        .split_whitespace()
+        .filter_map(is_right_to_left)
+        .collect();
+    let share = 100 * words.iter().filter(|&&is_match| is_match).count() / words.len().max(1);
     let is_mostly = share >= RIGHT_TO_LEFT_PERCENT && !line.starts_with('\u{200e}');
     Some(if *words.first()? || is_mostly {
         "rtl"

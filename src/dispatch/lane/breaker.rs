@@ -118,10 +118,10 @@ impl History {
         Self {
             early_retry: backoffs
                 .clone()
-                .map(|it| it.early_retry)
+                .map(|backoff| backoff.early_retry)
                 .min()
                 .unwrap_or_default(),
-            was_unavailable: backoffs.clone().any(|it| it.was_unavailable),
+            was_unavailable: backoffs.clone().any(|backoff| backoff.was_unavailable),
         }
     }
 
@@ -465,8 +465,13 @@ mod tests {
     #[test]
     fn probes_are_a_second_apart_for_two_minutes_and_then_slow_to_thirty_unless_an_event_is_new() {
         let mut breaker = after(&[BUSY; 5]);
-        let times = Vec::from_iter(std::iter::repeat_with(|| fail_probe(&mut breaker)).take(150));
-        let pauses = Vec::from_iter(times.windows(2).map(|pair| pair[1].since(pair[0])));
+        let times: Vec<_> = std::iter::repeat_with(|| fail_probe(&mut breaker))
+            .take(150)
+            .collect();
+        let pauses: Vec<_> = times
+            .windows(2)
+            .map(|pair| pair[1].since(pair[0]))
+            .collect();
         assert!(pauses.is_sorted() && pauses[..120].iter().all(|&pause| pause == FASTEST_PROBE));
         assert_eq!(pauses.last(), Some(&SLOWEST_PROBE));
         breaker.on_new_delivery();

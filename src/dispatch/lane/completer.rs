@@ -97,7 +97,7 @@ impl Completer {
         let unrecorded = self.waiting.len()
             + self
                 .outstanding()
-                .map_or(0, |it| it.batch.completions.len());
+                .map_or(0, |flush| flush.batch.completions.len());
         let allowed = match self.arrived_during_last_write {
             _ if self.store_failing => MAX_UNRECORDED_WHILE_FAILING,
             ..=MAX_UNRECORDED => MAX_UNRECORDED,

@@ -47,7 +47,7 @@ impl Queue {
     fn pop(&mut self) -> Option<Delivery> {
         self.deliveries
             .pop_front()
-            .inspect(|it| self.bytes -= it.bytes())
+            .inspect(|delivery| self.bytes -= delivery.bytes())
     }
 
     /// How much a fetch may add. It is nothing until the queue is below `read_ahead`.
@@ -172,7 +172,8 @@ impl PrefetchBuffer {
 
     /// When the deliveries that are next to be sent became due.
     pub fn due_since(&self) -> Option<Timestamp> {
-        let due_at = |it: &Delivery| Some(it.queued_at()).max(it.backoff.retry_at);
+        let due_at =
+            |delivery: &Delivery| Some(delivery.queued_at()).max(delivery.backoff.retry_at);
         self.first_of_each_queue().filter_map(due_at).min()
     }
 
@@ -318,7 +319,7 @@ impl PrefetchBuffer {
             if let Some(entry) = self
                 .entries
                 .get_mut(event)
-                .filter(|it| it.stage != Phase::Completed && !it.canceled)
+                .filter(|entry| entry.stage != Phase::Completed && !entry.canceled)
             {
                 entry.canceled = true;
                 self.canceled_unrecorded += 1;

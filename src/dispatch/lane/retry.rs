@@ -196,9 +196,9 @@ mod tests {
 
     #[test]
     fn events_that_failed_together_are_spread_out() {
-        let delays = Vec::from_iter(
-            (1..=1000).map(|event| policy(1000, 600_000).delay(1, EventId(event)).as_millis()),
-        );
+        let delays: Vec<_> = (1..=1000)
+            .map(|event| policy(1000, 600_000).delay(1, EventId(event)).as_millis())
+            .collect();
         for tenth in (750..1250).step_by(50) {
             let share = delays
                 .iter()

@@ -123,10 +123,11 @@ impl Checker {
         may_be_misordered: bool,
         now: Uptime,
     ) {
-        let finishing = self
-            .requests
-            .iter()
-            .any(|it| it.event == event && !it.recorded && matches!(it.status, Some(200 | GONE)));
+        let finishing = self.requests.iter().any(|request| {
+            request.event == event
+                && !request.recorded
+                && matches!(request.status, Some(200 | GONE))
+        });
         let record = &mut self.records[event];
         record.changed_at = Some(now);
         record.canceled |= !replay;
@@ -201,7 +202,7 @@ impl Checker {
                 let repeated = self
                     .requests
                     .iter()
-                    .any(|it| it.event == event && it.number >= number);
+                    .any(|request| request.event == event && request.number >= number);
                 assert!(
                     !repeated,
                     "event {event} was sent twice as attempt {number}"
@@ -237,8 +238,8 @@ impl Checker {
             .filter(move |&other| other != event);
         others.filter_map(move |other| {
             self.place(other)
-                .filter(|it| Some(it.0) == place.map(|it| it.0))
-                .map(|it| (other, Some(it) < place))
+                .filter(|found| Some(found.0) == place.map(|own| own.0))
+                .map(|found| (other, Some(found) < place))
         })
     }
 
@@ -267,7 +268,7 @@ impl Checker {
             let request = self
                 .requests
                 .iter_mut()
-                .rfind(|it| it.event == event)
+                .rfind(|request| request.event == event)
                 .filter(|_| response.outcome != Outcome::Unreachable);
             if let Some(request) = request {
                 request.status = response.status;
@@ -293,7 +294,7 @@ impl Checker {
 
     /// The events that waited behind this one have had no chance until now.
     pub fn allow_followers_to_wait(&mut self, event: usize, now: Uptime) {
-        for (other, _) in Vec::from_iter(self.same_key(event)) {
+        for (other, _) in self.same_key(event).collect::<Vec<_>>() {
             self.records[other].may_wait_until =
                 self.records[other].may_wait_until.max(now + GAP_WAIT);
         }
@@ -343,22 +344,32 @@ impl Checker {
     /// Compares the store with the record, after the lane has stopped cleanly.
     pub fn check_record(&self, event: usize, delivery: &DeliveryRecord) {
         let record = &self.records[event];
-        let requests = Vec::from_iter(self.requests.iter().filter(|it| it.event == event));
+        let requests: Vec<_> = self
+            .requests
+            .iter()
+            .filter(|request| request.event == event)
+            .collect();
         assert_eq!(
             delivery.row.attempts as usize,
             requests.len(),
             "event {event} has a request that is not recorded"
         );
         for attempt in &delivery.attempts {
-            let request = requests.iter().find(|it| it.number == attempt.number);
+            let request = requests
+                .iter()
+                .find(|request| request.number == attempt.number);
             assert_eq!(
-                request.map(|it| it.status),
+                request.map(|request| request.status),
                 Some(attempt.attempt.status),
                 "event {event}, attempt {}",
                 attempt.number
             );
         }
-        let got = |status| requests.iter().any(|it| it.status == Some(status));
+        let got = |status| {
+            requests
+                .iter()
+                .any(|request| request.status == Some(status))
+        };
         let explained = match delivery.row.state.group() {
             State::Delivered => got(200),
             State::Dead => got(GONE),
@@ -374,7 +385,7 @@ impl Checker {
 
     pub fn check_counts(counts: &TargetCounts, states: &[State]) {
         let expected =
-            State::ALL.map(|state| states.iter().filter(|&&it| it == state).count() as i64);
+            State::ALL.map(|state| states.iter().filter(|&&other| other == state).count() as i64);
         assert_eq!(
             [
                 counts.pending,

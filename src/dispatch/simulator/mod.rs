@@ -42,8 +42,9 @@ fn run_seeds(run: fn(u64, bool)) {
         share.find(|&seed| catch_unwind(|| run(seed, trace)).is_err())
     };
     let failed = std::thread::scope(|scope| {
-        let shares =
-            Vec::from_iter((0..threads).map(|first| scope.spawn(move || run_share(first))));
+        let shares: Vec<_> = (0..threads)
+            .map(|first| scope.spawn(move || run_share(first)))
+            .collect();
         shares
             .into_iter()
             .filter_map(|share| share.join().unwrap())

@@ -56,8 +56,9 @@ struct World {
 pub fn run(seed: u64) -> usize {
     let world = World::new(seed);
     let mut operator = Some(world.operate().boxed_local());
-    let mut workers =
-        Vec::from_iter((0..4).map(|number| world.work(number % 2, true).boxed_local()));
+    let mut workers: Vec<_> = (0..4)
+        .map(|number| world.work(number % 2, true).boxed_local())
+        .collect();
     let poll = |task: &mut LocalBoxFuture<()>| {
         task.poll_unpin(&mut Context::from_waker(Waker::noop()))
             .is_ready()
@@ -341,7 +342,7 @@ impl World {
             .borrow()
             .iter()
             .enumerate()
-            .filter(|(_, it)| !it.disturbed)
+            .filter(|(_, record)| !record.disturbed)
         {
             let (state, attempts) = self.row(event);
             assert!(

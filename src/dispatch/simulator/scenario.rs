@@ -176,11 +176,14 @@ impl Scenario {
             random.shuffle(&mut ten);
             treatments.extend(ten);
         }
-        let events = Vec::from_iter(treatments.into_iter().map(|treatment| EventPlan {
-            position: None,
-            urgent: false,
-            treatment,
-        }));
+        let events: Vec<_> = treatments
+            .into_iter()
+            .map(|treatment| EventPlan {
+                position: None,
+                urgent: false,
+                treatment,
+            })
+            .collect();
         let insert = Action::Insert((0..events.len()).collect());
         Self::quiet(
             events,
@@ -215,7 +218,7 @@ impl Scenario {
         let events = random_events(random, batch);
         let span = random.choice([200, 3000, 15_000]).unwrap();
         let mut actions = Vec::new();
-        let mut indexes = Vec::from_iter(0..events.len());
+        let mut indexes: Vec<_> = (0..events.len()).collect();
         // Some events are sent twice, and must be stored once.
         indexes.extend(random.choose_multiple(0..events.len(), 2));
         while !indexes.is_empty() {

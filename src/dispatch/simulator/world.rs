@@ -198,7 +198,9 @@ impl World {
     fn forward(&mut self, notification: Notification) {
         let notification = match notification {
             Notification::Enqueued(deliveries) if self.scenario.remote => Notification::Due {
-                urgent: deliveries.iter().any(|it| it.stored.event.urgent),
+                urgent: deliveries
+                    .iter()
+                    .any(|delivery| delivery.stored.event.urgent),
             },
             other => other,
         };
@@ -268,7 +270,10 @@ impl World {
             } => {
                 self.log(format_args!(
                     "stored {events:?} as {:?}",
-                    Vec::from_iter(results.iter().map(|it| it.id.0))
+                    results
+                        .iter()
+                        .map(|inserted| inserted.id.0)
+                        .collect::<Vec<_>>()
                 ));
                 for (event, result) in events.into_iter().zip(results) {
                     self.checker.on_stored(
@@ -387,8 +392,11 @@ impl World {
                 .is_none_or(|at| now.since(at) <= NOTIFIED_WITHIN),
             "a request was sent while paused"
         );
-        let attempts = Vec::from_iter(deliveries.iter().map(|it| (index_of(it), it.attempts + 1)));
-        let events = Vec::from_iter(deliveries.iter().map(index_of));
+        let attempts: Vec<_> = deliveries
+            .iter()
+            .map(|delivery| (index_of(delivery), delivery.attempts + 1))
+            .collect();
+        let events: Vec<_> = deliveries.iter().map(index_of).collect();
         let response = self.target.respond(&events, connection, &mut self.random);
         self.log(format_args!("send {attempts:?}: {response:?}"));
         self.checker.on_send(&attempts, &response, now);
@@ -400,7 +408,7 @@ impl World {
 
     fn respond(&mut self, request: RequestId, deliveries: Vec<Delivery>, response: Response) {
         self.checker.on_response(
-            &Vec::from_iter(deliveries.iter().map(index_of)),
+            &deliveries.iter().map(index_of).collect::<Vec<_>>(),
             &response,
             self.clock.uptime(),
         );

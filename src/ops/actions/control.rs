@@ -57,7 +57,11 @@ impl Ops {
 
     pub(super) fn check_target(&self, name: &str) -> Result<()> {
         let settings = self.settings.load();
-        let names = Vec::from_iter(settings.targets.iter().map(|target| &*target.name));
+        let names: Vec<_> = settings
+            .targets
+            .iter()
+            .map(|target| &*target.name)
+            .collect();
         let unknown = || {
             Error::not_found(format!(
                 "there is no target {name:?}; the config has: {}",

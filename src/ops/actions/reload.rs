@@ -70,8 +70,9 @@ impl Ops {
                 .map_err(|_| Error::from(store::Error::Stopped))?;
             result.map_err(Error::InvalidConfig)
         };
-        let count =
-            |it: &Reloaded| Counts::of(it.added.len() + it.changed.len() + it.removed.len());
+        let count = |reloaded: &Reloaded| {
+            Counts::of(reloaded.added.len() + reloaded.changed.len() + reloaded.removed.len())
+        };
         self.audit_log
             .run(Intent::new(actor, "reload", ()), reload, count)
             .await

@@ -89,7 +89,11 @@ impl Debouncer {
         }
         let mut changes = Vec::new();
         self.0.retain(|key, entry| {
-            changes.extend(entry.update(current.iter().find(|it| it.key == *key), delays, now));
+            changes.extend(entry.update(
+                current.iter().find(|diagnostic| diagnostic.key == *key),
+                delays,
+                now,
+            ));
             entry.is_present || entry.is_raised || now.since(entry.changed_at) < FORGOTTEN_AFTER
         });
         changes

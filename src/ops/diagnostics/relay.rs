@@ -50,7 +50,7 @@ pub fn of_relay(facts: &RelaySnapshot, now: Timestamp) -> Vec<Condition> {
         facts
             .certificate
             .as_ref()
-            .and_then(|it| of_certificate(it, now)),
+            .and_then(|report| of_certificate(report, now)),
     );
     if let Some(cause) = &facts.reload_failure {
         let summary = "The last reload failed, so the previous config is still in use";

@@ -60,7 +60,7 @@ pub fn of_source(name: &str, source: &SourceStatus) -> Vec<Condition> {
     }
     conditions
         .into_iter()
-        .map(|it| it.about_source(name))
+        .map(|condition| condition.about_source(name))
         .collect()
 }
 
@@ -72,17 +72,17 @@ pub fn of_refusals(
     now: Timestamp,
 ) -> Option<Condition> {
     let name = source.map_or("", |(name, _)| name);
-    let accepted = source.map_or(0, |(_, it)| it.accepted + it.duplicates);
+    let accepted = source.map_or(0, |(_, source)| source.accepted + source.duplicates);
     let is_over = |stored: &StoredRun| {
         let quiet = now.since(stored.run.last_at);
         let may_be_fixed = quiet >= QUIET_AFTER_ACCEPTING || configured_at > stored.run.last_at;
         quiet >= RefusalRun::LONGEST_PAUSE || may_be_fixed && accepted > stored.accepted_before
     };
-    let runs = Vec::from_iter(
-        runs.iter()
-            .filter(|it| *it.run.source == *name && !is_over(it))
-            .map(|it| &it.run),
-    );
+    let runs: Vec<_> = runs
+        .iter()
+        .filter(|stored| *stored.run.source == *name && !is_over(stored))
+        .map(|stored| &stored.run)
+        .collect();
     let latest = runs.iter().max_by_key(|run| run.last_at)?;
     let requests: i64 = runs.iter().map(|run| run.requests).sum();
     let dropped: i64 = runs.iter().map(|run| run.dropped).sum();

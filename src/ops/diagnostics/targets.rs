@@ -43,7 +43,10 @@ pub fn of_target(
         of_blockers(name, &target.blockers),
         of_dead(name, target),
     ];
-    let others = others.into_iter().flatten().map(|it| it.about_target(name));
+    let others = others
+        .into_iter()
+        .flatten()
+        .map(|condition| condition.about_target(name));
     (
         health.unwrap_or_default(),
         backlog.into_iter().chain(others).collect(),

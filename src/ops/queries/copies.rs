@@ -48,7 +48,10 @@ impl Ops {
             ..Event::default()
         };
         let settings = self.ingest.settings();
-        let source = settings.sources.iter().find(|it| it.name == record.source);
+        let source = settings
+            .sources
+            .iter()
+            .find(|source| source.name == record.source);
         EventCopy {
             event: views::Event {
                 headers: Some(event.joined_visible_headers()),
@@ -66,6 +69,11 @@ fn visible_query(event: &Event) -> Option<String> {
     let is_visible = |pair: &&str| {
         !url::form_urlencoded::parse(pair.as_bytes()).any(|(name, _)| is_credential_name(&name))
     };
-    let query = Vec::from_iter(event.query()?.split('&').filter(is_visible)).join("&");
+    let query = event
+        .query()?
+        .split('&')
+        .filter(is_visible)
+        .collect::<Vec<_>>()
+        .join("&");
     (!query.is_empty()).then_some(query)
 }

@@ -196,15 +196,16 @@ fn total_from_counters(query: &EventQuery, status: &Status) -> Option<i64> {
     if !filters.is_empty() {
         return None;
     }
-    let is_chosen =
-        |chosen: &Option<String>, name: &String| chosen.as_ref().is_none_or(|it| it == name);
+    let is_chosen = |chosen: &Option<String>, name: &String| {
+        chosen.as_ref().is_none_or(|chosen| chosen == name)
+    };
     let sources = status
         .sources
         .iter()
         .filter(|(name, _)| is_chosen(&source, name));
     match (&target, state.as_deref()) {
-        (None, None) => return Some(sources.map(|(_, it)| it.stored).sum()),
-        (None, Some("unrouted")) => return Some(sources.map(|(_, it)| it.unrouted).sum()),
+        (None, None) => return Some(sources.map(|(_, source)| source.stored).sum()),
+        (None, Some("unrouted")) => return Some(sources.map(|(_, source)| source.unrouted).sum()),
         (None, Some("duplicate")) => {
             return Some(sources.map(|(_, source)| source.kept_duplicates).sum());
         }
@@ -215,16 +216,16 @@ fn total_from_counters(query: &EventQuery, status: &Status) -> Option<i64> {
         .targets
         .iter()
         .filter(|(name, _)| is_chosen(&target, name));
-    let counts = targets.map(|(_, it)| match state.as_deref() {
-        None => it.pending + it.delivered + it.dead + it.canceled,
-        Some("pending") => it.pending,
-        Some("delivered") => it.delivered,
-        Some("dead") => it.dead,
-        Some("canceled") => it.canceled,
+    let counts = targets.map(|(_, target)| match state.as_deref() {
+        None => target.pending + target.delivered + target.dead + target.canceled,
+        Some("pending") => target.pending,
+        Some("delivered") => target.delivered,
+        Some("dead") => target.dead,
+        Some("canceled") => target.canceled,
         Some(_) => 0,
     });
     // The counts of two targets cannot be added, because one event may be in both.
-    match Vec::from_iter(counts.filter(|&count| count > 0))[..] {
+    match counts.filter(|&count| count > 0).collect::<Vec<_>>()[..] {
         [] => Some(0),
         [count] => Some(count),
         _ => None,

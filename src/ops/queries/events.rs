@@ -47,15 +47,15 @@ impl Ops {
         let before = parse_cursor(&query.cursor)?.map_or(i64::MAX, |[before]| before);
         let limit = page_size(query.limit)?;
         let entries = self.store.admin.audit(before, limit + 1).await?;
-        let data = entries.into_iter().map(|(number, it)| AuditEntry {
+        let data = entries.into_iter().map(|(number, entry)| AuditEntry {
             number,
-            at: Time(it.at),
-            actor: it.actor,
-            action: it.action,
-            filter: serde_json::from_str(&it.filter).unwrap_or_default(),
-            count: it.count,
-            canceled: it.canceled,
-            error: it.error,
+            at: Time(entry.at),
+            actor: entry.actor,
+            action: entry.action,
+            filter: serde_json::from_str(&entry.filter).unwrap_or_default(),
+            count: entry.count,
+            canceled: entry.canceled,
+            error: entry.error,
         });
         Ok(Page::of(data.collect(), limit, |entry| {
             entry.number.to_string()
@@ -101,56 +101,56 @@ pub fn is_gap_lost(opened_at: Timestamp, now: Timestamp) -> bool {
     now.since(opened_at) > OMNARA_RETRY_WINDOW
 }
 
-fn gap_view(it: crate::store::Gap, now: Timestamp) -> Gap {
-    let opened_at = it.opened_at;
+fn gap_view(gap: crate::store::Gap, now: Timestamp) -> Gap {
+    let opened_at = gap.opened_at;
     Gap {
-        source: it.source,
-        agent: it.agent,
-        from: it.low,
-        to: it.high,
+        source: gap.source,
+        agent: gap.agent,
+        from: gap.low,
+        to: gap.high,
         opened_at: Time(opened_at),
         age_seconds: now.since(opened_at).as_secs().cast_signed(),
         lost: is_gap_lost(opened_at, now),
-        id: it.cursor.map(|it| it.to_string()).join("."),
+        id: gap.cursor.map(|part| part.to_string()).join("."),
     }
 }
 
-pub fn event_view(it: EventRecord) -> Event {
-    let states = it
+pub fn event_view(record: EventRecord) -> Event {
+    let states = record
         .deliveries
         .iter()
         .map(|delivery| delivery.row.state.group());
-    let state = EventState::of(states, it.duplicate_of.is_some());
+    let state = EventState::of(states, record.duplicate_of.is_some());
     Event {
-        id: it.public_id,
-        webhook_id: it.webhook_id,
-        source: it.source.to_string(),
-        event_type: it.event_type,
-        received_at: Time(it.received_at),
+        id: record.public_id,
+        webhook_id: record.webhook_id,
+        source: record.source.to_string(),
+        event_type: record.event_type,
+        received_at: Time(record.received_at),
         state,
-        element_types: it.element_types.iter().map(Into::into).collect(),
-        duplicate_of: it.duplicate_of,
-        agent: it.agent,
-        sequence: it.sequence,
-        bytes: it.size as u64,
-        verified: it.verified,
-        backfilled: it.backfilled,
-        duplicates: it.duplicates,
-        erased_at: it.erased_at.map(Time),
-        deliveries: it.deliveries.into_iter().map(delivery_view).collect(),
-        cursor: it.id.to_string(),
+        element_types: record.element_types.iter().map(Into::into).collect(),
+        duplicate_of: record.duplicate_of,
+        agent: record.agent,
+        sequence: record.sequence,
+        bytes: record.size as u64,
+        verified: record.verified,
+        backfilled: record.backfilled,
+        duplicates: record.duplicates,
+        erased_at: record.erased_at.map(Time),
+        deliveries: record.deliveries.into_iter().map(delivery_view).collect(),
+        cursor: record.id.to_string(),
         headers: None,
     }
 }
 
 fn delivery_view(DeliveryRecord { row, attempts }: DeliveryRecord) -> Delivery {
-    let attempts = attempts.into_iter().map(|it| Attempt {
-        number: it.number,
-        at: Time(it.attempt.at),
-        duration_ms: millis(it.attempt.duration),
-        status: it.attempt.status,
-        error: it.attempt.error,
-        answer: it.attempt.answer,
+    let attempts = attempts.into_iter().map(|row| Attempt {
+        number: row.number,
+        at: Time(row.attempt.at),
+        duration_ms: millis(row.attempt.duration),
+        status: row.attempt.status,
+        error: row.attempt.error,
+        answer: row.attempt.answer,
     });
     Delivery {
         target: row.id.target.to_string(),

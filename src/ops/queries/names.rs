@@ -11,9 +11,16 @@ impl Ops {
     pub async fn known_filter(&self, filter: EventFilter) -> Result<EventFilter> {
         let ingest = self.ingest.settings();
         let settings = self.settings.load_full();
-        let mut sources = BTreeSet::from_iter(ingest.sources.iter().map(|it| it.name.to_string()));
-        let mut targets =
-            BTreeSet::from_iter(settings.targets.iter().map(|it| it.name.to_string()));
+        let mut sources: BTreeSet<_> = ingest
+            .sources
+            .iter()
+            .map(|source| source.name.to_string())
+            .collect();
+        let mut targets: BTreeSet<_> = settings
+            .targets
+            .iter()
+            .map(|target| target.name.to_string())
+            .collect();
         let check = |sources: &_, targets: &_| {
             check_name("source", &filter.source, sources).and(check_name(
                 "target",

@@ -16,16 +16,18 @@ impl Ops {
         let before = parse_cursor(&query.cursor)?.map_or(RejectionId::LAST, |[id]| RejectionId(id));
         let limit = page_size(query.limit)?;
         let mut recent = self.ingest.recent_rejections();
-        recent.retain(|it| it.id < before);
+        recent.retain(|rejection| rejection.id < before);
         // Requests are also refused because the store is away, and those must still be listed.
         let kept = match self.store.admin.rejections(before, limit + 1).await {
             Err(_) if !recent.is_empty() => Vec::new(),
             read => read?,
         };
-        let kept = kept.into_iter().map(|it| (it, true));
-        let mut all = Vec::from_iter(kept.chain(recent.into_iter().map(|it| (it, false))));
-        all.sort_by_key(|(it, _)| Reverse(it.id));
-        all.dedup_by_key(|(it, _)| it.id);
+        let kept = kept.into_iter().map(|rejection| (rejection, true));
+        let mut all: Vec<_> = kept
+            .chain(recent.into_iter().map(|rejection| (rejection, false)))
+            .collect();
+        all.sort_by_key(|(rejection, _)| Reverse(rejection.id));
+        all.dedup_by_key(|(rejection, _)| rejection.id);
         let views = all
             .into_iter()
             .map(|(rejection, kept)| view(rejection, kept))
@@ -36,18 +38,18 @@ impl Ops {
     }
 }
 
-fn view(it: model::Rejection, kept: bool) -> Rejection {
-    let code = Code::named(&it.code).unwrap_or(Code::BadSignature);
+fn view(rejection: model::Rejection, kept: bool) -> Rejection {
+    let code = Code::named(&rejection.code).unwrap_or(Code::BadSignature);
     Rejection {
-        number: it.id.0,
-        at: Time(it.at),
-        source: it.source.as_deref().map(Into::into),
-        path: it.path,
-        from: it.from,
-        webhook_id: it.webhook_id,
+        number: rejection.id.0,
+        at: Time(rejection.at),
+        source: rejection.source.as_deref().map(Into::into),
+        path: rejection.path,
+        from: rejection.from,
+        webhook_id: rejection.webhook_id,
         status: code.status().as_u16(),
         code,
-        hint: it.hint,
+        hint: rejection.hint,
         kept,
     }
 }

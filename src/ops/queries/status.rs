@@ -93,10 +93,9 @@ impl Ops {
             }
             targets.insert(label.name.to_string(), (status, facts));
         }
-        let removed = overview
-            .targets
-            .into_iter()
-            .filter(|(_, it)| it.pending + it.delivered + it.dead + it.canceled > 0);
+        let removed = overview.targets.into_iter().filter(|(_, counts)| {
+            counts.pending + counts.delivered + counts.dead + counts.canceled > 0
+        });
         for (name, counts) in removed {
             let facts = target_facts(&name, &counts, Duration::MAX);
             targets.insert(
@@ -217,7 +216,7 @@ impl Ops {
         let mut omnara_error = lane
             .last_error
             .clone()
-            .filter(|it| is_waiting && it.starts_with(API_NAME));
+            .filter(|error| is_waiting && error.starts_with(API_NAME));
         if omnara_error.is_none() && calls.unposted > 0 {
             omnara_error = dispatch::last_posting_error(&self.store, target).await?;
         }
@@ -282,7 +281,7 @@ fn failure(event: EventRecord, target: &str) -> Option<Failure> {
     let error = delivery
         .attempts
         .last()
-        .and_then(|it| it.attempt.error.as_deref());
+        .and_then(|row| row.attempt.error.as_deref());
     let error = error.or(delivery.row.gave_up.map(|cause| cause.reason()));
     Some(Failure {
         error: error.unwrap_or("its error was not recorded").into(),
@@ -304,7 +303,7 @@ fn target_status(
             error: delivery
                 .attempts
                 .last()
-                .and_then(|it| it.attempt.error.clone()),
+                .and_then(|row| row.attempt.error.clone()),
             id: event.public_id,
             webhook_id: event.webhook_id,
             agent: event.agent.filter(|_| blocks_agent),
@@ -378,7 +377,7 @@ fn source_status(configured: Option<&Source>, counts: &SourceCounts) -> SourceSt
 }
 
 pub fn sweep_view(source: &Source, report: Option<backfill::Report>) -> Sweep {
-    let finished_at = report.as_ref().map(|it| Time(it.finished_at));
+    let finished_at = report.as_ref().map(|report| Time(report.finished_at));
     let report = report.unwrap_or_default();
     Sweep {
         finished_at,

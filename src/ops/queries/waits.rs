@@ -35,11 +35,11 @@ impl Ops {
     /// Why each of an event's pending deliveries is waiting, by target.
     pub async fn waits(&self, event: &str, status: &Status) -> Result<BTreeMap<Arc<str>, Wait>> {
         let now = self.clock.timestamp();
-        let wait = |it: &DeliveryRecord| {
-            let target = &it.row.id.target;
+        let wait = |delivery: &DeliveryRecord| {
+            let target = &delivery.row.id.target;
             Some((
                 target.clone(),
-                Wait::of(it, status.targets.get(&**target), now)?,
+                Wait::of(delivery, status.targets.get(&**target), now)?,
             ))
         };
         Ok(self
@@ -60,7 +60,7 @@ impl Wait {
         now: Timestamp,
     ) -> Option<Self> {
         let row = &delivery.row;
-        let is_pulled = target.is_some_and(|it| it.kind.as_deref() == Some(PULL_KIND));
+        let is_pulled = target.is_some_and(|target| target.kind.as_deref() == Some(PULL_KIND));
         Some(match (Self::of_target(target), &row.state) {
             (_, state) if !state.is_pending() => return None,
             (Some(Self::TargetRemoved), _) => Self::TargetRemoved,
@@ -83,7 +83,7 @@ impl Wait {
 
     /// What holds all the deliveries of a target, if anything does.
     pub fn of_target(target: Option<&TargetStatus>) -> Option<Self> {
-        let Some(target) = target.filter(|it| it.configured) else {
+        let Some(target) = target.filter(|target| target.configured) else {
             return Some(Self::TargetRemoved);
         };
         match target.state {

@@ -71,7 +71,11 @@ impl EventReader {
                 sink.send(Message::Position { id }).await;
             }
             self.sent_through = self.sent_through.max(newest.id);
-            match self.newest.wait_for(|it| it.id > self.sent_through).await {
+            match self
+                .newest
+                .wait_for(|position| position.id > self.sent_through)
+                .await
+            {
                 Ok(position) => newest = *position,
                 Err(_) => return Ok(()),
             }
@@ -89,14 +93,14 @@ impl EventReader {
             _ => EVENTS_IN_A_BATCH,
         };
         let mut last_sent = None;
-        let mut rest = Some(self.sent_through.next()..=last).filter(|it| !it.is_empty());
+        let mut rest = Some(self.sent_through.next()..=last).filter(|range| !range.is_empty());
         while let Some(within) = rest {
             let batch = ops
                 .store
                 .admin
                 .oldest_events(self.filter.clone(), within, limit);
             let (records, unread) = batch.await?;
-            last_sent = records.last().map(|it| it.id).or(last_sent);
+            last_sent = records.last().map(|event| event.id).or(last_sent);
             self.send_batch(records, ops, sink).await?;
             rest = unread;
         }
@@ -106,14 +110,17 @@ impl EventReader {
     async fn send_batch(&self, records: Vec<EventRecord>, ops: &Ops, sink: &Sink) -> Result<()> {
         let mut requests = match self.content {
             Content::Copies if !records.is_empty() => {
-                let ids = records.iter().map(|it| it.id).collect();
+                let ids = records.iter().map(|event| event.id).collect();
                 Some(ops.store.admin.requests(ids, LARGEST_INLINE_BODY).await?)
             }
             _ => None,
         };
         for record in records {
             let id = record.id.to_public(record.received_at);
-            let json = match requests.as_mut().map(|it| it.remove(&record.id)) {
+            let json = match requests
+                .as_mut()
+                .map(|requests| requests.remove(&record.id))
+            {
                 Some(Some(request)) => to_json(&ops.copy(record, request))?,
                 // Retention removed the event between the two reads.
                 Some(None) => continue,

@@ -120,7 +120,7 @@ impl Ops {
     ) -> Result<()> {
         let may_read = || {
             self.recheck(caller)
-                .is_some_and(|it| it.role.allows(Permission::Read))
+                .is_some_and(|caller| caller.role.allows(Permission::Read))
         };
         while may_read() && self.is_logged_in(caller).await? {
             let _ = tokio::time::timeout(HEARTBEAT_INTERVAL, changes.changed()).await;

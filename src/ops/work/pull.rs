@@ -42,7 +42,7 @@ impl Ops {
             return Ok(queue.clone());
         }
         Err(
-            match settings.targets.iter().find(|it| &*it.name == target) {
+            match settings.targets.iter().find(|other| &*other.name == target) {
                 Some(other) => Error::invalid(format!(
                     "the target {target:?} has the kind {:?}, so the relay sends its deliveries itself: pull from a target with kind = \"pull\"",
                     other.kind
@@ -163,7 +163,12 @@ impl Ops {
 
 fn batch_json(pulled: &[Pulled]) -> String {
     let mut json = String::from(r#"{"data":["#);
-    json.reserve(pulled.iter().map(|it| it.request.json_bytes()).sum());
+    json.reserve(
+        pulled
+            .iter()
+            .map(|pulled| pulled.request.json_bytes())
+            .sum(),
+    );
     for (index, Pulled { receipt, request }) in pulled.iter().enumerate() {
         if index > 0 {
             json.push(',');

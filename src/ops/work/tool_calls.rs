@@ -26,8 +26,11 @@ impl Ops {
 
     fn tools_targets(&self) -> Vec<Arc<str>> {
         let settings = self.settings.load();
-        let tools = settings.targets.iter().filter(|it| it.kind == TOOLS_KIND);
-        tools.map(|it| it.name.clone()).collect()
+        let tools = settings
+            .targets
+            .iter()
+            .filter(|target| target.kind == TOOLS_KIND);
+        tools.map(|target| target.name.clone()).collect()
     }
 
     /// Stores the result of a call that one of these targets serves, and returns once it is durable.
@@ -45,7 +48,8 @@ impl Ops {
             .map_err(|cause| Error::invalid(format!("the result is not valid JSON: {cause}")))?;
         let [outcome, blocks] =
             json::fields(text, ["outcome", "content_blocks"]).unwrap_or_default();
-        let is_valid = json::string(outcome).is_some_and(|it| it == "succeeded" || it == "failed")
+        let is_valid = json::string(outcome)
+            .is_some_and(|outcome| outcome == "succeeded" || outcome == "failed")
             && blocks.is_some_and(|blocks| blocks.get().starts_with('['));
         let result = result::unchanged(text).filter(|_| is_valid).ok_or_else(|| {
             Error::invalid("a result must be a JSON object with an `outcome` of \"succeeded\" or \"failed\", and a list of `content_blocks`")
@@ -81,10 +85,10 @@ impl Ops {
     /// For each of the event's deliveries, in order, the steps that it has taken as a tool call.
     pub(in crate::ops) async fn call_steps(&self, event: &EventRecord) -> Result<Vec<Vec<Step>>> {
         let tools = self.tools_targets();
-        let is_call = |it: &DeliveryRecord| {
-            it.row.stage != CallStage::Queued
-                || it.row.is_closed
-                || tools.contains(&it.row.id.target)
+        let is_call = |delivery: &DeliveryRecord| {
+            delivery.row.stage != CallStage::Queued
+                || delivery.row.is_closed
+                || tools.contains(&delivery.row.id.target)
         };
         if !event.deliveries.iter().any(is_call) {
             return Ok(Vec::new());
@@ -123,14 +127,15 @@ fn steps(event: &EventRecord, delivery: &DeliveryRecord, result: ResultRecord) -
         detail,
     };
     let row = &delivery.row;
-    let last_attempt = delivery.attempts.last().map(|it| &it.attempt);
+    let last_attempt = delivery.attempts.last().map(|row| &row.attempt);
     let mut steps = vec![step(
         StepName::Ready,
         Some(event.received_at),
         "the relay received the call".into(),
     )];
-    let mut attempts = delivery.attempts.iter().map(|it| &it.attempt);
-    let last_call = attempts.rfind(|it| it.status.is_some() || row.runs > 0 && it.error.is_some());
+    let mut attempts = delivery.attempts.iter().map(|row| &row.attempt);
+    let last_call = attempts
+        .rfind(|attempt| attempt.status.is_some() || row.runs > 0 && attempt.error.is_some());
     if let Some(run) = row.state.run() {
         steps.push(step(
             StepName::Ran,

@@ -4,7 +4,7 @@ use futures_util::FutureExt;
 
 use super::handle::Admin;
 use crate::store::error::Result;
-use crate::store::metadata::{self, IMPORT_RECEIPT, set_metadata};
+use crate::store::metadata::{self, IMPORTED_BATCH, set_metadata};
 use crate::store::sql::{Row, Sql, params};
 use crate::store::transaction::Txn;
 use crate::time::Timestamp;
@@ -42,13 +42,11 @@ pub async fn import(txn: &mut Txn<'_>, entries: &[(i64, AuditEntry)]) -> Result<
     let Some((first_id, first)) = entries.first() else {
         return Ok(());
     };
-    let receipt = format!("{IMPORT_RECEIPT}audit from {first_id} at {}", first.at);
-    let imported = metadata::get_number(txn.sql(), &receipt)
-        .await?
-        .unwrap_or(0);
+    let marker = format!("{IMPORTED_BATCH}audit from {first_id} at {}", first.at);
+    let imported = metadata::get_number(txn.sql(), &marker).await?.unwrap_or(0);
     for (id, entry) in entries.iter().filter(|(id, _)| *id > imported) {
         insert(txn, entry)?;
-        set_metadata(txn, &receipt, &id.to_string())?;
+        set_metadata(txn, &marker, &id.to_string())?;
     }
     Ok(())
 }

@@ -210,9 +210,16 @@ async fn add_failing(sql: &mut Sql, target: &str, counts: &mut TargetCounts) -> 
         .all(statement, &params![target, FAILING_SOUGHT_IN], read)
         .await?;
     let ordered = failing.iter().filter(|(_, order_key)| order_key.is_some());
-    let blockers = Vec::from_iter(ordered.map(|&(event, _)| event).take(BLOCKERS_SHOWN));
+    let blockers: Vec<_> = ordered
+        .map(|&(event, _)| event)
+        .take(BLOCKERS_SHOWN)
+        .collect();
     counts.blockers = events::records(sql, &blockers, History::Latest).await?;
-    let newest = Vec::from_iter(failing.last().map(|&(event, _)| event));
+    let newest: Vec<_> = failing
+        .last()
+        .map(|&(event, _)| event)
+        .into_iter()
+        .collect();
     counts.retrying = events::records(sql, &newest, History::Latest).await?.pop();
     Ok(())
 }

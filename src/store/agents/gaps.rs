@@ -18,8 +18,11 @@ use crate::store::transaction::{Barrier, Txn};
 /// Each gap is named by its [cursor](crate::store::agents::timelines::Gap::cursor). Returns how many were removed.
 /// A gap stays if another transaction is storing an event of its agent.
 pub async fn dismiss(txn: &mut Txn<'_>, gaps: &[[i64; 3]]) -> Result<usize> {
-    let agents = BTreeSet::from_iter(gaps.iter().map(|&[_, agent, _]| AgentId(agent)));
-    let locked = txn.db.try_lock_agents(&Vec::from_iter(agents)).await?;
+    let agents: BTreeSet<_> = gaps.iter().map(|&[_, agent, _]| AgentId(agent)).collect();
+    let locked = txn
+        .db
+        .try_lock_agents(&agents.into_iter().collect::<Vec<_>>())
+        .await?;
     let statement = format!(
         "SELECT order_key, target FROM order_heads WHERE order_key IN ({})",
         id_list(locked.iter().copied())

@@ -86,15 +86,15 @@ pub async fn timeline_page(sql: &mut Sql, query: &TimelineQuery) -> Result<Optio
     .await?;
     let edge = entries
         .get(query.limit.saturating_sub(1))
-        .map(|it| it.sequence);
+        .map(|entry| entry.sequence);
     let beyond = entries
         .iter()
         .skip(query.limit)
-        .position(|it| Some(it.sequence) != edge);
+        .position(|entry| Some(entry.sequence) != edge);
     entries.truncate(beyond.map_or(usize::MAX, |at| query.limit + at));
     entries.sort_unstable();
 
-    let ids = Vec::from_iter(entries.iter().map(|it| it.event));
+    let ids: Vec<_> = entries.iter().map(|entry| entry.event).collect();
     let oldest = ids.iter().copied().min().unwrap_or(EventId::LAST);
     let mut updates = updates_around(sql, &buckets, agent.id, oldest).await?;
     if let Some(&newest) = ids.iter().max().filter(|_| updates.len() >= UPDATES_AFTER) {
@@ -103,7 +103,8 @@ pub async fn timeline_page(sql: &mut Sql, query: &TimelineQuery) -> Result<Optio
         updates.dedup();
     }
     let others = known.iter().filter(|other| other.id != agent.id);
-    let [first, last] = [entries.first(), entries.last()].map(|it| it.map_or(-1, |it| it.sequence));
+    let [first, last] =
+        [entries.first(), entries.last()].map(|end| end.map_or(-1, |entry| entry.sequence));
     let statement = format!(
         "SELECT {GAP_COLUMNS} FROM gaps WHERE agent = $1 AND low > $2 AND low <= $3 ORDER BY low LIMIT $4"
     );
@@ -166,12 +167,16 @@ async fn nearest(
                                 WHERE id_bucket = {bucket} AND agent = $1 AND {condition} LIMIT $3) bucket"
             )
         };
-        let statement = Vec::from_iter(buckets.iter().map(subquery)).join(" UNION ALL ");
+        let statement = buckets
+            .iter()
+            .map(subquery)
+            .collect::<Vec<_>>()
+            .join(" UNION ALL ");
         nearest.extend(
             sql.all(&statement, &params![agent, from, limit], read)
                 .await?,
         );
-        nearest.sort_unstable_by_key(|it| sign * it.sequence);
+        nearest.sort_unstable_by_key(|entry| sign * entry.sequence);
         nearest.truncate(limit);
     }
     Ok(nearest)
@@ -184,16 +189,19 @@ async fn updates_around(
     agent: AgentId,
     event: EventId,
 ) -> Result<Vec<EventId>> {
-    let earlier = buckets.iter().rev().filter(|&&it| it <= id_bucket(event));
-    let later = buckets.iter().filter(|&&it| it >= id_bucket(event));
+    let earlier = buckets
+        .iter()
+        .rev()
+        .filter(|&&bucket| bucket <= id_bucket(event));
+    let later = buckets.iter().filter(|&&bucket| bucket >= id_bucket(event));
     let sides = [
         (
-            Vec::from_iter(earlier),
+            earlier.collect::<Vec<_>>(),
             "id + 0 < $3 ORDER BY id + 0 DESC",
             UPDATES_BEFORE,
         ),
         (
-            Vec::from_iter(later),
+            later.collect::<Vec<_>>(),
             "id + 0 >= $3 ORDER BY id + 0",
             UPDATES_AFTER,
         ),
@@ -209,7 +217,7 @@ async fn updates_around(
             let statement = format!(
                 "SELECT id FROM events WHERE id_bucket IN ({}) AND agent = $1 AND sequence IS NULL
                  AND verified = 1 AND duplicate_of IS NULL AND type = $2 AND {condition} LIMIT $4",
-                id_list(buckets[searched..end].iter().map(|&&it| it))
+                id_list(buckets[searched..end].iter().map(|&&bucket| bucket))
             );
             let params = params![agent, TOOL_CALL_UPDATE, event, wanted];
             let found = sql.column::<EventId>(&statement, &params).await?;

@@ -88,7 +88,7 @@ pub async fn progress(sql: &mut Sql, source: &str, names: &[String]) -> Result<V
         ))
     };
     let known = sql.all(&statement, &params, read).await?;
-    let ids = Vec::from_iter(known.iter().map(|(id, ..)| *id));
+    let ids: Vec<_> = known.iter().map(|(id, ..)| *id).collect();
     let mut gaps = gaps_of(sql, &ids).await?;
     let mut by_name = HashMap::new();
     for (id, name, mut progress) in known {
@@ -166,7 +166,11 @@ pub async fn events_at(
     let Some((first, last)) = first.zip(last) else {
         return Ok(originals);
     };
-    let mut open = Vec::from_iter(wanted.iter().map(|(_, position)| *position).enumerate());
+    let mut open: Vec<_> = wanted
+        .iter()
+        .map(|(_, position)| *position)
+        .enumerate()
+        .collect();
     let mut buckets = IdBuckets::between(first, last);
     let mut step = 2;
     while !open.is_empty()

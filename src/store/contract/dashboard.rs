@@ -157,7 +157,10 @@ async fn recent_types_and_agents_are_listed(store: Fixture) {
         ("\0", 10, &[]),
     ] {
         let agents = store.admin.recent_agents(text.into(), limit).await.unwrap();
-        assert_eq!(Vec::from_iter(agents.iter().map(|it| &it.name)), expected);
+        assert_eq!(
+            agents.iter().map(|agent| &agent.name).collect::<Vec<_>>(),
+            expected
+        );
     }
 }
 

@@ -20,7 +20,7 @@ super::on_both_backends!(
 );
 
 fn duplicates(results: &[Inserted]) -> Vec<bool> {
-    results.iter().map(|it| it.duplicate).collect()
+    results.iter().map(|inserted| inserted.duplicate).collect()
 }
 
 async fn a_known_webhook_id_is_a_duplicate_only_within_its_source_and_verification(store: Fixture) {
@@ -172,14 +172,23 @@ async fn a_reused_id_that_is_not_signed_is_a_duplicate_only_with_the_same_body(s
 
 async fn concurrent_copies_make_one_event(store: Fixture) {
     for round in 0..10 {
-        let mut requests = vec![Vec::from_iter((0..5).map(|n| event(&format!("{round}-{n}")))); 8];
+        let mut requests = vec![
+            (0..5)
+                .map(|n| event(&format!("{round}-{n}")))
+                .collect::<Vec<_>>();
+            8
+        ];
         requests
             .iter_mut()
             .step_by(2)
             .for_each(|request| request.reverse());
         let results = join_all(requests.into_iter().map(|request| store.add(request))).await;
         assert_eq!(
-            results.iter().flatten().filter(|it| !it.duplicate).count(),
+            results
+                .iter()
+                .flatten()
+                .filter(|inserted| !inserted.duplicate)
+                .count(),
             5
         );
     }
@@ -206,7 +215,11 @@ async fn gaps_open_split_and_close(store: Fixture) {
             counts.missing,
             listed.iter().map(|gap| gap.high - gap.low + 1).sum::<i64>()
         );
-        Vec::from_iter(listed.iter().rev().map(|gap| (gap.low, gap.high)))
+        listed
+            .iter()
+            .rev()
+            .map(|gap| (gap.low, gap.high))
+            .collect::<Vec<_>>()
     };
     store.add([step("a", 3), step("a", 10)]).await;
     assert_eq!(
@@ -238,9 +251,11 @@ async fn gaps_open_split_and_close(store: Fixture) {
 async fn a_commit_notifies_the_lane_with_its_deliveries(store: Fixture) {
     let mut notifications = store.subscribe(store.route.target.clone());
     store.add([event("a"), event("a"), event("b")]).await;
-    let enqueued = std::iter::from_fn(|| notifications.try_recv().ok()).find_map(|it| match it {
-        Notification::Enqueued(deliveries) => Some(deliveries),
-        _ => None,
+    let enqueued = std::iter::from_fn(|| notifications.try_recv().ok()).find_map(|notification| {
+        match notification {
+            Notification::Enqueued(deliveries) => Some(deliveries),
+            _ => None,
+        }
     });
     assert_eq!(names(&enqueued.unwrap()), ["a", "b"]);
 }

@@ -172,7 +172,10 @@ async fn a_completion_is_applied_once_and_the_first_and_latest_attempts_are_kept
     assert_eq!(store.attempts("good").await, [(1, Some(200))]);
     assert_eq!(
         store.attempts("bad").await,
-        Vec::from_iter([1].into_iter().chain(7..=25).map(|it| (it, Some(500))))
+        [1].into_iter()
+            .chain(7..=25)
+            .map(|number| (number, Some(500)))
+            .collect::<Vec<_>>()
     );
     assert_eq!(store.counts().await, [0, 1, 1, 0]);
     assert_eq!(
@@ -233,7 +236,7 @@ async fn an_early_retry_covers_the_failures_before_the_recovery(store: Fixture) 
     assert_eq!(names(&due), names(&sent[1..]));
     assert!(
         due.iter()
-            .all(|it| it.backoff.early_retry == EarlyRetry::Scheduled)
+            .all(|delivery| delivery.backoff.early_retry == EarlyRetry::Scheduled)
     );
 }
 

@@ -39,7 +39,12 @@ async fn a_head_waits_at_a_gap_until_it_is_filled_or_the_wait_ends(mut store: Fi
     assert_eq!(store.drain().await, ["a5", "b2"]);
     store.add([step("a", 4), step("b", 3)]).await;
     assert_eq!(
-        Vec::from_iter(store.due().await.iter().map(|it| it.late)),
+        store
+            .due()
+            .await
+            .iter()
+            .map(|delivery| delivery.late)
+            .collect::<Vec<_>>(),
         [true, false]
     );
 }

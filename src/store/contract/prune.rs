@@ -125,7 +125,10 @@ async fn tool_calls_are_remembered_until_they_are_pruned(store: Fixture) {
     let revisit = async |calls: &[&str]| {
         store
             .agents
-            .revisit_calls(SOURCE.into(), calls.iter().map(|&it| it.into()).collect())
+            .revisit_calls(
+                SOURCE.into(),
+                calls.iter().map(|&call| call.into()).collect(),
+            )
             .await
             .unwrap()
     };

@@ -139,7 +139,10 @@ async fn a_timeline_page_is_in_order_of_sequence(store: Fixture) {
     };
     let last = page(Side::Before(i64::MAX)).await;
     assert_eq!(
-        Vec::from_iter(last.events.iter().map(|it| it.sequence)),
+        last.events
+            .iter()
+            .map(|event| event.sequence)
+            .collect::<Vec<_>>(),
         [Some(2), Some(5)]
     );
     assert_eq!(

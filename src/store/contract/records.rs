@@ -39,10 +39,14 @@ async fn kept(store: &Fixture) -> String {
         .unwrap();
     let counted = store.admin.overview().await.unwrap().sources;
     assert_eq!(
-        counted.values().map(|it| it.rejected).sum::<i64>(),
+        counted.values().map(|counts| counts.rejected).sum::<i64>(),
         listed.len() as i64
     );
-    listed.into_iter().rev().map(|it| it.hint).collect()
+    listed
+        .into_iter()
+        .rev()
+        .map(|rejection| rejection.hint)
+        .collect()
 }
 
 async fn a_source_keeps_its_newest_requests_and_junk_goes_first(store: Fixture) {
@@ -144,15 +148,14 @@ async fn the_audit_log_is_bounded_for_each_action_and_is_transferred_once(store:
         store.admin.transfer(&other.admin, |_| {}).await.unwrap();
     }
     for store in [&store, &other] {
-        let entries = Vec::from_iter(
-            store
-                .admin
-                .audit(i64::MAX, 100)
-                .await
-                .unwrap()
-                .into_iter()
-                .map(|(_, it)| it),
-        );
+        let entries: Vec<_> = store
+            .admin
+            .audit(i64::MAX, 100)
+            .await
+            .unwrap()
+            .into_iter()
+            .map(|(_, entry)| entry)
+            .collect();
         assert_eq!(
             (entries.len(), &entries[0], &entries[50]),
             (51, &entry("download", 59), &entry("erase", 7))
@@ -191,12 +194,15 @@ async fn a_search_of_bodies_pages_through_every_match_once(store: Fixture) {
                 .events(filter.clone(), within, limit, time)
                 .await
                 .unwrap();
-            found.extend(page.0.into_iter().map(|it| it.webhook_id));
+            found.extend(page.0.into_iter().map(|event| event.webhook_id));
             rest = page.1;
         }
         assert_eq!(
             found,
-            Vec::from_iter((15..100).rev().map(|it| (it * 7).to_string()))
+            (15..100)
+                .rev()
+                .map(|number| (number * 7).to_string())
+                .collect::<Vec<_>>()
         );
     }
     assert_eq!(store.act(replay(), filter).await.events, 85);

@@ -71,7 +71,7 @@ pub fn step(agent: &str, sequence: i64) -> Event {
 pub fn names(deliveries: &[Delivery]) -> Vec<&str> {
     deliveries
         .iter()
-        .map(|it| it.stored.event.webhook_id.as_str())
+        .map(|delivery| delivery.stored.event.webhook_id.as_str())
         .collect()
 }
 
@@ -222,7 +222,7 @@ impl Fixture {
     pub async fn finish(&self, deliveries: &[Delivery], transition: Transition) {
         let completions = deliveries
             .iter()
-            .map(|it| self.completion(it, transition))
+            .map(|delivery| self.completion(delivery, transition))
             .collect();
         self.outbox
             .complete(
@@ -305,7 +305,7 @@ impl Fixture {
         event.deliveries[0]
             .attempts
             .iter()
-            .map(|it| (it.number, it.attempt.status))
+            .map(|row| (row.number, row.attempt.status))
             .collect()
     }
 
@@ -329,12 +329,11 @@ impl Fixture {
             )
             .await
             .unwrap();
-        let rows = Vec::from_iter(
-            events
-                .iter()
-                .filter_map(|it| it.delivery_to(&self.route.target))
-                .map(|it| &it.row),
-        );
+        let rows: Vec<_> = events
+            .iter()
+            .filter_map(|event| event.delivery_to(&self.route.target))
+            .map(|delivery| &delivery.row)
+            .collect();
         let in_lane = rows
             .iter()
             .filter(|row| matches!(row.state.group(), State::Pending | State::Dead));

@@ -177,7 +177,10 @@ async fn a_claim_takes_nothing_that_is_canceled_or_paused(store: Fixture) {
     store.act(Action::Cancel, named(&["a"])).await;
     let receipts = lease(&store).await;
     assert_eq!(
-        Vec::from_iter(receipts.iter().map(|it| it.event)),
+        receipts
+            .iter()
+            .map(|receipt| receipt.event)
+            .collect::<Vec<_>>(),
         [stored[1].id]
     );
 }

@@ -32,18 +32,18 @@ pub async fn apply_completions(
 ) -> Result<()> {
     txn.db.check_lease(&lane.lease)?;
     let completions = &batch.completions;
-    let id_of = |it: &Completion| DeliveryId {
-        event: it.event,
+    let id_of = |completion: &Completion| DeliveryId {
+        event: completion.event,
         target: lane.target.clone(),
     };
-    let queue_of = |it: &Completion| {
-        it.order_key.map(|key| QueueId {
+    let queue_of = |completion: &Completion| {
+        completion.order_key.map(|key| QueueId {
             key,
             target: lane.target.clone(),
         })
     };
     txn.lock_queues(completions.iter().filter_map(queue_of))?;
-    let ids = BTreeSet::from_iter(completions.iter().map(id_of));
+    let ids: BTreeSet<_> = completions.iter().map(id_of).collect();
     let mut locked = txn.db.lock_deliveries(&ids).await?;
     locked.sort_unstable_by_key(|locked| locked.row.id.event);
     let (mut changes, received_at): (Vec<_>, Vec<_>) = locked
@@ -155,7 +155,7 @@ pub async fn adjust(
         adjustments.insert(row.id.clone(), adjustment);
     }
     txn.lock_queues(queues)?;
-    let ids = BTreeSet::from_iter(adjustments.keys().cloned());
+    let ids: BTreeSet<_> = adjustments.keys().cloned().collect();
     let mut changes = Vec::new();
     for locked in txn.db.lock_deliveries(&ids).await? {
         let mut change = Change::new(locked.row);

@@ -58,7 +58,11 @@ pub async fn expire(backend: &Backend, lane: &LaneLease, expiry: Expiry) -> Resu
                 planned.push((row, adjustment));
                 continue;
             }
-            expired.oldest_left = Some(expired.oldest_left.map_or(since, |it| it.min(since)));
+            expired.oldest_left = Some(
+                expired
+                    .oldest_left
+                    .map_or(since, |oldest| oldest.min(since)),
+            );
             // Later events were received later, unless this one is dated in the future.
             if received_at > expiry.cutoff && received_at <= now {
                 from = None;

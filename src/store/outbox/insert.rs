@@ -135,8 +135,11 @@ impl<'a> InsertBatch<'a> {
     }
 
     fn lookup(events: &[&'a NewEvent]) -> InsertLookup<'a> {
-        let agents = BTreeSet::from_iter(events.iter().filter_map(|new| agent_name(&new.event)));
-        let agents = Vec::from_iter(agents);
+        let agents: BTreeSet<_> = events
+            .iter()
+            .filter_map(|new| agent_name(&new.event))
+            .collect();
+        let agents: Vec<_> = agents.into_iter().collect();
         let sequence = |new: &&NewEvent| {
             let agent = agents.binary_search(&agent_name(&new.event)?).ok()?;
             Some((agent, new.event.sequence?))

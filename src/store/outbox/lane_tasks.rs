@@ -71,7 +71,7 @@ pub async fn run_batch(
             };
             Some((row, adjustment))
         };
-        Vec::from_iter(batch.records.iter().filter_map(adjust))
+        batch.records.iter().filter_map(adjust).collect::<Vec<_>>()
     };
     let args = (lane.lease.clone(), backend.compute(plan).await?);
     backend
@@ -98,7 +98,10 @@ async fn read_batch(sql: &mut Sql, route: &Route, task: LaneTask, now: Timestamp
     let mut records = events::records(sql, &ids, History::None).await?;
     let mut stored = HashMap::new();
     if matches!(task, LaneTask::Reorder { .. }) && route.orders_by_body() {
-        records.truncate(count_within(BULK_BYTES, records.iter().map(|it| it.size)));
+        records.truncate(count_within(
+            BULK_BYTES,
+            records.iter().map(|event| event.size),
+        ));
         stored = match events::stored(sql, &ids[..records.len()]).await {
             // These deliveries get no key, so that a damaged body cannot stop the lane for good.
             Err(Error::Damaged(_)) => HashMap::new(),

@@ -49,7 +49,7 @@ impl Database {
     async fn start(settings: &PostgresSettings, context: &Context) -> Result<Self> {
         let connector = Connector::new(settings)?;
         let connections = pool::connections(connector.clone())?;
-        let schema = upgrade::migrate(&connections).await?;
+        let schema = upgrade::run(&connections).await?;
         let pool = Pool {
             connections,
             schema: schema.quoted.into(),

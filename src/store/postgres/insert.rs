@@ -61,7 +61,10 @@ const ALLOCATE_IDS: &str = "
 fn lookup_statements(lookup: &InsertLookup, now: Timestamp) -> Result<[Option<Statement>; 4]> {
     let agents = Statement::for_rows(
         LOCK_AGENTS,
-        lookup.agents.iter().map(|it| params![it.name, it.source]),
+        lookup
+            .agents
+            .iter()
+            .map(|agent| params![agent.name, agent.source]),
     )?;
     let sequences = lookup.sequences.iter().map(|&(index, sequence)| {
         let agent = lookup.agents[index];
@@ -79,7 +82,7 @@ fn lookup_statements(lookup: &InsertLookup, now: Timestamp) -> Result<[Option<St
             lookup
                 .keys
                 .iter()
-                .map(|it| params![it.key, it.source, it.verified]),
+                .map(|key| params![key.key, key.source, key.verified]),
         )?,
         ids.transpose()?,
     ])
@@ -138,7 +141,7 @@ impl InsertDriver for Session {
     }
 
     fn insert_events(&mut self, events: &[EventRow], index: &DedupeIndex) -> Result<()> {
-        let mut by_key = Vec::from_iter(events);
+        let mut by_key: Vec<_> = events.iter().collect();
         by_key.sort_by_key(|row| Key::webhook_id(&row.stored.event));
         self.insert(rows::insert_events(by_key))?;
         self.insert(rows::insert_contents(events))?;
@@ -172,7 +175,7 @@ impl InsertDriver for Session {
              FROM unnest($1::bigint[], $2::bigint[], $3::bigint[], $4::bigint[], $5::bigint[])
                  new(id, highest, first_event, last_event, seen_at)
              WHERE agents.id = new.id AND agents.id = ANY($1::bigint[])",
-            timelines.iter().map(|it| rows::agent_values(&it.agent, now)),
+            timelines.iter().map(|timeline| rows::agent_values(&timeline.agent, now)),
         )?;
         self.queue_rows(
             "DELETE FROM gaps USING unnest($1::bigint[], $2::bigint[]) closed(agent, low)

@@ -189,8 +189,11 @@ impl Leases {
         session: &mut Session,
         requests: &BTreeMap<String, Request>,
     ) -> Result<HashMap<String, LeaseRow>> {
-        let names = Vec::from_iter(requests.keys().map(|name| params![name]));
-        let holders = Vec::from_iter(requests.values().map(|it| params![&it.term.holder]));
+        let names: Vec<_> = requests.keys().map(|name| params![name]).collect();
+        let holders: Vec<_> = requests
+            .values()
+            .map(|request| params![&request.term.holder])
+            .collect();
         let replica = params![&self.replica];
         session.queue(
             Statement::new(RELEASE_UNUSED)
@@ -205,7 +208,7 @@ impl Leases {
         );
         session.queue(Statement::new(REMOVE_STALE));
         let [replicas, mut leases] = session
-            .read([RUNNING_REPLICAS, CURRENT_LEASES].map(|it| Some(Statement::new(it))))
+            .read([RUNNING_REPLICAS, CURRENT_LEASES].map(|text| Some(Statement::new(text))))
             .await?;
 
         let mut cluster = Cluster::default();
@@ -226,10 +229,10 @@ impl Leases {
             .take
             .iter()
             .filter_map(|name| requests.get(name))
-            .filter(|it| !it.granted.is_cancelled());
+            .filter(|request| !request.granted.is_cancelled());
         if let Some(take) = Statement::for_rows(
             TAKE,
-            takers.map(|it| params![&it.term.name, &it.term.holder]),
+            takers.map(|request| params![&request.term.name, &request.term.holder]),
         )? {
             session.queue(take);
             [leases] = session.read([Some(Statement::new(CURRENT_LEASES))]).await?;

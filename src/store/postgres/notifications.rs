@@ -37,7 +37,9 @@ fn encode(name: &str, notification: &Notification) -> Vec<String> {
             return events.chunks(IDS_IN_A_PAYLOAD).map(payload).collect();
         }
         Notification::Enqueued(deliveries)
-            if deliveries.iter().any(|it| it.stored.event.urgent) =>
+            if deliveries
+                .iter()
+                .any(|delivery| delivery.stored.event.urgent) =>
         {
             "urgent"
         }
@@ -97,7 +99,7 @@ impl Publisher {
 }
 
 async fn notify(pool: &Pool, channel: &str, payloads: BTreeSet<String>) -> Result<()> {
-    let rows = Vec::from_iter(payloads.iter().map(|payload| params![payload]));
+    let rows: Vec<_> = payloads.iter().map(|payload| params![payload]).collect();
     let statement =
         Statement::new("SELECT count(pg_notify($2, payload)) FROM unnest($1::text[]) payload");
     pool.run_alone(statement.bind_columns(&rows)?.bind(&params![channel])?)

@@ -66,7 +66,7 @@ impl Session {
         let statement = |text| Statement::for_rows(text, ids.iter().map(id_values));
         let statements = [statement(&HEADS)?, statement(&DELIVERIES)?];
         let [heads, deliveries] = self.read(statements).await?;
-        let mut queues = Vec::from_iter(ids.iter().cloned().map(Queue::new));
+        let mut queues: Vec<_> = ids.iter().cloned().map(Queue::new).collect();
         read_all(&heads, |row| {
             let queue = queue_of(row, &mut queues)?;
             queue.head = rows::read_order_head(row)?;
@@ -83,7 +83,7 @@ impl Session {
             } else {
                 &mut queue.overtaken
             };
-            *slot = Some(deliveries::read(row)?).filter(|it| it.order_key == Some(queue.id.key));
+            *slot = Some(deliveries::read(row)?).filter(|row| row.order_key == Some(queue.id.key));
             Ok(())
         })?;
         for queue in &mut queues {
@@ -123,8 +123,8 @@ impl OrderDriver for Session {
              WHERE order_key = key AND target = name",
             queues
                 .iter()
-                .filter(|it| it.is_unused())
-                .map(|it| id_values(&it.id)),
+                .filter(|queue| queue.is_unused())
+                .map(|queue| id_values(&queue.id)),
         )
     }
 }

@@ -33,9 +33,9 @@ pub async fn run_unprepared(
     let params = statement
         .params
         .iter()
-        .map(|it| (it as &(dyn ToSql + Sync), it.kind.clone()));
+        .map(|parameter| (parameter as &(dyn ToSql + Sync), parameter.kind.clone()));
     client
-        .query_typed(&statement.text, &Vec::from_iter(params))
+        .query_typed(&statement.text, &params.collect::<Vec<_>>())
         .await
 }
 
@@ -51,12 +51,19 @@ impl PreparedStatements {
         }
         let key = (
             statement.text.clone(),
-            Vec::from_iter(statement.params.iter().map(|it| it.kind.clone())),
+            statement
+                .params
+                .iter()
+                .map(|parameter| parameter.kind.clone())
+                .collect::<Vec<_>>(),
         );
         let known = self.0.lock().get(&key).cloned();
         if let Some((prepared, _)) = known.filter(|(_, since)| since.elapsed() < KEPT_FOR) {
-            let params = statement.params.iter().map(|it| it as &(dyn ToSql + Sync));
-            return client.query(&prepared, &Vec::from_iter(params)).await;
+            let params = statement
+                .params
+                .iter()
+                .map(|parameter| parameter as &(dyn ToSql + Sync));
+            return client.query(&prepared, &params.collect::<Vec<_>>()).await;
         }
         let running = run_unprepared(client, statement);
         let (rows, prepared) =

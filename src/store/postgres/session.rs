@@ -63,7 +63,7 @@ impl Session {
         Self {
             client: Some(client),
             state: State::NoTransaction,
-            queue: Vec::from_iter(begin.map(Queued::Script)),
+            queue: begin.map(Queued::Script).into_iter().collect::<Vec<_>>(),
             on_drop,
             space: None,
             used_bytes: 0,
@@ -123,7 +123,7 @@ impl Session {
         if self
             .queue
             .iter()
-            .any(|it| matches!(it, Queued::LeaseCheck(_)))
+            .any(|queued| matches!(queued, Queued::LeaseCheck(_)))
         {
             self.flush().await?;
         }

@@ -104,11 +104,11 @@ impl PostgresSettings {
         let addresses = addresses(&mut parameters)?;
         let random_order = parameters
             .take("load_balance_hosts")
-            .is_some_and(|it| it == "random");
+            .is_some_and(|value| value == "random");
         let wants_primary = parameters
             .0
             .get("target_session_attrs")
-            .is_some_and(|it| it.value != "any");
+            .is_some_and(|parameter| parameter.value != "any");
         // With a second @, what was read as a parameter may be part of a password, so it must not be named.
         let is_ambiguous = url.matches('@').count() > 1;
         let common = client_parameters(parameters).map_err(|error| {
@@ -159,7 +159,12 @@ impl PostgresSettings {
     }
 
     pub(super) fn address(&self) -> String {
-        let hosts = Vec::from_iter(self.hosts.iter().map(host_and_port)).join(",");
+        let hosts = self
+            .hosts
+            .iter()
+            .map(host_and_port)
+            .collect::<Vec<_>>()
+            .join(",");
         let dbname = self.hosts.first().and_then(Config::get_dbname);
         format!("{hosts}/{}", dbname.unwrap_or_default())
     }
@@ -193,7 +198,11 @@ pub fn host_and_port(config: &Config) -> String {
 fn addresses(parameters: &mut Parameters) -> Result<Vec<String>, UrlError> {
     let mut list = |name| {
         let values = parameters.take(name);
-        Vec::from_iter(values.iter().flat_map(|it| it.split(',')).map(String::from))
+        values
+            .iter()
+            .flat_map(|list| list.split(','))
+            .map(String::from)
+            .collect::<Vec<_>>()
     };
     let [hosts, ip_addresses, ports] = ["host", "hostaddr", "port"].map(&mut list);
     let hosts = if hosts.is_empty() {
@@ -266,7 +275,7 @@ fn tls(
     let mode = parameters
         .0
         .remove("sslmode")
-        .filter(|it| !strict || it.variable.is_none());
+        .filter(|parameter| !strict || parameter.variable.is_none());
     let default_mode = match parameters.take("requiressl") {
         _ if strict => "verify-full",
         Some(required) if required == "1" => "require",
@@ -274,7 +283,9 @@ fn tls(
         _ if is_remote => "verify-full",
         _ => "prefer",
     };
-    let mode = mode.as_ref().map_or(default_mode, |it| &it.value);
+    let mode = mode
+        .as_ref()
+        .map_or(default_mode, |parameter| &parameter.value);
     if mode == "disable" && ca_file.is_some() {
         return Err(UrlError::UnusedCaFile);
     }
@@ -316,8 +327,8 @@ mod tests {
         let environment = |name: &str| {
             variables
                 .iter()
-                .find(|it| it.0 == name)
-                .map(|it| it.1.to_owned())
+                .find(|pair| pair.0 == name)
+                .map(|pair| pair.1.to_owned())
         };
         PostgresSettings::with_environment(&format!("postgres://{rest}"), None, &environment)
             .map_err(|error| error.to_string())

@@ -58,7 +58,7 @@ impl Statement {
         text: &'static str,
         rows: impl IntoIterator<Item = [Value<'v>; N]>,
     ) -> Result<Option<Self>> {
-        let rows = Vec::from_iter(rows);
+        let rows: Vec<_> = rows.into_iter().collect();
         (!rows.is_empty())
             .then(|| Self::new(text).bind_columns(&rows))
             .transpose()
@@ -166,11 +166,11 @@ impl Cells for tokio_postgres::Row {
             Type::INT4 => self
                 .try_get::<_, Option<i32>>(at)
                 .ok()?
-                .map(|it| Value::Integer(it.into())),
+                .map(|number| Value::Integer(number.into())),
             Type::BOOL => self
                 .try_get::<_, Option<bool>>(at)
                 .ok()?
-                .map(|it| Value::Integer(it.into())),
+                .map(|flag| Value::Integer(flag.into())),
             Type::BYTEA => self.try_get::<_, Option<&[u8]>>(at).ok()?.map(Value::Blob),
             _ => self.try_get::<_, Option<&str>>(at).ok()?.map(Value::Text),
         };

@@ -37,12 +37,12 @@ pub struct Schema {
     pub channel: String,
 }
 
-pub async fn migrate(connections: &Connections) -> Result<Schema> {
+pub async fn run(connections: &Connections) -> Result<Schema> {
     let started = Instant::now();
     loop {
         let begin = format!("{BEGIN_WRITE}; SET LOCAL statement_timeout = 0; {LOCK}");
         let mut session = Session::new(pool::checkout(connections).await?, Some(begin), "ROLLBACK");
-        match try_migrate(&mut session).await {
+        match try_upgrade(&mut session).await {
             Err(cause) if session.was_blocked && started.elapsed() < LONGEST_MIGRATION => {
                 tracing::info!(%cause, "waiting for another replica or a backup to release the store's tables");
                 // Running replicas need the lock for their own writes meanwhile.
@@ -54,7 +54,7 @@ pub async fn migrate(connections: &Connections) -> Result<Schema> {
     }
 }
 
-async fn try_migrate(session: &mut Session) -> Result<Schema> {
+async fn try_upgrade(session: &mut Session) -> Result<Schema> {
     check_server(session).await?;
     let schema = choose_schema(session).await?;
     let quoted = format!("\"{}\"", schema.name.replace('"', "\"\""));

@@ -102,11 +102,11 @@ impl Parameters {
         let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
         let (addresses, dbname) = location.split_once('/').unwrap_or((location, ""));
         let (hosts, ports): (Vec<_>, Vec<_>) = addresses.split(',').map(split_address).unzip();
-        let [hosts, ports] = [hosts, ports].map(|it| {
-            if it.concat().is_empty() {
+        let [hosts, ports] = [hosts, ports].map(|list| {
+            if list.concat().is_empty() {
                 String::new()
             } else {
-                it.join(",")
+                list.join(",")
             }
         });
 

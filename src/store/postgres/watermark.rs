@@ -30,7 +30,7 @@ pub async fn watermark(pool: &Pool) -> Result<EventId> {
     let mut wanted = None;
     loop {
         let statements =
-            ["SELECT last_value FROM event_ids", PUBLISHED].map(|it| Some(Statement::new(it)));
+            ["SELECT last_value FROM event_ids", PUBLISHED].map(|text| Some(Statement::new(text)));
         let [last, published] = pool.begin_read().await?.read(statements).await?;
         let last: i64 = read_all(&last, |row| row.take())?.pop().unwrap_or(0);
         let behind = read_all(&published, |row| Ok((last - row.take::<i64>()?) & KEY_MASK))?;
@@ -38,7 +38,7 @@ pub async fn watermark(pool: &Pool) -> Result<EventId> {
         let watermark = last
             - behind
                 .into_iter()
-                .filter(|&it| it < KEY_MASK / 2)
+                .filter(|&distance| distance < KEY_MASK / 2)
                 .max()
                 .unwrap_or(0);
         if watermark >= *wanted.get_or_insert(last) || started.elapsed() > LONGEST_WAIT {

@@ -46,7 +46,7 @@ impl ContentFilter {
             || self
                 .expression
                 .as_ref()
-                .is_some_and(|it| !it.precheck.is_empty())
+                .is_some_and(|filter| !filter.precheck.is_empty())
     }
 
     pub fn tests_fields(&self) -> bool {
@@ -58,7 +58,7 @@ impl ContentFilter {
             && self
                 .expression
                 .as_ref()
-                .is_none_or(|it| !it.precheck.rules_out(body))
+                .is_none_or(|filter| !filter.precheck.rules_out(body))
     }
 
     /// An event on which the expression fails does not match. The search goes on, since it meets events of every shape.

@@ -141,8 +141,8 @@ mod tests {
                 timeline.mark_received(low, low + extra, Timestamp::EPOCH);
                 arrived.extend(low..=low + extra);
             }
-            let in_gaps = Vec::from_iter(timeline.opened_gaps().flat_map(|gap| gap.low..=gap.high));
-            let expected = Vec::from_iter((1..timeline.agent.highest).filter(|it| !arrived.contains(it)));
+            let in_gaps: Vec<_> = timeline.opened_gaps().flat_map(|gap| gap.low..=gap.high).collect();
+            let expected: Vec<_> = (1..timeline.agent.highest).filter(|sequence| !arrived.contains(sequence)).collect();
             prop_assert_eq!(in_gaps, expected);
             for sequence in 1..70 {
                 prop_assert_eq!(timeline.is_missing(sequence), !arrived.contains(&sequence));
@@ -165,9 +165,12 @@ mod tests {
         });
         timeline.load_gap(gap(2, 9));
         timeline.mark_received(5, 5, Timestamp::from_millis(99));
-        assert_eq!(Vec::from_iter(timeline.closed_gaps().copied()), [gap(2, 9)]);
         assert_eq!(
-            Vec::from_iter(timeline.opened_gaps().copied()),
+            timeline.closed_gaps().copied().collect::<Vec<_>>(),
+            [gap(2, 9)]
+        );
+        assert_eq!(
+            timeline.opened_gaps().copied().collect::<Vec<_>>(),
             [gap(2, 4), gap(6, 9)]
         );
     }

@@ -29,10 +29,10 @@ fn kind(lease: &str) -> Option<&str> {
 impl Cluster {
     pub fn plan_for(mut self, replica: &str) -> Plan {
         let mut plan = Plan::default();
-        let leases = BTreeSet::from_iter(self.wanted.values().flatten().cloned());
+        let leases: BTreeSet<_> = self.wanted.values().flatten().cloned().collect();
         let (held, free): (Vec<_>, Vec<_>) = leases
             .into_iter()
-            .partition(|it| self.holders.contains_key(it));
+            .partition(|lease| self.holders.contains_key(lease));
         for lease in free.into_iter().chain(held) {
             let Some(least_busy) = self.least_busy(&lease) else {
                 continue;
@@ -73,12 +73,15 @@ mod tests {
 
     /// Lets the replicas act in turn until nothing changes, and returns how many leases each one holds.
     fn balance(wanted: &[(&str, usize)], holders: &mut BTreeMap<String, String>) -> Vec<usize> {
-        let lanes = |count| BTreeSet::from_iter((0..count).map(|number| format!("lane {number}")));
-        let all = BTreeMap::from_iter(
-            wanted
-                .iter()
-                .map(|&(name, count)| (name.to_owned(), lanes(count))),
-        );
+        let lanes = |count| {
+            (0..count)
+                .map(|number| format!("lane {number}"))
+                .collect::<BTreeSet<_>>()
+        };
+        let all: BTreeMap<_, _> = wanted
+            .iter()
+            .map(|&(name, count)| (name.to_owned(), lanes(count)))
+            .collect();
         for _ in 0..20 {
             let mut changed = false;
             for &(replica, _) in wanted {
@@ -97,7 +100,7 @@ mod tests {
             }
             if !changed {
                 let load = |(replica, _): &(&str, usize)| {
-                    holders.values().filter(|it| it == replica).count()
+                    holders.values().filter(|holder| holder == replica).count()
                 };
                 return wanted.iter().map(load).collect();
             }

@@ -81,7 +81,7 @@ impl TableWriter {
         directory::open_private(file).map_err(|error| Error::Failed(error.to_string()))?;
         let mut connection = connection::open(file, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
         upgrade::initialize(&connection)?;
-        upgrade::migrate_to(&mut connection, format)?;
+        upgrade::upgrade_to(&mut connection, format)?;
         connection.execute_batch("PRAGMA journal_mode = OFF; BEGIN")?;
         Ok(Self(connection))
     }
@@ -119,7 +119,7 @@ impl TableWriter {
         table: &str,
         values: impl Iterator<Item = Value<'v>>,
     ) -> Result<()> {
-        let values = Vec::from_iter(values);
+        let values: Vec<_> = values.collect();
         let statement = format!(
             "INSERT INTO {table} VALUES ({})",
             vec!["?"; values.len()].join(", ")

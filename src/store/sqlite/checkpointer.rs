@@ -25,7 +25,7 @@ pub struct Checkpointer {
 fn checkpoint(connection: &Connection, statement: &str) -> u64 {
     let frames = connection
         .prepare_cached(statement)
-        .and_then(|mut it| it.query_row([], |row| row.get::<_, u32>(1)));
+        .and_then(|mut statement| statement.query_row([], |row| row.get::<_, u32>(1)));
     frames.map_or(0, u64::from)
 }
 

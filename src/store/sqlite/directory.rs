@@ -195,7 +195,7 @@ mod tests {
         assert!(
             [ext4, xfs, tmpfs, overlay]
                 .into_iter()
-                .all(|it| unreliable_filesystem(it).is_none())
+                .all(|magic| unreliable_filesystem(magic).is_none())
         );
         let named = |magic: &[u8; 4]| unreliable_filesystem(u32::from_be_bytes(*magic));
         assert_eq!(named(b"\0\0ii"), Some(Network("NFS")));

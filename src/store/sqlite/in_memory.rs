@@ -21,7 +21,7 @@ thread_local! {
     /// Copying an empty store is much quicker than running the migrations again for each seed.
     static EMPTY: Vec<u8> = {
         let mut connection = rusqlite::Connection::open_in_memory().unwrap();
-        upgrade::migrate_to(&mut connection, CURRENT_FORMAT).unwrap();
+        upgrade::upgrade_to(&mut connection, CURRENT_FORMAT).unwrap();
         connection.serialize("main").unwrap().to_vec()
     };
 }
@@ -111,7 +111,7 @@ impl InMemory {
 
     pub async fn insert(&self, events: Vec<NewEvent>) -> Result<Vec<Inserted>> {
         self.write((self.context.insert, events), |txn, (insert, events)| {
-            Box::pin(async { insert(txn, &Vec::from_iter(events.iter())).await })
+            Box::pin(async { insert(txn, &events.iter().collect::<Vec<_>>()).await })
         })
         .await
     }

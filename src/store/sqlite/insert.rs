@@ -45,7 +45,7 @@ impl IdAllocator {
 
 impl SqliteDriver {
     fn load_agents(&self, names: &[AgentName], now: Timestamp) -> Result<Vec<AgentRow>> {
-        let wanted = names.iter().map(|it| params![it.name, it.source]);
+        let wanted = names.iter().map(|agent| params![agent.name, agent.source]);
         let mut found = self
             .connection
             .query_each(&FIND_AGENT, wanted, rows::read_agent)?
@@ -119,7 +119,9 @@ impl SqliteDriver {
         )?;
         let queues = self.connection.query_each(
             "SELECT order_key, target FROM order_heads WHERE order_key = ?",
-            BTreeSet::from_iter(gaps.iter().map(|(_, gap)| gap.agent))
+            gaps.iter()
+                .map(|(_, gap)| gap.agent)
+                .collect::<BTreeSet<_>>()
                 .into_iter()
                 .map(|agent| params![agent]),
             rows::read_agent_queue,
@@ -180,7 +182,7 @@ impl InsertDriver for SqliteDriver {
     fn save_timelines(&mut self, timelines: &[Timeline], now: Timestamp) -> Result<()> {
         self.connection.execute_each(
             "UPDATE agents SET highest = ?2, first_event = ?3, last_event = ?4, seen_at = ?5 WHERE id = ?1",
-            timelines.iter().map(|it| rows::agent_values(&it.agent, now)),
+            timelines.iter().map(|timeline| rows::agent_values(&timeline.agent, now)),
         )?;
         self.connection.execute_each(
             "DELETE FROM gaps WHERE agent = ? AND low = ?",

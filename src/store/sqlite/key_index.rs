@@ -293,13 +293,13 @@ pub fn mark_deleted(connection: &SqliteConnection, newest: EventId) -> Result<()
 
 #[cfg(test)]
 mod tests {
-    use super::super::upgrade::{CURRENT_FORMAT, migrate_to};
+    use super::super::upgrade::{CURRENT_FORMAT, upgrade_to};
     use super::*;
 
     #[test]
     fn a_sweep_deletes_the_keys_of_events_that_are_gone() {
         let mut inner = rusqlite::Connection::open_in_memory().unwrap();
-        migrate_to(&mut inner, CURRENT_FORMAT).unwrap();
+        upgrade_to(&mut inner, CURRENT_FORMAT).unwrap();
         let connection = SqliteConnection {
             inner,
             health: Default::default(),

@@ -70,8 +70,8 @@ impl OrderDriver for SqliteDriver {
             "DELETE FROM order_heads WHERE order_key = ? AND target = ?",
             queues
                 .iter()
-                .filter(|it| it.is_unused())
-                .map(|it| params![it.id.key, &it.id.target]),
+                .filter(|queue| queue.is_unused())
+                .map(|queue| params![queue.id.key, &queue.id.target]),
         )
     }
 }

@@ -114,7 +114,7 @@ fn rebuild(source: &Connection, format: usize, file: &Path) -> Result<Salvaged> 
         copy_skipped_queue_rows(source, &mut copy)?;
     }
     copy.0.execute_batch("COMMIT")?;
-    upgrade::migrate_to(&mut copy.0, CURRENT_FORMAT)?;
+    upgrade::upgrade_to(&mut copy.0, CURRENT_FORMAT)?;
     copy.0
         .execute_batch(include_str!("../../../schema/sqlite/salvage.sql"))?;
     let report = copy.0.query_row("SELECT * FROM report", [], |row| {

@@ -46,7 +46,7 @@ pub fn initialize(connection: &Connection) -> Result<()> {
     Ok(connection.execute_batch(&settings)?)
 }
 
-pub fn migrate_to(connection: &mut Connection, format: usize) -> Result<()> {
+pub fn upgrade_to(connection: &mut Connection, format: usize) -> Result<()> {
     let migrated = Migrations::from_slice(MIGRATIONS).to_version(connection, format);
     migrated.map_err(|error| match error {
         rusqlite_migration::Error::RusqliteError { err, .. } => err.into(),
@@ -88,7 +88,7 @@ pub fn prepare(connection: &mut Connection, dir: &Path) -> Result<()> {
     let log = (1..CURRENT_FORMAT)
         .contains(&format)
         .then(|| UpgradeLog::start(format, CURRENT_FORMAT));
-    migrate_to(connection, CURRENT_FORMAT)?;
+    upgrade_to(connection, CURRENT_FORMAT)?;
     if format == 0 {
         // A public id is a time and a row's id. If all stores counted from 1, two relays behind a load balancer would
         // often make the same one, and JetStream would drop the second event as a duplicate.

@@ -70,7 +70,7 @@ impl EventRecord {
     pub fn delivery_to(&self, target: &str) -> Option<&DeliveryRecord> {
         self.deliveries
             .iter()
-            .find(|it| *it.row.id.target == *target)
+            .find(|delivery| *delivery.row.id.target == *target)
     }
 }
 
@@ -97,7 +97,7 @@ pub async fn records(sql: &mut Sql, ids: &[EventId], history: History) -> Result
          FROM events WHERE id IN ({list})"
     );
     let found = sql.all(&statement, &[], read_record).await?;
-    let mut events = HashMap::<_, _>::from_iter(found.into_iter().map(|event| (event.id, event)));
+    let mut events: HashMap<_, _> = found.into_iter().map(|event| (event.id, event)).collect();
     for delivery in deliveries(sql, &list, history).await? {
         if let Some(event) = events.get_mut(&delivery.row.id.event) {
             event.deliveries.push(delivery);

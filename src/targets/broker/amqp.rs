@@ -149,7 +149,7 @@ impl Amqp {
                 let is_ack = confirm.is_ack();
                 let id = confirm
                     .take_message()
-                    .and_then(|it| it.properties.message_id().clone());
+                    .and_then(|message| message.properties.message_id().clone());
                 returned.extend(id.map(|id| id.to_string()));
                 is_ack
             }));
@@ -157,7 +157,7 @@ impl Amqp {
         // The broker's own reason is more useful than that the channel was already closed.
         let errors = acks.iter().filter_map(|ack| ack.as_ref().err());
         let error = errors
-            .max_by_key(|it| matches!(it.kind(), ErrorKind::ProtocolError(_)))
+            .max_by_key(|error| matches!(error.kind(), ErrorKind::ProtocolError(_)))
             .cloned();
         // If a confirm failed, a return may have been lost with it.
         if error.is_none() || returned.is_empty() {
@@ -209,7 +209,7 @@ impl Amqp {
         for (message, result) in messages
             .chunks(1)
             .zip(results.chunks_mut(1))
-            .filter(|(_, it)| it[0].is_none())
+            .filter(|(_, result)| result[0].is_none())
         {
             let published = match concerns_all {
                 true => Err(error.clone()),
@@ -297,7 +297,7 @@ fn properties(message: &Message) -> BasicProperties {
 impl Connection {
     async fn channel(&self) -> lapin::Result<Channel> {
         let idle = self.idle.lock().pop();
-        if let Some(channel) = idle.filter(|it| it.status().connected()) {
+        if let Some(channel) = idle.filter(|channel| channel.status().connected()) {
             return Ok(channel);
         }
         let channel = self.connection.create_channel().await?;
@@ -379,7 +379,7 @@ impl Broker for Amqp {
             let largest = connection.largest_confirmed.load(Ordering::Relaxed);
             let known_to_fit = messages
                 .iter()
-                .take_while(|it| it.body.len() <= largest && fits_frame(it));
+                .take_while(|message| message.body.len() <= largest && fits_frame(message));
             let length = known_to_fit.count().max(1);
             let run = messages.split_off(..length).unwrap_or_default();
             let results = results.split_off_mut(..length).unwrap_or_default();

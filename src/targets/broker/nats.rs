@@ -91,7 +91,11 @@ fn mistake_in_subject(template: &str) -> Option<&'static str> {
     let mut pieces = template.split('{');
     let first = pieces.next().unwrap_or_default();
     let rest = pieces.map(|piece| piece.rsplit_once('}').map_or("", |(_, text)| text));
-    let subject = Vec::from_iter([first].into_iter().chain(rest)).join("x");
+    let subject = [first]
+        .into_iter()
+        .chain(rest)
+        .collect::<Vec<_>>()
+        .join("x");
     if subject.contains(char::is_whitespace) || subject.split('.').any(str::is_empty) {
         return Some("a subject is words with single dots between them, and has no spaces");
     }
@@ -234,7 +238,9 @@ impl Nats {
         {
             return;
         }
-        let errors = Vec::from_iter((0..reported.len()).filter_map(|_| reported.try_recv().ok()));
+        let errors: Vec<_> = (0..reported.len())
+            .filter_map(|_| reported.try_recv().ok())
+            .collect();
         let mut reasons = HashMap::new();
         for (message, result) in messages.iter().zip(results.iter_mut()) {
             if result.is_some() {
@@ -336,7 +342,7 @@ impl Connection {
         let quoted = format!("\"{}\"", subject.to_ascii_lowercase());
         if let Some(error) = errors
             .iter()
-            .find(|it| it.contains(&quoted) || it.contains("for subscription"))
+            .find(|line| line.contains(&quoted) || line.contains("for subscription"))
         {
             return Some(Failure::rejected(format!(
                 "NATS reports a {error}. Let the user publish to the subject, and subscribe to _INBOX.>"

@@ -102,7 +102,7 @@ impl<B: Broker> Transport for BrokerTransport<B> {
         for (Message { delivery, .. }, confirmation) in messages.into_iter().zip(confirmations) {
             let (attempt, outcome) = match confirmation {
                 Ok(answer) => {
-                    let answer = answer.map(|it| text::line(&it, 300));
+                    let answer = answer.map(|other| text::line(&other, 300));
                     (
                         Attempt {
                             at,
@@ -164,7 +164,7 @@ impl<B: Broker> BrokerTransport<B> {
     async fn connection(&self) -> Result<Arc<B::Connection>, Unreachable> {
         let open = async {
             let mut current = self.connection.lock().await;
-            current.take_if(|it| !B::is_open(it));
+            current.take_if(|connection| !B::is_open(connection));
             if let Some(open) = &*current {
                 return Ok(open.clone());
             }
@@ -225,7 +225,7 @@ impl<B: Broker> BrokerTransport<B> {
         };
         results
             .into_iter()
-            .map(|it| it.unwrap_or_else(timed_out))
+            .map(|result| result.unwrap_or_else(timed_out))
             .collect()
     }
 }

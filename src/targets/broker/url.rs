@@ -33,7 +33,7 @@ impl BrokerUrl {
         let (written, _) = text.split_once("://").unwrap_or_default();
         let Some(scheme) = schemes
             .iter()
-            .find(|it| written.eq_ignore_ascii_case(it.name))
+            .find(|scheme| written.eq_ignore_ascii_case(scheme.name))
         else {
             let schemes = format!("{}:// or {}://", plain.name, secure.name);
             return Err(UrlError::Scheme { schemes, example });
@@ -57,7 +57,9 @@ impl BrokerUrl {
                 port: url.port().unwrap_or(scheme.default_port),
                 uses_tls: scheme.uses_tls,
             },
-            user: Some(url.username()).filter(|it| !it.is_empty()).map(decode),
+            user: Some(url.username())
+                .filter(|user| !user.is_empty())
+                .map(decode),
             password: url.password().map(decode),
             url,
         })
@@ -70,7 +72,11 @@ impl BrokerUrl {
 
     /// In a URL with no password, the user name is a token.
     pub(super) fn redactions(&self) -> Vec<String> {
-        Vec::from_iter(self.password.clone().or(self.user.clone()))
+        self.password
+            .clone()
+            .or(self.user.clone())
+            .into_iter()
+            .collect::<Vec<_>>()
     }
 }
 

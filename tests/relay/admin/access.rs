@@ -168,8 +168,12 @@ async fn the_ingest_listener_serves_no_admin_route() {
 async fn no_secret_is_in_any_output_even_when_a_target_echoes_it() {
     let app = Receiver::start();
     let down = Receiver::stopped();
-    app.reply(|it| {
-        Reply::from(410).body(format!("{} {}", it.uri, it.header("x-api-key").unwrap()))
+    app.reply(|request| {
+        Reply::from(410).body(format!(
+            "{} {}",
+            request.uri,
+            request.header("x-api-key").unwrap()
+        ))
     });
     let url = |at: &Receiver| {
         format!(

@@ -45,7 +45,7 @@ async fn a_pause_survives_a_restart_and_counts_no_attempt(store: Store) {
     assert!(
         app.requests()
             .iter()
-            .all(|it| it.header("hookhold-attempt") == Some("1"))
+            .all(|request| request.header("hookhold-attempt") == Some("1"))
     );
 }
 
@@ -89,7 +89,7 @@ async fn a_replayed_delivery_has_a_fresh_budget_and_other_targets_are_untouched(
     assert_eq!(app.delivered()[0].header("hookhold-replay"), Some("true"));
     let status = relay.api_get("status").await;
     assert_eq!(
-        ["dead", "delivered", "held_bytes"].map(|it| &status["targets"]["app"][it]),
+        ["dead", "delivered", "held_bytes"].map(|key| &status["targets"]["app"][key]),
         [0, 1, 0]
     );
 }
@@ -114,7 +114,7 @@ async fn a_replay_with_new_id_changes_the_webhook_id(store: Store) {
     assert!(
         app.delivered()
             .iter()
-            .all(|it| it.body == webhook.body && it.verifies(crate::support::SECRET))
+            .all(|request| request.body == webhook.body && request.verifies(crate::support::SECRET))
     );
 }
 
@@ -221,7 +221,10 @@ async fn a_canceled_delivery_is_not_sent_until_it_is_replayed(store: Store) {
     );
     relay.drain().await;
     assert_eq!(
-        Vec::from_iter(app.requests().iter().map(|it| it.id().to_owned())),
+        app.requests()
+            .iter()
+            .map(|request| request.id().to_owned())
+            .collect::<Vec<_>>(),
         ["2", "3", "1"]
     );
 }
@@ -258,7 +261,7 @@ async fn a_bulk_action_continues_from_its_cursor_and_excludes_later_events(store
         .await;
     let listed = [&newest, &oldest].map(|page| column(page, "id")).concat();
     assert_eq!(
-        (listed.len(), HashSet::<_>::from_iter(&listed).len()),
+        (listed.len(), listed.iter().collect::<HashSet<_>>().len()),
         (1100, 1100)
     );
 }

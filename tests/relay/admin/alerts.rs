@@ -24,8 +24,13 @@ fn alerting(app: &Receiver, pager: &Receiver) -> Setup {
 
 /// Each alert so far, as its type and its key.
 fn sent(pager: &Receiver) -> Vec<String> {
-    let describe = |it: &Received| {
-        format!("{} {}", it.json()["type"], it.json()["data"]["key"]).replace('"', "")
+    let describe = |request: &Received| {
+        format!(
+            "{} {}",
+            request.json()["type"],
+            request.json()["data"]["key"]
+        )
+        .replace('"', "")
     };
     pager.delivered().iter().map(describe).collect()
 }
@@ -126,7 +131,7 @@ async fn a_senders_text_cannot_mention_a_slack_channel() {
         pager
             .requests()
             .iter()
-            .map(|it| it.json()["text"].as_str().unwrap().to_owned())
+            .map(|request| request.json()["text"].as_str().unwrap().to_owned())
             .collect::<String>()
     };
     until("the agent is named", async || {

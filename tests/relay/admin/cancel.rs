@@ -39,15 +39,21 @@ async fn canceling_a_draining_backlog_reports_exactly_what_was_canceled(store: S
     assert_eq!(reported["matched"], canceled, "{reported}");
     let listed = relay.api_get("events?state=delivered&limit=1000").await;
     let listed = listed["data"].as_array().unwrap().iter();
-    let listed = listed.map(|it| it["webhook_id"].as_str().unwrap().to_owned());
-    assert!(HashSet::from_iter(listed).is_subset(&app.delivered_ids()));
+    let listed = listed.map(|event| event["webhook_id"].as_str().unwrap().to_owned());
+    assert!(
+        listed
+            .collect::<HashSet<_>>()
+            .is_subset(&app.delivered_ids())
+    );
 }
 
 async fn a_response_that_arrives_after_its_cancel_is_recorded(store: Store) {
     let app = Receiver::start();
     let gate = Arc::new(Semaphore::new(0));
     let reply_gate = gate.clone();
-    app.reply(move |it| Reply::from(it.id().parse::<u16>().unwrap()).gated_by(&reply_gate));
+    app.reply(move |request| {
+        Reply::from(request.id().parse::<u16>().unwrap()).gated_by(&reply_gate)
+    });
     let setup = Setup::to(&app).with("targets.app.timeout = '5m'");
     let relay = setup.on(&store).start().await;
     relay

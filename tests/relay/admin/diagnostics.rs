@@ -303,8 +303,8 @@ async fn the_log_ends_with_the_outage_that_is_still_going_on() {
             relay
                 .log()
                 .lines()
-                .rfind(|it| it.contains("target:app"))
-                .is_some_and(|it| it.contains(text))
+                .rfind(|line| line.contains("target:app"))
+                .is_some_and(|line| line.contains(text))
         };
         until(text, is_last).await;
     };
@@ -398,7 +398,7 @@ async fn a_log_that_nobody_reads_blocks_nothing_and_its_dropped_lines_are_counte
     let status = eventually("lines are dropped", async || {
         futures_util::future::join_all((0..32).map(|_| send_some())).await;
         Some(http::get(admin, "/api/v1/status").await.text())
-            .filter(|it| it.contains("logs_dropped"))
+            .filter(|text| text.contains("logs_dropped"))
     })
     .await;
     assert!(status.contains("The log is not being read"));

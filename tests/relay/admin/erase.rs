@@ -92,8 +92,8 @@ async fn erasing_by_text_removes_the_refused_requests_that_hold_it(store: Store)
 async fn no_other_event_keeps_a_batchs_answer_that_quotes_the_erased_one(store: Store) {
     let app = Receiver::start();
     let mut statuses = [500].into_iter();
-    app.reply(move |it| {
-        Reply::from(statuses.next().unwrap_or(200)).body(String::from_utf8_lossy(&it.body))
+    app.reply(move |request| {
+        Reply::from(statuses.next().unwrap_or(200)).body(String::from_utf8_lossy(&request.body))
     });
     let setup = Setup::to(&app).on(&store);
     let relay = setup
@@ -136,13 +136,21 @@ fn copies_left_by_moved_rows(database: &Path, text: &str) -> usize {
 async fn erasing_clears_the_bytes_from_sqlites_files() {
     for large_events in [0, 2] {
         let app = Receiver::start();
-        app.reply(|it| {
-            let start = String::from_utf8_lossy(&it.body[..it.body.len().min(200)]).into_owned();
-            Reply::from(if it.body.len() % 2 == 0 { 200 } else { 422 }).body(start)
+        app.reply(|request| {
+            let start =
+                String::from_utf8_lossy(&request.body[..request.body.len().min(200)]).into_owned();
+            Reply::from(if request.body.len() % 2 == 0 {
+                200
+            } else {
+                422
+            })
+            .body(start)
         });
         let setup = Setup::to(&app).with("targets.app.retry.give_up_on = [422]");
         let relay = setup.start().await;
-        let private = Vec::from_iter((0..200).map(|number| mentioning(PRIVATE, number * 61)));
+        let private: Vec<_> = (0..200)
+            .map(|number| mentioning(PRIVATE, number * 61))
+            .collect();
         assert_eq!(
             relay
                 .post(&private[0].clone().secret("d3Jvbmc="))
@@ -153,8 +161,8 @@ async fn erasing_clears_the_bytes_from_sqlites_files() {
         relay.wait_for("/sources/omnara/kept_rejections", 1).await;
         let mixed = private
             .iter()
-            .flat_map(|it| [it.clone(), mentioning("stays@example.com", 300)]);
-        relay.accept_all(&Vec::from_iter(mixed)).await;
+            .flat_map(|webhook| [webhook.clone(), mentioning("stays@example.com", 300)]);
+        relay.accept_all(&mixed.collect::<Vec<_>>()).await;
         for _ in 0..large_events {
             relay.accept(&mentioning("large", 17 << 20)).await;
         }
@@ -231,7 +239,14 @@ async fn each_change_and_export_is_recorded_with_its_token(store: Store) {
         .as_array()
         .unwrap()
         .clone();
-    let brief = |it: &Value| json!([it["actor"], it["action"], it["filter"], it["count"]]);
+    let brief = |entry: &Value| {
+        json!([
+            entry["actor"],
+            entry["action"],
+            entry["filter"],
+            entry["count"]
+        ])
+    };
     let expected = json!([
         ["oncall", "pause", { "target": "app" }, null],
         ["oncall", "replay", { "type": "model_output" }, 2],
@@ -241,7 +256,7 @@ async fn each_change_and_export_is_recorded_with_its_token(store: Store) {
         ["admin", "resume_ingest", {}, null],
         ["admin", "reload", {}, 0],
     ]);
-    assert_eq!(Value::from_iter(entries.iter().rev().map(brief)), expected);
+    assert_eq!(entries.iter().rev().map(brief).collect::<Value>(), expected);
     let printed = relay.cli(&["audit", "--limit", "6"]).await;
     assert!(
         printed.stdout.contains("type=\"model_output\"") && printed.stderr.contains("--cursor"),

@@ -35,7 +35,7 @@ fn operations() -> BTreeSet<String> {
     let mut operations = BTreeSet::new();
     for (path, methods) in document["paths"].as_object().unwrap() {
         let methods = methods.as_object().unwrap().keys();
-        operations.extend(methods.map(|it| format!("{} {path}", it.to_uppercase())));
+        operations.extend(methods.map(|method| format!("{} {path}", method.to_uppercase())));
     }
     operations
 }
@@ -120,6 +120,10 @@ async fn the_live_api_conforms_to_the_document() {
     }
 
     let succeeded = std::fs::read_to_string(setup.dir().join("succeeded")).unwrap();
-    let succeeded = BTreeSet::from_iter(succeeded.lines().chain([STREAM]).map(String::from));
+    let succeeded: BTreeSet<_> = succeeded
+        .lines()
+        .chain([STREAM])
+        .map(String::from)
+        .collect();
     assert_eq!(succeeded, operations());
 }

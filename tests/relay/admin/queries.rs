@@ -21,7 +21,7 @@ pub fn column(page: &Value, field: &str) -> Vec<String> {
         .as_array()
         .unwrap()
         .iter()
-        .map(|it| it[field].as_str().unwrap().to_owned())
+        .map(|item| item[field].as_str().unwrap().to_owned())
         .collect()
 }
 
@@ -32,7 +32,7 @@ pub async fn pause(relay: &Relay) {
 async fn each_filter_narrows_the_list_and_cursors_page_through_it(store: Store) {
     let app = Receiver::start();
     let audit = Receiver::start();
-    app.reply(|it| if it.id() == "b" { 410 } else { 200 });
+    app.reply(|request| if request.id() == "b" { 410 } else { 200 });
     let setup = Setup::to(&app).on(&store).with(GIVE_UP).with(&format!(
         "targets.app.events = ['model_output', 'agent_input']
          targets.audit = {{ url = '{}', events = ['agent_input'] }}",
@@ -115,7 +115,10 @@ async fn an_event_is_found_by_any_of_its_ids_with_its_attempts_and_its_bytes(sto
     );
     let attempts = event["deliveries"][0]["attempts"].as_array().unwrap();
     assert_eq!(
-        Vec::from_iter(attempts.iter().map(|it| &it["status"])),
+        attempts
+            .iter()
+            .map(|attempt| &attempt["status"])
+            .collect::<Vec<_>>(),
         [500, 200]
     );
     assert_eq!(attempts[0]["answer"], "not yet");
@@ -220,7 +223,7 @@ async fn a_backup_taken_under_load_opens_and_delivers(store: Store) {
 
 async fn metrics_count_what_happened(store: Store) {
     let app = Receiver::start();
-    app.reply(|it| if it.id() == "rejected" { 410 } else { 200 });
+    app.reply(|request| if request.id() == "rejected" { 410 } else { 200 });
     let relay = Setup::to(&app).on(&store).with(GIVE_UP).start().await;
     let free_text = Webhook::new(timeline_event("sender_type", "sender_agent", 1)).id("sender_id");
     for webhook in [

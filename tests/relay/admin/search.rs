@@ -27,7 +27,7 @@ async fn listed(relay: &Relay, filters: &[&str]) -> Vec<String> {
         .as_array()
         .unwrap()
         .iter()
-        .map(|it| it["webhook_id"].as_str().unwrap().into())
+        .map(|event| event["webhook_id"].as_str().unwrap().into())
         .collect()
 }
 

@@ -82,7 +82,7 @@ async fn a_stalled_client_delays_no_ack_delivery_or_other_stream_and_misses_noth
     let mut stalled = Stream::open(relay.admin, "content=copies", &[]).await;
     let mut reading = Stream::open(relay.admin, "", &[]).await;
     let body = json!({ "event": "large", "data": { "text": "x".repeat(60_000) } }).to_string();
-    let webhooks = Vec::from_iter((0..COUNT).map(|_| Webhook::new(body.clone())));
+    let webhooks: Vec<_> = (0..COUNT).map(|_| Webhook::new(body.clone())).collect();
     relay.accept_all(&webhooks).await;
     app.wait_for_delivered(COUNT).await;
 
@@ -179,9 +179,11 @@ async fn a_stalled_stream_is_closed_when_its_token_is_revoked() {
     let _stalled = Stream::open(relay.admin, "content=copies", &token).await;
     let body = json!({ "event": "large", "data": { "text": "x".repeat(60_000) } }).to_string();
     relay
-        .accept_all(&Vec::from_iter(
-            (0..300).map(|_| Webhook::new(body.clone())),
-        ))
+        .accept_all(
+            &(0..300)
+                .map(|_| Webhook::new(body.clone()))
+                .collect::<Vec<_>>(),
+        )
         .await;
     relay
         .reload(&setup.with("admin.token = 'the-second-token'"))

@@ -113,14 +113,16 @@ async fn after_an_hour_stopped_every_event_and_pending_call_arrives_once(store: 
         let own = app
             .requests()
             .into_iter()
-            .filter(|it| it.json()["data"]["agent_id"] == *agent);
-        let sequences = Vec::from_iter(own.filter_map(|it| it.json()["data"]["sequence"].as_u64()));
+            .filter(|request| request.json()["data"]["agent_id"] == *agent);
+        let sequences: Vec<_> = own
+            .filter_map(|request| request.json()["data"]["sequence"].as_u64())
+            .collect();
         assert!(sequences.is_sorted(), "{sequences:?}");
     }
     assert!(
         app.requests()
             .iter()
-            .filter(|it| it.header("hookhold-backfilled").is_some())
+            .filter(|request| request.header("hookhold-backfilled").is_some())
             .count()
             >= given_up
     );
@@ -276,7 +278,7 @@ async fn a_short_429_and_a_transient_error_are_retried_within_the_sweep() {
             .api
             .requests()
             .iter()
-            .filter(|it| it.status == 429)
+            .filter(|request| request.status == 429)
             .count()
             <= 3
     );
@@ -404,7 +406,7 @@ async fn every_page_is_read_within_a_tenth_of_the_rate_limit() {
     let omnara = Omnara::start();
     let app = Receiver::start();
     let relay = start(&omnara, &on_demand(&omnara, &app)).await;
-    let agents = Vec::from_iter((0..210).map(|_| omnara.agent(Agent::default())));
+    let agents: Vec<_> = (0..210).map(|_| omnara.agent(Agent::default())).collect();
     let mut expected = omnara.add_events(&agents[0], 510);
     for agent in &agents {
         expected.extend(omnara.add_events(agent, 1));
@@ -594,7 +596,7 @@ async fn an_agent_that_acts_and_is_archived_between_sweeps_is_read(store: Store)
     start(&omnara, &setup).await.stop().await;
 
     let mut expected = omnara.add_events(&old, 2);
-    omnara.update_agent(&old, |it| it.archived = true);
+    omnara.update_agent(&old, |agent| agent.archived = true);
     expected.extend(omnara.add_events(&archived(), 2));
     omnara.clock.advance(MINUTE);
     let relay = start(&omnara, &setup).await;

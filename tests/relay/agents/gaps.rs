@@ -32,7 +32,7 @@ async fn ranges(relay: &Relay) -> Vec<(u64, u64)> {
     let mut page = relay.api_get("gaps?limit=3").await;
     loop {
         let gaps = page["data"].as_array().unwrap().iter();
-        ranges.extend(gaps.map(|it| (it["from"].as_u64().unwrap(), it["to"].as_u64().unwrap())));
+        ranges.extend(gaps.map(|gap| (gap["from"].as_u64().unwrap(), gap["to"].as_u64().unwrap())));
         let Some(cursor) = page["next_cursor"].as_str() else {
             break;
         };
@@ -47,7 +47,7 @@ async fn ranges(relay: &Relay) -> Vec<(u64, u64)> {
 async fn the_gaps_are_exactly_the_ranges_missing_between_received_events(store: Store) {
     let relay = tracking_gaps().on(&store).start().await;
     let mut random = fastrand::Rng::with_seed(5);
-    let mut arrivals = Vec::from_iter((1..=30).chain(10..20));
+    let mut arrivals: Vec<_> = (1..=30).chain(10..20).collect();
     let mut seen = BTreeSet::new();
     random.shuffle(&mut arrivals);
     for sequence in arrivals {
@@ -57,7 +57,7 @@ async fn the_gaps_are_exactly_the_ranges_missing_between_received_events(store: 
             .iter()
             .zip(seen.iter().skip(1))
             .map(|(low, high)| (low + 1, high - 1));
-        let expected = Vec::from_iter(between.filter(|(from, to)| from <= to));
+        let expected: Vec<_> = between.filter(|(from, to)| from <= to).collect();
         assert_eq!(ranges(&relay).await, expected);
         let source = &relay.api_get("status").await["sources"]["omnara"];
         assert_eq!(source["gaps"], expected.len());
@@ -110,7 +110,7 @@ async fn a_gap_shows_in_the_commands_and_the_metrics_until_it_is_filled() {
     let listed = relay.cli(&["gaps"]).await.ok();
     let row = listed.lines().find(|line| line.contains("agt_a")).unwrap();
     assert_eq!(
-        Vec::from_iter(row.split_whitespace().take(4)),
+        row.split_whitespace().take(4).collect::<Vec<_>>(),
         ["omnara", "agt_a", "42", "43"]
     );
     assert!(

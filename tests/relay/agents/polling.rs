@@ -22,7 +22,7 @@ async fn start(omnara: &Omnara, setup: Setup) -> Relay {
 async fn assert_arrived(relay: &Relay, app: &Receiver, expected: &[Value]) {
     app.wait_for_delivered(expected.len()).await;
     relay.drain().await;
-    let mut arrived = Vec::from_iter(app.requests().iter().map(Received::json));
+    let mut arrived: Vec<_> = app.requests().iter().map(Received::json).collect();
     let mut expected = expected.to_vec();
     arrived.sort_by_cached_key(Value::to_string);
     expected.sort_by_cached_key(Value::to_string);
@@ -77,12 +77,14 @@ async fn a_source_with_no_secret_refuses_webhooks_and_serves_calls_of_any_age() 
 async fn in_a_large_project_an_old_agent_that_runs_and_stops_is_read_to_its_end() {
     let omnara = Omnara::start();
     let app = Receiver::start();
-    let agents = Vec::from_iter((0..3000).map(|_| {
-        omnara.agent(Agent {
-            idle: true,
-            ..Agent::default()
+    let agents: Vec<_> = (0..3000)
+        .map(|_| {
+            omnara.agent(Agent {
+                idle: true,
+                ..Agent::default()
+            })
         })
-    }));
+        .collect();
     omnara.clock.advance(Duration::from_secs(3600));
     agents
         .iter()
@@ -91,10 +93,10 @@ async fn in_a_large_project_an_old_agent_that_runs_and_stops_is_read_to_its_end(
     let relay = start(&omnara, omnara.setup(&app)).await;
     omnara.project().requests.clear();
 
-    omnara.update_agent(&agents[0], |it| it.idle = false);
+    omnara.update_agent(&agents[0], |agent| agent.idle = false);
     let mut expected = omnara.add_events(&agents[0], 1);
     assert_arrived(&relay, &app, &expected).await;
-    omnara.update_agent(&agents[0], |it| it.idle = true);
+    omnara.update_agent(&agents[0], |agent| agent.idle = true);
     expected.extend(omnara.add_events(&agents[0], 2));
     assert_arrived(&relay, &app, &expected).await;
     let pages = omnara

@@ -54,7 +54,7 @@ async fn an_operator_logs_in_finds_a_dead_event_replays_it_and_sees_it_delivered
     assert!(
         copied
             .as_str()
-            .is_some_and(|it| it.starts_with("curl ") && it.contains(markup))
+            .is_some_and(|text| text.starts_with("curl ") && text.contains(markup))
     );
 
     // The response is delayed until the page has loaded, so only the script can show the delivery.
@@ -120,7 +120,9 @@ async fn a_double_click_over_a_slow_link_acts_once_and_says_what_it_did(store: S
 }
 
 async fn after_an_action_the_focus_stays_in_place_and_its_notice_does_not_return(store: Store) {
-    let targets = String::from_iter((0..30).map(|n| format!("targets.t{n:02}.kind = 'pull'\n")));
+    let targets: String = (0..30)
+        .map(|n| format!("targets.t{n:02}.kind = 'pull'\n"))
+        .collect();
     let relay = Setup::without_targets()
         .with(&targets)
         .on(&store)

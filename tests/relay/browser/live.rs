@@ -78,9 +78,12 @@ async fn a_timeline_grows_without_moving_or_closing_what_is_being_read(store: St
         ))
         .await;
     relay
-        .accept_all(&Vec::from_iter(
-            (1..=70).filter(|n| ![22, 25].contains(n)).map(model_output),
-        ))
+        .accept_all(
+            &(1..=70)
+                .filter(|n| ![22, 25].contains(n))
+                .map(model_output)
+                .collect::<Vec<_>>(),
+        )
         .await;
     let browser = open(&relay, "/agent?id=agt_1").await;
     let directions = "Array.from(document.querySelectorAll('details + .fold p'), it => getComputedStyle(it).direction)";
@@ -101,7 +104,7 @@ async fn a_timeline_grows_without_moving_or_closing_what_is_being_read(store: St
     for batch in [71..=90, 22..=22, 91..=140] {
         let last = format!("step {} of", batch.end());
         relay
-            .accept_all(&Vec::from_iter(batch.map(model_output)))
+            .accept_all(&batch.map(model_output).collect::<Vec<_>>())
             .await;
         browser.wait_for_text("#entries", &last).await;
         assert_eq!(browser.evaluate(&reading).await, before);

@@ -46,7 +46,10 @@ async fn status_lists_problems_first_with_commands_that_fix_them() {
         .lines()
         .filter_map(|line| line.split_once("`hookhold ")?.1.split('`').next())
     {
-        relay.cli(&Vec::from_iter(command.split(' '))).await.ok();
+        relay
+            .cli(&command.split(' ').collect::<Vec<_>>())
+            .await
+            .ok();
     }
     assert_eq!(relay.cli(&["drain"]).await.ok(), "Nothing is pending.\n");
     assert_eq!(app.delivered().len(), 2);
@@ -101,7 +104,7 @@ async fn events_and_show_print_tables_or_what_the_api_returned() {
     assert!(
         app.requests()
             .iter()
-            .any(|it| it.body == body && it.header("hookhold-event-id") == Some(id))
+            .any(|request| request.body == body && request.header("hookhold-event-id") == Some(id))
     );
     for (command, path) in [
         (&["events", "--json"][..], "events"),

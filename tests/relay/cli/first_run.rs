@@ -48,7 +48,7 @@ async fn serve_without_a_config_generates_one_secret_that_send_finds() {
             "In Omnara"
         ]
         .iter()
-        .all(|it| log.contains(it))
+        .all(|expected| log.contains(expected))
             && !log.contains(&secret),
         "{log}"
     );
@@ -100,7 +100,7 @@ async fn invalid_flags_and_secrets_exit_with_status_2_and_a_remedy() {
     for (args, more, secret, remedy) in cases {
         let output = run(hookhold(dir.path(), args)
             .args(more)
-            .envs(secret.map(|it| ("OMNARA_WEBHOOK_SECRET", it))))
+            .envs(secret.map(|secret| ("OMNARA_WEBHOOK_SECRET", secret))))
         .await;
         assert!(
             output.code == 2

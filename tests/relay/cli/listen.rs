@@ -28,11 +28,10 @@ fn listen(relay: &Relay, app: &Receiver, more: &[&str]) -> Command {
 }
 
 fn event_ids(requests: &[Received]) -> Vec<&str> {
-    Vec::from_iter(
-        requests
-            .iter()
-            .map(|it| it.header("hookhold-event-id").unwrap()),
-    )
+    requests
+        .iter()
+        .map(|request| request.header("hookhold-event-id").unwrap())
+        .collect::<Vec<_>>()
 }
 
 async fn two_listeners_get_signed_copies_and_change_nothing_on_the_relay(store: Store) {

@@ -47,7 +47,11 @@ async fn two_workers_deliver_each_event_once_with_the_relays_signature(store: St
     let sent = relay.accept_many(100).await;
     relay.wait_for("/targets/jobs/delivered", 100).await;
     assert_eq!((app.delivered_ids(), app.requests().len()), (sent, 100));
-    assert!(app.requests().iter().all(|it| it.verifies(SECRET)));
+    assert!(
+        app.requests()
+            .iter()
+            .all(|request| request.verifies(SECRET))
+    );
 
     relay.accept(&Webhook::unique().to("omnara?page=2")).await;
     assert_eq!(app.wait_for_requests(101).await[100].uri, "/hook?page=2");
@@ -89,10 +93,10 @@ async fn an_outage_of_the_app_or_the_relay_costs_no_attempt(store: Store) {
 #[tokio::test]
 async fn a_refusal_is_nacked_with_its_reason_and_its_retry_after() {
     let app = Receiver::start();
-    app.reply(|it| {
+    app.reply(|request| {
         Reply::from(503)
             .header("retry-after", 0)
-            .body(format!("busy at {}", it.uri))
+            .body(format!("busy at {}", request.uri))
     });
     let retry = "targets.jobs.retry = { first_delay = '1h', max_delay = '1h', max_attempts = 2 }";
     let relay = setup().with(retry).start().await;

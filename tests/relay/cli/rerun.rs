@@ -46,7 +46,7 @@ async fn a_stored_event_is_edited_signed_locally_and_sent_without_any_change_to_
     let printed = sent
         .stderr
         .split_whitespace()
-        .find(|it| it.starts_with("whsec_"));
+        .find(|word| word.starts_with("whsec_"));
     let got = &app.requests()[0];
     assert!(sent.stdout.starts_with("200") && got.verifies(printed.unwrap()));
     assert_eq!((got.id(), &got.body), (&*webhook.id, &webhook.body));
@@ -86,9 +86,9 @@ async fn a_fixture_of_each_sender_holds_no_secret_and_is_accepted_by_an_app_and_
     // An AO request is a batch, and an event is only one of its records.
     let senders = SENDERS
         .into_iter()
-        .filter(|it| it.secret() == SHARED_SECRET && it.kind != "ao");
-    let senders = Vec::from_iter(senders);
-    let kinds = Vec::from_iter(senders.iter().map(|it| it.kind));
+        .filter(|sender| sender.secret() == SHARED_SECRET && sender.kind != "ao");
+    let senders: Vec<_> = senders.collect();
+    let kinds: Vec<_> = senders.iter().map(|sender| sender.kind).collect();
     let production = setup_for(&Receiver::stopped(), &kinds).start().await;
     let staging_setup = setup_for(&Receiver::stopped(), &kinds);
     let staging = staging_setup.start().await;

@@ -52,8 +52,8 @@ async fn a_secret_is_rotated_under_load_with_no_refused_event() {
     let app = Receiver::start();
     let setup = Setup::to(&app).with("sources.omnara.secrets = ['file:a.secret', 'file:b.secret']");
     let hold = |a: &str, b: &str| {
-        [("a.secret", a), ("b.secret", b)].map(|(name, it)| {
-            std::fs::write(setup.dir().join(name), format!("whsec_{it}\r\n")).unwrap()
+        [("a.secret", a), ("b.secret", b)].map(|(name, secret)| {
+            std::fs::write(setup.dir().join(name), format!("whsec_{secret}\r\n")).unwrap()
         })
     };
     hold(SECRET, SECRET);
@@ -63,9 +63,11 @@ async fn a_secret_is_rotated_under_load_with_no_refused_event() {
     let sender = async {
         while let Some(secret) = signing_with.get() {
             relay
-                .accept_all(&Vec::from_iter(
-                    (0..8).map(|_| Webhook::unique().secret(secret)),
-                ))
+                .accept_all(
+                    &(0..8)
+                        .map(|_| Webhook::unique().secret(secret))
+                        .collect::<Vec<_>>(),
+                )
                 .await;
             sent.set(sent.get() + 8);
         }

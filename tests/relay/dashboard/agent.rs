@@ -19,8 +19,8 @@ on_both_stores!(
 async fn a_timeline_is_shown_in_sequence_order_with_its_gaps(store: Store) {
     let app = Receiver::start();
     let clock = Clock::default();
-    app.reply(|it| {
-        if it.json()["data"]["sequence"] == 3 {
+    app.reply(|request| {
+        if request.json()["data"]["sequence"] == 3 {
             422
         } else {
             200
@@ -77,7 +77,7 @@ async fn a_timeline_is_shown_in_sequence_order_with_its_gaps(store: Store) {
 
 async fn a_long_timeline_is_paged_in_both_directions(store: Store) {
     let relay = Setup::without_targets().on(&store).start().await;
-    let mut events = Vec::from_iter((1..=120).map(model_output));
+    let mut events: Vec<_> = (1..=120).map(model_output).collect();
     fastrand::Rng::with_seed(5).shuffle(&mut events);
     relay.accept_all(&events).await;
 
@@ -93,9 +93,9 @@ async fn a_long_timeline_is_paged_in_both_directions(store: Store) {
         let shown = html
             .split(">step ")
             .skip(1)
-            .map(|it| it.split(' ').next().unwrap().parse::<u64>().unwrap());
+            .map(|step| step.split(' ').next().unwrap().parse::<u64>().unwrap());
         assert_eq!(html.contains("rel=\"prev\""), *expected.start() > 1);
-        assert_eq!(Vec::from_iter(shown), Vec::from_iter(expected));
+        assert_eq!(shown.collect::<Vec<_>>(), expected.collect::<Vec<_>>());
         path = attribute(&html, &format!("rel=\"{next}\""), "href");
     }
     assert_eq!(path, None);
@@ -103,8 +103,8 @@ async fn a_long_timeline_is_paged_in_both_directions(store: Store) {
 
 async fn a_tool_call_shows_its_latest_state_and_completed_is_final(store: Store) {
     let app = Receiver::start();
-    app.reply(|it| {
-        if it.json()["data"]["state"] == "running" {
+    app.reply(|request| {
+        if request.json()["data"]["state"] == "running" {
             422
         } else {
             200
@@ -174,9 +174,11 @@ async fn a_call_and_its_result_know_each_other_across_pages(store: Store) {
     // This update is further from its call than the updates that a page reads.
     relay.accept(&update("tcl_early", "completed")).await;
     relay
-        .accept_all(&Vec::from_iter(
-            (0..210).map(|n| update(&format!("tcl_{n}"), "completed")),
-        ))
+        .accept_all(
+            &(0..210)
+                .map(|n| update(&format!("tcl_{n}"), "completed"))
+                .collect::<Vec<_>>(),
+        )
         .await;
     for webhook in [
         request(1, "early", json!({})),
@@ -190,7 +192,7 @@ async fn a_call_and_its_result_know_each_other_across_pages(store: Store) {
         .accept_all(&["tcl_old", "tcl_slow"].map(|call| update(call, "ready")))
         .await;
     let inputs = (5..125).map(|n| Webhook::new(timeline_event("agent_input", "agt_caller", n)));
-    relay.accept_all(&Vec::from_iter(inputs)).await;
+    relay.accept_all(&inputs.collect::<Vec<_>>()).await;
     relay.accept(&failure(125, "slow", "")).await;
 
     assert_text_in_order(
@@ -245,7 +247,7 @@ async fn the_newest_calls_state_is_right_after_a_thousand_updates_of_other_calls
     relay.accept(&request(1, "first", json!({}))).await;
     let update = |id: &str, state| Webhook::new(tool_call_update(id, state));
     let others = (0..1010).map(|n| update(&format!("tcl_{n}"), "completed"));
-    relay.accept_all(&Vec::from_iter(others)).await;
+    relay.accept_all(&others.collect::<Vec<_>>()).await;
     relay.accept(&request(2, "last", json!({}))).await;
     for state in ["ready", "running"] {
         relay.accept(&update("tcl_last", state)).await;

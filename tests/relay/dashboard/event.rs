@@ -127,7 +127,7 @@ async fn a_pending_delivery_says_what_it_waits_for() {
 
     let html = eventually("the failure is shown", async || {
         Some(page(&relay, &format!("/events/{first}")).await)
-            .filter(|it| it.contains("last attempt failed"))
+            .filter(|html| html.contains("last attempt failed"))
     })
     .await;
     let reasons = [

@@ -17,7 +17,7 @@ on_both_stores!(
 fn row_ids(html: &str) -> Vec<&str> {
     html.split("<tr id=\"")
         .skip(1)
-        .map(|it| it.split_once('"').unwrap().0)
+        .map(|row| row.split_once('"').unwrap().0)
         .collect()
 }
 
@@ -35,7 +35,10 @@ async fn events_are_counted_and_paged_in_both_directions(store: Store) {
         pages.push(patient_page(&relay, &older).await);
     }
     assert_eq!(
-        Vec::from_iter(pages.iter().map(|it| row_ids(it).len())),
+        pages
+            .iter()
+            .map(|html| row_ids(html).len())
+            .collect::<Vec<_>>(),
         [50, 50, 50, 10]
     );
     assert!(!pages[0].contains("Newer"));
@@ -101,7 +104,7 @@ async fn a_type_or_an_agent_is_offered_and_may_be_typed_in_part(store: Store) {
     let typed = "/events?type=RESULT&agent=alp";
     assert!(row_ids(&patient_page(&relay, typed).await).is_empty());
     let completed = eventually("the search finishes in time", async || {
-        Some(page(&relay, typed).await).filter(|it| row_ids(it).len() == 1)
+        Some(page(&relay, typed).await).filter(|html| row_ids(html).len() == 1)
     })
     .await;
     assert!(

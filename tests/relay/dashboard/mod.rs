@@ -3,6 +3,6 @@
 mod actions;
 mod agent;
 mod event;
+mod incidents;
 mod lists;
-mod on_call;
 mod pages;

@@ -212,7 +212,10 @@ async fn the_command_on_an_empty_relays_first_page_sends_its_first_event() {
         .split_once('<')
         .unwrap()
         .0;
-    relay.cli(&Vec::from_iter(command.split(' '))).await.ok();
+    relay
+        .cli(&command.split(' ').collect::<Vec<_>>())
+        .await
+        .ok();
     assert!(!page(&relay, "/").await.contains("first event"));
 }
 

@@ -28,7 +28,7 @@ pub async fn after_attempts(relay: &Relay, id: &str, attempts: i64) -> Value {
     eventually(&format!("attempt {attempts} is recorded"), async || {
         look()
             .await
-            .filter(|it| it["attempt_count"].as_i64() >= Some(attempts))
+            .filter(|delivery| delivery["attempt_count"].as_i64() >= Some(attempts))
     })
     .await
 }
@@ -295,12 +295,12 @@ async fn connections_are_reused() {
         .start()
         .await;
     relay.accept_many(200).await;
-    let connections = HashSet::<_>::from_iter(
-        app.wait_for_delivered(200)
-            .await
-            .iter()
-            .map(|received| received.peer),
-    );
+    let connections: HashSet<_> = app
+        .wait_for_delivered(200)
+        .await
+        .iter()
+        .map(|received| received.peer)
+        .collect();
     assert!(connections.len() <= 8, "{connections:?}");
 }
 

@@ -35,8 +35,9 @@ async fn repeated_kills_under_load_lose_nothing_and_resend_few_events() {
     let mut repeats = 0;
     for _ in 0..10 {
         let relay = setup.start().await;
-        let senders =
-            JoinSet::from_iter((0..48).map(|_| send_until_stopped(relay.ingest, acks.clone())));
+        let senders: JoinSet<_> = (0..48)
+            .map(|_| send_until_stopped(relay.ingest, acks.clone()))
+            .collect();
         let enough = acks.lock().len() + rng.usize(1..600);
         until("enough are acknowledged", async || {
             acks.lock().len() >= enough

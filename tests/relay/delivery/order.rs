@@ -57,7 +57,7 @@ pub fn sequences(requests: &[Received], agent: &str) -> Vec<u64> {
 fn late(app: &Receiver) -> Vec<Received> {
     app.requests()
         .into_iter()
-        .filter(|it| it.header("hookhold-late") == Some("true"))
+        .filter(|request| request.header("hookhold-late") == Some("true"))
         .collect()
 }
 
@@ -102,7 +102,7 @@ async fn any_shuffle_with_duplicates_is_delivered_in_order_and_once(store: Store
     for (agent, length) in lengths {
         assert_eq!(
             sequences(&delivered, &agent),
-            Vec::from_iter(1..=length),
+            (1..=length).collect::<Vec<_>>(),
             "{agent}"
         );
         assert!(sequences(&requests, &agent).is_sorted(), "{agent}");
@@ -188,7 +188,7 @@ async fn a_failing_event_blocks_only_its_agent_until_it_is_canceled_or_dead(stor
     let app = Receiver::start();
     let poison = [event("agt_a", 1), event("agt_a", 3)];
     let reply_to_poison = |status: u16| {
-        let ids = poison.clone().map(|it| it.id);
+        let ids = poison.clone().map(|webhook| webhook.id);
         app.reply(move |request| {
             if ids.iter().any(|id| id == request.id()) {
                 status
@@ -277,9 +277,11 @@ async fn a_blocker_is_named_however_many_agents_wait_at_gaps() {
     let slow = "targets.app.retry = { first_delay = '5h', max_delay = '5h' }";
     let relay = ordered(&app, &Store::Sqlite).with(slow).start().await;
     relay
-        .accept_all(&Vec::from_iter(
-            (0..300).map(|agent| event(&format!("agt_{agent}"), 2)),
-        ))
+        .accept_all(
+            &(0..300)
+                .map(|agent| event(&format!("agt_{agent}"), 2))
+                .collect::<Vec<_>>(),
+        )
         .await;
     post(&relay, "agt_a", &[1]).await;
     relay
@@ -320,7 +322,7 @@ async fn a_tool_call_update_does_not_wait_at_a_gap() {
         app.wait_for_delivered(2)
             .await
             .iter()
-            .all(|it| it.json()["event"] == "tool_call_update")
+            .all(|request| request.json()["event"] == "tool_call_update")
     );
 }
 
@@ -349,18 +351,24 @@ async fn turning_order_on_sorts_the_backlog(store: Store) {
     let setup = ordered(&app, &store);
     let unordered = setup.clone().without("targets.app.order");
     let relay = unordered.without("targets.app.order_wait").start().await;
-    let mut backlog = Vec::from_iter(1..=300);
+    let mut backlog: Vec<_> = (1..=300).collect();
     fastrand::Rng::with_seed(2).shuffle(&mut backlog);
     relay
-        .accept_all(&Vec::from_iter(
-            backlog.into_iter().map(|it| event("a", it)),
-        ))
+        .accept_all(
+            &backlog
+                .into_iter()
+                .map(|number| event("a", number))
+                .collect::<Vec<_>>(),
+        )
         .await;
 
     relay.reload(&setup).await;
     app.listen();
     relay.drain().await;
-    assert_eq!(sequences(&app.requests(), "a"), Vec::from_iter(1..=300));
+    assert_eq!(
+        sequences(&app.requests(), "a"),
+        (1..=300).collect::<Vec<_>>()
+    );
 }
 
 async fn turning_order_off_releases_a_blocked_backlog(store: Store) {

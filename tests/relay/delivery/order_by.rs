@@ -62,7 +62,7 @@ fn assert_in_order(requests: &[Received], customers: usize, count: u64) {
     assert_eq!(numbers.len(), customers);
     for (customer, mut numbers) in numbers {
         numbers.dedup();
-        assert_eq!(numbers, Vec::from_iter(0..count), "{customer}");
+        assert_eq!(numbers, (0..count).collect::<Vec<_>>(), "{customer}");
     }
 }
 
@@ -181,8 +181,12 @@ async fn a_key_has_one_request_in_flight_whatever_the_encoding(store: Store) {
     let form = Sender::named("stripe").sign("", relay.now(), "id=as_form&data[object][customer]=7");
     form.header("content-type", FORM).accept(&relay).await;
     post(&relay, "b", 0).await;
-    let ids =
-        |requests: Vec<Received>| Vec::from_iter(requests.iter().map(|got| got.id().to_owned()));
+    let ids = |requests: Vec<Received>| {
+        requests
+            .iter()
+            .map(|got| got.id().to_owned())
+            .collect::<Vec<_>>()
+    };
     assert!(!ids(app.wait_for_requests(2).await).contains(&"as_form".into()));
     gate.add_permits(3);
     assert_eq!(ids(app.wait_for_requests(3).await)[2], "as_form");

@@ -117,7 +117,9 @@ async fn events_that_always_fail_cannot_keep_the_lane_holding(store: Store) {
         }
     });
     let relay = Setup::to(&app).with(NO_RETRY).on(&store).start().await;
-    let poison = Vec::from_iter((0..8).map(|n| Webhook::unique().id(&format!("poison{n}"))));
+    let poison: Vec<_> = (0..8)
+        .map(|n| Webhook::unique().id(&format!("poison{n}")))
+        .collect();
     relay.accept_all(&poison).await;
     relay.wait_for("/targets/app/state", "holding").await;
     relay.accept_many(1).await;
@@ -294,20 +296,18 @@ async fn a_rate_limit_spaces_requests_evenly() {
     }
     relay.drain().await;
     let sent_at = |event: &Value| millis(&event["deliveries"][0]["attempts"][0]["at"]);
-    let mut times = Vec::from_iter(
-        relay.api_get("events").await["data"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(sent_at),
-    );
+    let mut times: Vec<_> = relay.api_get("events").await["data"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(sent_at)
+        .collect();
     times.sort_unstable();
     assert_eq!(
-        HashSet::<_>::from_iter(
-            times
-                .windows(2)
-                .map(|pair| (pair[1] - pair[0] + 500_000) / 1_000_000)
-        ),
+        times
+            .windows(2)
+            .map(|pair| (pair[1] - pair[0] + 500_000) / 1_000_000)
+            .collect::<HashSet<_>>(),
         [1].into()
     );
 }
@@ -363,7 +363,7 @@ async fn good_events_are_delivered_whatever_share_is_always_unavailable() {
             };
             Webhook::unique().id(&format!("{kind}{number}"))
         };
-        let mut webhooks = Vec::from_iter((0..1000).map(event));
+        let mut webhooks: Vec<_> = (0..1000).map(event).collect();
         fastrand::Rng::with_seed(1).shuffle(&mut webhooks);
         relay.accept_all(&webhooks).await;
         app.wait_for_delivered(1000 - 100 * failing_in_ten).await;

@@ -73,7 +73,7 @@ async fn max_age_expires_the_backlog_of_a_target_that_is_down_and_a_replay_start
     clock.advance(Duration::from_secs(600));
     app.listen();
     relay.wait_for("/targets/http/delivered", 2).await;
-    let is_young = |it: &Received| it.header("webhook-id") == Some(&young.id);
+    let is_young = |request: &Received| request.header("webhook-id") == Some(&young.id);
     assert!(app.delivered().iter().any(is_young));
     relay.stop().await;
 }

@@ -44,7 +44,7 @@ async fn why_dead(relay: &Relay, id: &str, target: &str) -> String {
         .as_array()
         .unwrap()
         .iter()
-        .find(|it| it["target"] == target)
+        .find(|delivery| delivery["target"] == target)
         .unwrap();
     assert_eq!(delivery["state"], "dead");
     delivery["attempts"][0]["error"]

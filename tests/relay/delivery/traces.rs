@@ -47,10 +47,15 @@ fn spans(collector: &Receiver) -> Vec<Span> {
             .resource_spans
         {
             assert!(format!("{:?}", exported.resource).contains("\"hookhold\""));
-            spans.extend(exported.scope_spans.into_iter().flat_map(|it| it.spans));
+            spans.extend(
+                exported
+                    .scope_spans
+                    .into_iter()
+                    .flat_map(|scope| scope.spans),
+            );
         }
     }
-    spans.sort_by_key(|it| (it.name.clone(), it.start_time_unix_nano));
+    spans.sort_by_key(|span| (span.name.clone(), span.start_time_unix_nano));
     spans
 }
 
@@ -64,8 +69,8 @@ async fn one_trace_covers_ingest_the_wait_and_each_attempt_across_a_restart(stor
     relay.stop().await;
 
     let relay = start(&setup, &collector).await;
-    app.reply(|it| {
-        if it.header("hookhold-attempt") == Some("1") {
+    app.reply(|request| {
+        if request.header("hookhold-attempt") == Some("1") {
             500
         } else {
             200
@@ -80,15 +85,19 @@ async fn one_trace_covers_ingest_the_wait_and_each_attempt_across_a_restart(stor
         panic!("{spans:#?}")
     };
     assert_eq!(
-        [first, second, ingest, wait].map(|it| &*it.name),
+        [first, second, ingest, wait].map(|span| &*span.name),
         ["attempt", "attempt", "ingest", "wait"]
     );
-    assert!(spans.iter().all(|it| hex::encode(&it.trace_id) == TRACE));
+    assert!(
+        spans
+            .iter()
+            .all(|span| hex::encode(&span.trace_id) == TRACE)
+    );
     assert_eq!(hex::encode(&ingest.parent_span_id), SENDERS_SPAN);
     assert!(
         [first, second, wait]
             .iter()
-            .all(|it| it.parent_span_id == ingest.span_id)
+            .all(|span| span.parent_span_id == ingest.span_id)
     );
     assert_eq!(wait.end_time_unix_nano, first.start_time_unix_nano);
     assert_eq!(first.status.as_ref().unwrap().message, "answered 500");
@@ -130,7 +139,7 @@ async fn an_unsampled_trace_is_not_exported_and_a_malformed_context_starts_a_new
     assert!(
         spans
             .iter()
-            .all(|it| it.trace_id == spans[0].trace_id && hex::encode(&it.trace_id) != TRACE)
+            .all(|span| span.trace_id == spans[0].trace_id && hex::encode(&span.trace_id) != TRACE)
     );
 }
 

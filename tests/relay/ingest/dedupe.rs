@@ -33,9 +33,10 @@ async fn fifty_copies_at_once_make_one_delivery(store: Store) {
     let relay = Setup::to(&app).on(&store).start().await;
     let one = Webhook::unique();
     let same_id = vec![Webhook::new(tool_call_update("tcl_1", "running")); 50];
-    let same_position = Vec::from_iter((0..50).map(|_| Webhook::new(one.body.clone())));
-    let same_call =
-        Vec::from_iter((0..50).map(|_| Webhook::new(tool_call_update("tcl_2", "ready"))));
+    let same_position: Vec<_> = (0..50).map(|_| Webhook::new(one.body.clone())).collect();
+    let same_call: Vec<_> = (0..50)
+        .map(|_| Webhook::new(tool_call_update("tcl_2", "ready")))
+        .collect();
     for copies in [same_id, same_position, same_call] {
         let acks = join_all(
             copies

@@ -68,7 +68,10 @@ async fn a_body_at_the_limit_is_stored_and_one_byte_more_is_a_readable_413() {
     }
     relay.drain().await;
     assert_eq!(
-        Vec::from_iter(app.delivered().iter().map(|got| got.body.len())),
+        app.delivered()
+            .iter()
+            .map(|got| got.body.len())
+            .collect::<Vec<_>>(),
         [LIMIT; 2]
     );
 }

@@ -114,11 +114,11 @@ async fn whatever_valid_json_holds_is_accepted_and_forwarded_byte_for_byte(store
         "context_checkpoint",
     ]
     .map(|kind| timeline_event(kind, "agt_1", 3));
-    let webhooks = Vec::from_iter(
-        odd.chain(usual)
-            .chain([tool_call_update("tcl_1", "ready")])
-            .map(Webhook::new),
-    );
+    let webhooks: Vec<_> = odd
+        .chain(usual)
+        .chain([tool_call_update("tcl_1", "ready")])
+        .map(Webhook::new)
+        .collect();
     relay.accept_all(&webhooks).await;
     relay.drain().await;
 
@@ -306,11 +306,11 @@ async fn unsigned_events_go_unsigned_and_only_to_targets_that_ask(store: Store) 
     assert!(
         matches!(&app.delivered()[..], [only] if only.verifies(SECRET) && only.header("hookhold-unverified").is_none())
     );
-    let unverified = Vec::from_iter(
-        lax.delivered()
-            .into_iter()
-            .filter(|got| got.header("hookhold-unverified") == Some("true")),
-    );
+    let unverified: Vec<_> = lax
+        .delivered()
+        .into_iter()
+        .filter(|got| got.header("hookhold-unverified") == Some("true"))
+        .collect();
     assert_eq!((lax.delivered().len(), unverified.len()), (3, 2));
     assert!(
         unverified

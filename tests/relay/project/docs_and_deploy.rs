@@ -27,7 +27,7 @@ fn files(dir: impl AsRef<Path>, extensions: &[&str]) -> Vec<PathBuf> {
             found.extend(files(&path, extensions));
         } else if extensions
             .iter()
-            .any(|wanted| path.extension().is_some_and(|it| it == *wanted))
+            .any(|wanted| path.extension().is_some_and(|name| name == *wanted))
         {
             found.push(path);
         }
@@ -163,8 +163,10 @@ fn the_config_page_lists_exactly_the_existing_keys() {
     let documented =
         tables.flat_map(|(table, rows)| entries(rows).map(move |key| format!("{table}.{key}")));
     assert_eq!(
-        BTreeSet::from_iter(documented),
-        BTreeSet::from_iter(keys(&schema, &schema, ""))
+        documented.collect::<BTreeSet<_>>(),
+        keys(&schema, &schema, "")
+            .into_iter()
+            .collect::<BTreeSet<_>>()
     );
 }
 
@@ -179,15 +181,14 @@ fn the_http_page_lists_exactly_the_existing_routes() {
                 .as_object()
                 .unwrap()
                 .keys()
-                .map(|it| format!("{} {path}", it.to_uppercase())),
+                .map(|method| format!("{} {path}", method.to_uppercase())),
         );
     }
     assert_eq!(
-        BTreeSet::from_iter(
-            entries(&page)
-                .filter(|it| it.contains(" /"))
-                .map(String::from)
-        ),
+        entries(&page)
+            .filter(|entry| entry.contains(" /"))
+            .map(String::from)
+            .collect::<BTreeSet<_>>(),
         routes
     );
 }
@@ -198,20 +199,23 @@ async fn the_cli_page_lists_exactly_the_existing_commands_and_flags() {
     let help = run(&mut hookhold(root(), &["--help"])).await.ok();
     let listed = between(&help, "Commands:\n", "\n\n").flat_map(str::lines);
     let commands = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
-    let commands = BTreeSet::from_iter(commands.filter(|name| !["", "help"].contains(name)));
+    let commands: BTreeSet<_> = commands
+        .filter(|name| !["", "help"].contains(name))
+        .collect();
     let documented = entries(&page).filter_map(|usage| usage.split(' ').next());
     assert_eq!(
-        BTreeSet::from_iter(documented.filter(|it| it.starts_with(char::is_lowercase))),
+        documented
+            .filter(|name| name.starts_with(char::is_lowercase))
+            .collect::<BTreeSet<_>>(),
         commands
     );
 
     let flags = |text: &str| {
         let words = text.split(|c: char| !c.is_ascii_lowercase() && c != '-');
-        BTreeSet::from_iter(
-            words
-                .filter(|it| it.starts_with("--") && !it.ends_with('-'))
-                .map(String::from),
-        )
+        words
+            .filter(|word| word.starts_with("--") && !word.ends_with('-'))
+            .map(String::from)
+            .collect::<BTreeSet<_>>()
     };
     let mut real = BTreeSet::new();
     for command in commands {
@@ -241,7 +245,7 @@ fn no_link_in_the_manual_is_broken() {
             };
             let found = to.exists()
                 && (part.is_empty()
-                    || between(&read(&to), "# ", "\n").any(|it| anchor(it) == part));
+                    || between(&read(&to), "# ", "\n").any(|heading| anchor(heading) == part));
             broken.extend((!found).then(|| format!("{} links to {link}", file.display())));
         }
     }
@@ -267,13 +271,13 @@ async fn live_metrics() -> String {
 async fn the_documented_metrics_are_exactly_those_served() {
     let live = live_metrics().await;
     let page = read("docs/metrics.md");
-    let served = BTreeSet::from_iter(between(&live, "# TYPE ", " "));
-    assert_eq!(BTreeSet::from_iter(entries(&page)), served);
+    let served: BTreeSet<_> = between(&live, "# TYPE ", " ").collect();
+    assert_eq!(entries(&page).collect::<BTreeSet<_>>(), served);
 
-    let series = BTreeSet::from_iter(
-        live.lines()
-            .filter_map(|line| line.split(['{', ' ']).next()),
-    );
+    let series: BTreeSet<_> = live
+        .lines()
+        .filter_map(|line| line.split(['{', ' ']).next())
+        .collect();
     for file in [manual(), files("deploy", &["yaml", "json"])].concat() {
         let text = read(&file);
         let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
@@ -347,12 +351,12 @@ fn every_query_of_the_grafana_dashboard_parses() {
         .as_array()
         .unwrap()
         .iter()
-        .flat_map(|it| it["targets"].as_array().unwrap());
+        .flat_map(|panel| panel["targets"].as_array().unwrap());
     let rules = queries.enumerate().map(
         |(at, query)| serde_json::json!({ "record": format!("query{at}"), "expr": query["expr"] }),
     );
     let rules =
-        serde_json::json!({ "groups": [{ "name": "panels", "rules": Vec::from_iter(rules) }] });
+        serde_json::json!({ "groups": [{ "name": "panels", "rules": rules.collect::<Vec<_>>() }] });
     assert_succeeds(
         Command::new("promtool")
             .args(["check", "rules"])

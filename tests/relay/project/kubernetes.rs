@@ -29,7 +29,7 @@ impl Cluster {
         let args = format!(
             "--listen-client-urls={store} --advertise-client-urls={store} --listen-peer-urls=http://{peer}"
         );
-        let etcd = etcd.run("etcd", &Vec::from_iter(args.split(' '))).await;
+        let etcd = etcd.run("etcd", &args.split(' ').collect::<Vec<_>>()).await;
 
         let api = Server::reserve();
         openssl(api.dir(), "genrsa -out accounts.key 2048");
@@ -41,7 +41,7 @@ impl Cluster {
              --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key",
             api.address.port()
         );
-        let args = Vec::from_iter(args.split(' '));
+        let args: Vec<_> = args.split(' ').collect();
         let api = api.run("kube-apiserver", &args).await;
 
         let controllers = Server::reserve();
@@ -65,7 +65,7 @@ impl Cluster {
              --kube-api-qps=1000 --controllers=deployment,replicaset,statefulset,serviceaccount",
             controllers.address.port()
         );
-        let args = Vec::from_iter(args.split(' '));
+        let args: Vec<_> = args.split(' ').collect();
         Self {
             controllers: controllers.run("kube-controller-manager", &args).await,
             _api: api,
@@ -103,8 +103,10 @@ impl Cluster {
         eventually("every pod has been created", async || {
             let all = self.get(namespace, "deployments,statefulsets,pods").await;
             let (pods, workloads): (Vec<_>, Vec<_>) =
-                (all["items"].as_array()?.iter().cloned()).partition(|it| it["kind"] == "Pod");
-            let replicas = workloads.iter().map(|it| it["spec"]["replicas"].as_u64());
+                (all["items"].as_array()?.iter().cloned()).partition(|item| item["kind"] == "Pod");
+            let replicas = workloads
+                .iter()
+                .map(|workload| workload["spec"]["replicas"].as_u64());
             (replicas.sum::<Option<u64>>()? == pods.len() as u64).then_some(pods)
         })
         .await
@@ -113,7 +115,7 @@ impl Cluster {
 
 fn kubectl_command(controllers: &Server, args: &str) -> Command {
     let args = format!("--kubeconfig=kubeconfig --cache-dir=cache {args}");
-    controllers.command("kubectl", &Vec::from_iter(args.split(' ')))
+    controllers.command("kubectl", &args.split(' ').collect::<Vec<_>>())
 }
 
 /// The pods that have all these labels.
@@ -121,10 +123,9 @@ fn select<'a>(pods: &'a [Value], labels: &Value) -> Vec<&'a Value> {
     let labels = labels.as_object().unwrap();
     let has =
         |pod: &Value, (key, value): (&String, &Value)| pod["metadata"]["labels"][key] == *value;
-    Vec::from_iter(
-        pods.iter()
-            .filter(|pod| labels.iter().all(|it| has(pod, it))),
-    )
+    pods.iter()
+        .filter(|pod| labels.iter().all(|label| has(pod, label)))
+        .collect::<Vec<_>>()
 }
 
 fn owners(pods: &[&Value]) -> BTreeSet<String> {

@@ -103,7 +103,7 @@ impl Visit<'_> for FileContents {
             self.paths.push(
                 path.segments
                     .iter()
-                    .map(|it| it.ident.to_string())
+                    .map(|segment| segment.ident.to_string())
                     .collect(),
             );
         }
@@ -181,7 +181,10 @@ fn cycles(imports: &Imports) -> Vec<String> {
             let shared = module.iter().zip(other).take_while(|(a, b)| a == b).count();
             let folder = module[..shared].join("/");
             let file = |path: &ItemPath| {
-                format!("{folder}/{}", path.get(shared).map_or("mod.rs", |it| it))
+                format!(
+                    "{folder}/{}",
+                    path.get(shared).map_or("mod.rs", |name| name)
+                )
             };
             if shared > 0 {
                 edges.insert((file(module), file(other)));
@@ -229,7 +232,7 @@ fn the_files_of_a_folder_form_no_import_cycle() {
 
 #[test]
 fn every_module_opens_with_its_documentation() {
-    let mut undocumented = Vec::from_iter(read_imports(&source_of).into_keys());
+    let mut undocumented: Vec<_> = read_imports(&source_of).into_keys().collect();
     undocumented.retain(|module| !source_of(module).starts_with("//! "));
     assert!(undocumented.is_empty(), "{undocumented:?}");
 }

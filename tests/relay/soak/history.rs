@@ -36,7 +36,9 @@ impl History {
     pub fn new() -> Self {
         let omnara = Omnara::start();
         Self {
-            agents: Vec::from_iter((0..AGENTS).map(|_| (omnara.agent(Agent::default()), 0))),
+            agents: (0..AGENTS)
+                .map(|_| (omnara.agent(Agent::default()), 0))
+                .collect::<Vec<_>>(),
             omnara,
             events: HashMap::new(),
             unsent: VecDeque::new(),
@@ -53,8 +55,9 @@ impl History {
     /// New events are shuffled in small groups, so that timelines have gaps for a while.
     pub fn next_to_send(&mut self, rng: &mut fastrand::Rng) -> Webhook {
         if self.unsent.is_empty() {
-            let mut group =
-                Vec::from_iter((0..8).map(|_| Webhook::new(self.body(rng).to_string())));
+            let mut group: Vec<_> = (0..8)
+                .map(|_| Webhook::new(self.body(rng).to_string()))
+                .collect();
             rng.shuffle(&mut group);
             for webhook in group {
                 self.events.insert(webhook.id.clone(), webhook.clone());

@@ -113,7 +113,10 @@ impl Client {
             let webhook = self.history.lock().next_to_send(&mut rng);
             let response = ingest.send(webhook.request(now())).await.ok();
             let mut history = self.history.lock();
-            if response.as_ref().is_some_and(|it| it.status == 200) {
+            if response
+                .as_ref()
+                .is_some_and(|response| response.status == 200)
+            {
                 history.acknowledged.push(webhook.id);
             } else {
                 history.unsent.push_front(webhook);
@@ -161,18 +164,26 @@ impl Client {
                 continue;
             }
             let text = |value: &Value| value.as_str().unwrap().to_owned();
-            let event_ids = Vec::from_iter(batch.iter().map(|it| text(&it["event_id"])));
+            let event_ids: Vec<_> = batch
+                .iter()
+                .map(|delivery| text(&delivery["event_id"]))
+                .collect();
             for id in &event_ids {
                 let was_acked = self.history.lock().pull_acks.contains(id);
                 assert!(!was_acked, "{id} was pulled again after its ack");
             }
-            let receipts = Value::from_iter(batch.iter().map(|it| it["receipt"].clone()));
+            let receipts: Value = batch
+                .iter()
+                .map(|delivery| delivery["receipt"].clone())
+                .collect();
             if rng.usize(..8) == 0 {
                 let request = json!({ "receipts": receipts, "delay_seconds": 0 });
                 post(&mut admin, "targets/jobs/nack", request).await?;
                 continue;
             }
-            let webhook_ids = batch.iter().map(|it| text(&it["headers"]["webhook-id"]));
+            let webhook_ids = batch
+                .iter()
+                .map(|delivery| text(&delivery["headers"]["webhook-id"]));
             self.history.lock().pulled.extend(webhook_ids);
             let request = json!({ "receipts": receipts });
             if post(&mut admin, "targets/jobs/ack", request).await?["applied"] == batch.len() {

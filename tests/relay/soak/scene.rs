@@ -171,7 +171,11 @@ impl Scene {
 
         let history = self.history.lock();
         let completed = self.completed(&history);
-        let missing = Vec::from_iter(history.events.keys().filter(|id| !completed.contains(*id)));
+        let missing: Vec<_> = history
+            .events
+            .keys()
+            .filter(|id| !completed.contains(*id))
+            .collect();
         assert!(missing.is_empty(), "a target lacks {missing:?}: {status}");
         self.check_order();
         self.check_replays(&history);

@@ -55,12 +55,12 @@ async fn each_record_is_one_event_of_its_kind_in_an_envelope_of_its_own() {
         post(&relay, &envelope(&records)).await.json(),
         json!({ "accepted": 2 })
     );
-    let bodies = Vec::from_iter(
-        app.wait_for_delivered(2)
-            .await
-            .iter()
-            .map(|it| ao::read(&it.body).unwrap()),
-    );
+    let bodies: Vec<_> = app
+        .wait_for_delivered(2)
+        .await
+        .iter()
+        .map(|request| ao::read(&request.body).unwrap())
+        .collect();
     assert!(
         records
             .iter()
@@ -108,9 +108,12 @@ async fn signature_faults_and_a_wrong_path_get_aos_codes() {
     ] {
         let mut request = ao::request(&body, relay.now());
         request.headers_mut().remove(header);
-        request
-            .headers_mut()
-            .extend(value.map(|it| (http::HeaderName::from_static(header), it.parse().unwrap())));
+        request.headers_mut().extend(value.map(|value| {
+            (
+                http::HeaderName::from_static(header),
+                value.parse().unwrap(),
+            )
+        }));
         assert_eq!(
             send(relay.ingest, request).await.status_and_code(),
             (401, code.into()),
@@ -182,10 +185,13 @@ async fn one_bad_record_refuses_the_whole_request_as_ao_would() {
         json!([{ "kind": "host", "identity_tags": { "n": 1 } }]),
         json!([{ "kind": "host", "identity_tags": {}, "more": 1 }]),
     ];
-    bad.extend(entities.map(|it| with("affected_entities", it)));
-    bad.extend(["metric", "telemetry", "graph.node"].map(|it| with("type", json!(it))));
+    bad.extend(entities.map(|entity| with("affected_entities", entity)));
+    bad.extend(["metric", "telemetry", "graph.node"].map(|name| with("type", json!(name))));
 
-    let mut bodies = Vec::from_iter(bad.into_iter().map(|bad| envelope(&[record("good"), bad])));
+    let mut bodies: Vec<_> = bad
+        .into_iter()
+        .map(|bad| envelope(&[record("good"), bad]))
+        .collect();
     bodies.extend(["", "{", "[]", r#"{"schema":"ao.webhook.v1"}"#].map(String::from));
     bodies.extend([
         envelope(&[]),
@@ -203,7 +209,7 @@ async fn one_bad_record_refuses_the_whole_request_as_ao_would() {
         codes.insert(code);
     }
     assert_eq!(
-        Vec::from_iter(codes),
+        codes.into_iter().collect::<Vec<_>>(),
         ["invalid_schema", "unsupported_type"]
     );
     assert_eq!(stored(&relay).await, 0);
@@ -219,7 +225,7 @@ async fn a_request_at_aos_limits_gets_through_to_ao_and_a_byte_more_is_too_large
         post(&relay, &padded(padding + 1)).await.status_and_code(),
         (413, "payload_too_large".into())
     );
-    let many = Vec::from_iter((0..500).map(|n| record(&format!("r{n}"))));
+    let many: Vec<_> = (0..500).map(|n| record(&format!("r{n}"))).collect();
     assert_eq!(post(&relay, &envelope(&many)).await.json()["accepted"], 500);
     assert_eq!(post(&relay, &padded(padding)).await.json()["accepted"], 1);
     relay.drain().await;

@@ -38,7 +38,7 @@ fn every_kind_in_the_config_schema_is_tested_here() {
     let untested = kinds
         .iter()
         .filter(|kind| SENDERS.iter().all(|sender| *kind != sender.kind));
-    assert_eq!(Vec::from_iter(untested), ["hmac", "token"]);
+    assert_eq!(untested.collect::<Vec<_>>(), ["hmac", "token"]);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -455,7 +455,10 @@ async fn slacks_forms_are_typed_and_a_command_given_twice_is_two_events() {
     }
     let events = events_of(&relay, "slack").await;
     assert_eq!(
-        Vec::from_iter(events.iter().map(|event| &event["type"])),
+        events
+            .iter()
+            .map(|event| &event["type"])
+            .collect::<Vec<_>>(),
         ["slash_command", "slash_command", "view_submission"]
     );
 

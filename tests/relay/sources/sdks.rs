@@ -86,8 +86,9 @@ fn describe<'a>(
     body: &[u8],
     time: i64,
 ) -> Value {
-    let headers =
-        BTreeMap::from_iter(headers.filter(|(name, _)| !["host", "content-length"].contains(name)));
+    let headers: BTreeMap<_, _> = headers
+        .filter(|(name, _)| !["host", "content-length"].contains(name))
+        .collect();
     json!({
         "kind": sender.kind, "secret": sender.secret(), "url": sender.public_url(), "headers": headers,
         "body": str::from_utf8(body).unwrap(), "id": "signed_by_sdk", "time": time,
@@ -121,7 +122,11 @@ async fn agrees_with(oracle: Oracle) {
         .start()
         .await;
 
-    let signers = Vec::from_iter(oracle.signs.iter().map(|kind| Sender::named(kind)));
+    let signers: Vec<_> = oracle
+        .signs
+        .iter()
+        .map(|kind| Sender::named(kind))
+        .collect();
     let now = relay.now();
     let to_sign = signers
         .iter()
@@ -205,12 +210,11 @@ async fn agrees_with(oracle: Oracle) {
     }
     let (answers, errors) = oracle.ask("verify", questions).await;
     assert_eq!(answers.len(), expected.len());
-    let wrong = Vec::from_iter(
-        expected
-            .iter()
-            .zip(answers)
-            .filter(|((_, accepted), answer)| answer != accepted),
-    );
+    let wrong: Vec<_> = expected
+        .iter()
+        .zip(answers)
+        .filter(|((_, accepted), answer)| answer != accepted)
+        .collect();
     assert!(wrong.is_empty(), "{wrong:#?}\n{errors}");
 }
 

@@ -45,7 +45,13 @@ async fn nothing_is_lost_duplicated_or_reordered_and_no_transaction_deadlocks() 
     let app = Receiver::start();
     let settings = "targets.app = { order = 'agent', order_wait = '1h' }";
     let mut cluster = Cluster::start(&app, settings).await;
-    let addresses = Mutex::new(Vec::from_iter(cluster.replicas.iter().map(|it| it.ingest)));
+    let addresses = Mutex::new(
+        cluster
+            .replicas
+            .iter()
+            .map(|relay| relay.ingest)
+            .collect::<Vec<_>>(),
+    );
     let finished = Mutex::new(false);
 
     // Each round sends an agent's next two events at once, and each of those to two replicas.
@@ -62,7 +68,10 @@ async fn nothing_is_lost_duplicated_or_reordered_and_no_transaction_deadlocks() 
             .await;
             for pair in responses.chunks(2) {
                 assert_eq!(pair[0]["id"], pair[1]["id"]);
-                assert!(pair.iter().any(|it| it["duplicate"] == true), "{pair:?}");
+                assert!(
+                    pair.iter().any(|answer| answer["duplicate"] == true),
+                    "{pair:?}"
+                );
             }
             last += 2;
             // Slow senders leave CPU for the tests that run beside this one.
@@ -109,16 +118,18 @@ async fn nothing_is_lost_duplicated_or_reordered_and_no_transaction_deadlocks() 
     for request in app
         .requests()
         .iter()
-        .filter(|it| seen.insert(it.id().to_owned()))
+        .filter(|request| seen.insert(request.id().to_owned()))
     {
         let data = &request.json()["data"];
         let timeline = timelines.entry(data["agent_id"].to_string()).or_default();
         timeline.push(data["sequence"].as_u64().unwrap());
     }
-    let expected = lengths.iter().map(|&length| Vec::from_iter(1..=length));
+    let expected = lengths
+        .iter()
+        .map(|&length| (1..=length).collect::<Vec<_>>());
     assert_eq!(
-        Vec::from_iter(timelines.into_values()),
-        Vec::from_iter(expected)
+        timelines.into_values().collect::<Vec<_>>(),
+        expected.collect::<Vec<_>>()
     );
     assert!(!cluster.database.log().contains("deadlock"));
 }

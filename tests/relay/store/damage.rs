@@ -147,7 +147,7 @@ async fn a_log_without_its_database_is_refused_and_left_untouched() {
         let entries = std::fs::read_dir(setup.dir().join("hookhold-data")).unwrap();
         let read =
             |entry: std::fs::DirEntry| (entry.file_name(), std::fs::read(entry.path()).unwrap());
-        BTreeMap::from_iter(entries.flatten().map(read))
+        entries.flatten().map(read).collect::<BTreeMap<_, _>>()
     };
     let original = setup.dir().join("original.db");
     std::fs::rename(setup.database(), &original).unwrap();

@@ -174,7 +174,7 @@ async fn a_write_that_fails_halfway_leaves_no_key_and_affects_no_other_event() {
 async fn the_wal_is_bounded_and_shrinks_again_after_another_programs_long_read() {
     let setup = Setup::without_targets();
     let relay = setup.start().await;
-    let burst = || Vec::from_iter((0..200).map(|_| padded(100_000)));
+    let burst = || (0..200).map(|_| padded(100_000)).collect::<Vec<_>>();
     relay.accept_all(&burst()).await;
     assert!(bytes_on_disk(&setup, "hookhold.db-wal") < 12 << 20);
 
@@ -279,12 +279,11 @@ async fn data_files_are_private_to_their_owner() {
     let relay = setup.start().await;
     relay.accept_many(1).await;
     let dir = setup.dir().join("hookhold-data");
-    let paths = Vec::from_iter(
-        std::fs::read_dir(&dir)
-            .unwrap()
-            .map(|file| file.unwrap().path())
-            .chain([dir]),
-    );
+    let paths: Vec<_> = std::fs::read_dir(&dir)
+        .unwrap()
+        .map(|file| file.unwrap().path())
+        .chain([dir])
+        .collect();
     assert!(paths.len() > 3);
     for path in paths {
         assert_eq!(

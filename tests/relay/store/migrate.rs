@@ -39,13 +39,12 @@ async fn snapshot(relay: &Relay) -> Value {
         events.push(event);
     }
     let gaps = relay.api_get("gaps").await;
-    let gaps = Vec::from_iter(
-        gaps["data"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|it| [&it["agent"], &it["from"], &it["to"]]),
-    );
+    let gaps: Vec<_> = gaps["data"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|gap| [&gap["agent"], &gap["from"], &gap["to"]])
+        .collect();
     let counts = [
         "state",
         "pending",
@@ -57,7 +56,7 @@ async fn snapshot(relay: &Relay) -> Value {
     ];
     json!([
         status["sources"],
-        counts.map(|it| &status["targets"]["app"][it]),
+        counts.map(|key| &status["targets"]["app"][key]),
         gaps,
         events
     ])
@@ -68,7 +67,7 @@ async fn snapshot(relay: &Relay) -> Value {
 async fn everything_moves_with_its_id_and_a_second_run_changes_nothing() {
     let server = Postgres::start();
     let app = Receiver::start();
-    app.reply(|it| if it.id() == "dead" { 410 } else { 200 });
+    app.reply(|request| if request.id() == "dead" { 410 } else { 200 });
     let old = Setup::to(&app).with(SETTINGS);
     let relay = old.start().await;
     let first = timeline_webhook("one", 1);
@@ -164,7 +163,7 @@ async fn a_retired_sidecars_backlog_moves_into_a_running_cluster() {
     assert!(
         app.requests()
             .iter()
-            .any(|it| it.header("hookhold-event-id") == Some(&id))
+            .any(|request| request.header("hookhold-event-id") == Some(&id))
     );
 }
 
@@ -200,11 +199,11 @@ async fn a_timeline_continues_in_order_after_events_that_retention_had_removed()
     );
     relay.accept(&timeline_webhook("one", 5)).await;
     relay.drain().await;
-    let sequences = Vec::from_iter(
-        app.requests()
-            .iter()
-            .map(|it| it.json()["data"]["sequence"].clone()),
-    );
+    let sequences: Vec<_> = app
+        .requests()
+        .iter()
+        .map(|request| request.json()["data"]["sequence"].clone())
+        .collect();
     assert_eq!(sequences, [1, 2, 3, 4, 5, 6]);
 }
 

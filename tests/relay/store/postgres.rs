@@ -70,7 +70,7 @@ async fn relays_in_schemas_of_their_own_share_nothing() {
     server.sql(r#"CREATE SCHEMA one; CREATE SCHEMA "Two""#);
     let app = Receiver::start();
     app.reply(|_| Reply::from(503).header("retry-after", 600));
-    let webhooks = Vec::from_iter(std::iter::repeat_with(Webhook::unique).take(5));
+    let webhooks: Vec<_> = std::iter::repeat_with(Webhook::unique).take(5).collect();
     let start = async |schema| {
         let url = format!("{}?options=-csearch_path%3D{schema}", server.url());
         let relay = Setup::to(&app).on(&Store::Postgres(url)).start().await;
@@ -123,7 +123,7 @@ async fn a_backup_that_runs_out_of_temporary_space_is_not_reported_as_written() 
     let mut failures = 0;
     // The store grows from a half of the temporary space to more than all of it.
     relay
-        .accept_all(&Vec::from_iter((0..20).map(|_| padded(100_000))))
+        .accept_all(&(0..20).map(|_| padded(100_000)).collect::<Vec<_>>())
         .await;
     for round in 0..8 {
         let name = format!("{round}.db");
@@ -142,7 +142,7 @@ async fn a_backup_that_runs_out_of_temporary_space_is_not_reported_as_written() 
             failures += 1;
         }
         relay
-            .accept_all(&Vec::from_iter((0..4).map(|_| padded(100_000))))
+            .accept_all(&(0..4).map(|_| padded(100_000)).collect::<Vec<_>>())
             .await;
     }
     assert!((1..8).contains(&failures), "{failures}");
@@ -277,7 +277,9 @@ async fn the_rows_read_for_an_event_do_not_grow_with_the_store() {
             n % 3,
         )),
     };
-    relay.accept_all(&Vec::from_iter((0..6).map(event))).await;
+    relay
+        .accept_all(&(0..6).map(event).collect::<Vec<_>>())
+        .await;
     relay.drain().await;
     server.sql("VACUUM ANALYZE");
     for (table, changes) in [
@@ -298,7 +300,7 @@ async fn the_rows_read_for_an_event_do_not_grow_with_the_store() {
     ));
 
     relay.api_post("targets/app/pause", json!({})).await;
-    let burst = Vec::from_iter((6..BURST).map(event));
+    let burst: Vec<_> = (6..BURST).map(event).collect();
     relay.accept_all(&burst).await;
     relay.accept_all(&burst[..300]).await;
     for action in ["replay", "cancel", "replay"] {

@@ -171,22 +171,26 @@ async fn copies_that_reach_every_replica_at_once_make_one_event() {
             let ready = tool_call_update(&format!("call_{round}"), "ready");
             [same.clone(), Webhook::new(sequenced), Webhook::new(ready)]
         };
-        let post =
-            async |replica: &Relay| join_all(copies().iter().map(|it| replica.post(it))).await;
+        let post = async |replica: &Relay| {
+            join_all(copies().iter().map(|webhook| replica.post(webhook))).await
+        };
         let responses = join_all(cluster.replicas.iter().map(post)).await;
         for kind in 0..3 {
-            let responses =
-                Vec::from_iter(responses.iter().map(|of_replica| of_replica[kind].json()));
+            let responses: Vec<_> = responses
+                .iter()
+                .map(|of_replica| of_replica[kind].json())
+                .collect();
             assert!(
                 responses
                     .iter()
-                    .all(|it| it["id"].is_string() && it["id"] == responses[0]["id"]),
+                    .all(|response| response["id"].is_string()
+                        && response["id"] == responses[0]["id"]),
                 "{responses:?}"
             );
             assert_eq!(
                 responses
                     .iter()
-                    .filter(|it| it["duplicate"] == false)
+                    .filter(|response| response["duplicate"] == false)
                     .count(),
                 1
             );
@@ -246,8 +250,8 @@ async fn a_replica_frozen_past_its_lease_cannot_overwrite_its_successors_results
     // The frozen replica gets a response that would make the delivery dead, and its successor one that asks
     // for a retry.
     let mut replies = [Reply::from(410).gated_by(&gate)].into_iter();
-    app.reply(move |it| {
-        if it.id() == "contested" {
+    app.reply(move |request| {
+        if request.id() == "contested" {
             replies.next().unwrap_or(500.into())
         } else {
             200.into()
@@ -260,7 +264,9 @@ async fn a_replica_frozen_past_its_lease_cannot_overwrite_its_successors_results
         .accept(&Webhook::unique().id("contested"))
         .await;
     until("it is in flight", async || {
-        app.requests().iter().any(|it| it.id() == "contested")
+        app.requests()
+            .iter()
+            .any(|request| request.id() == "contested")
     })
     .await;
 
@@ -279,7 +285,7 @@ async fn a_replica_frozen_past_its_lease_cannot_overwrite_its_successors_results
         frozen
             .log()
             .lines()
-            .any(|it| it.contains("lost") && it.contains("lane app"))
+            .any(|line| line.contains("lost") && line.contains("lane app"))
     })
     .await;
     until("the old holder takes events again", async || {
@@ -294,7 +300,7 @@ async fn a_replica_frozen_past_its_lease_cannot_overwrite_its_successors_results
             .as_array()
             .unwrap()
             .iter()
-            .all(|it| it["status"] == 500),
+            .all(|attempt| attempt["status"] == 500),
         "{delivery}"
     );
     app.reply_with(200);
@@ -411,7 +417,7 @@ async fn timelines_spread_over_replicas_arrive_in_order() {
             n / 5 + 1,
         ))
     };
-    let mut webhooks = Vec::from_iter((0..150).map(event));
+    let mut webhooks: Vec<_> = (0..150).map(event).collect();
     fastrand::Rng::with_seed(8).shuffle(&mut webhooks);
     join_all(
         cluster
@@ -423,15 +429,19 @@ async fn timelines_spread_over_replicas_arrive_in_order() {
     .await;
     cluster.replicas[0].drain().await;
     let mut timelines = BTreeMap::<String, Vec<u64>>::new();
-    for data in app.requests().iter().map(|it| it.json()["data"].clone()) {
+    for data in app
+        .requests()
+        .iter()
+        .map(|request| request.json()["data"].clone())
+    {
         timelines
             .entry(data["agent_id"].to_string())
             .or_default()
             .push(data["sequence"].as_u64().unwrap());
     }
     assert_eq!(
-        Vec::from_iter(timelines.into_values()),
-        vec![Vec::from_iter(1..=30); 5]
+        timelines.into_values().collect::<Vec<_>>(),
+        vec![(1..=30).collect::<Vec<_>>(); 5]
     );
 }
 

@@ -54,13 +54,12 @@ async fn retention_removes_only_what_is_finished_and_its_keys_with_it(store: Sto
     })
     .await;
     let left = relay.api_get("events").await;
-    let left = HashSet::from_iter(
-        left["data"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|event| event["webhook_id"].as_str().unwrap()),
-    );
+    let left: HashSet<_> = left["data"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|event| event["webhook_id"].as_str().unwrap())
+        .collect();
     assert_eq!(left, HashSet::from(["dead", "pending", "canceled_late"]));
     let status = relay.api_get("status").await;
     assert_eq!(
@@ -95,7 +94,7 @@ async fn retention_frees_disk_space() {
     let setup = Setup::to(&app);
     let relay = setup.start().await;
     relay
-        .accept_all(&Vec::from_iter((0..200).map(|_| padded(100_000))))
+        .accept_all(&(0..200).map(|_| padded(100_000)).collect::<Vec<_>>())
         .await;
     relay.drain().await;
     assert!(bytes_on_disk(&setup, "hookhold.db") > 20_000_000);
@@ -133,7 +132,8 @@ async fn at_max_size_it_refuses_events_keeps_delivering_and_recovers(store: Stor
         ),
         (&json!(true), &json!(acknowledged.len() * 50_000))
     );
-    let [bytes, usable] = ["bytes", "usable_bytes"].map(|it| status["store"][it].as_f64().unwrap());
+    let [bytes, usable] =
+        ["bytes", "usable_bytes"].map(|key| status["store"][key].as_f64().unwrap());
     assert!(bytes / usable > 0.9, "{status}");
     until("it is logged", async || relay.log().contains("nearly full")).await;
 
@@ -194,7 +194,9 @@ async fn a_replay_to_new_targets_stops_at_max_size(store: Store) {
     let relay = setup.start().await;
     relay.accept_many(600).await;
     fill(&relay).await;
-    let targets = Vec::from_iter((0..20).map(|number| format!("new_target_{number}")));
+    let targets: Vec<_> = (0..20)
+        .map(|number| format!("new_target_{number}"))
+        .collect();
     for name in &targets {
         setup = setup.with(&format!("targets.{name}.url = '{}'", down.url()));
     }
@@ -207,7 +209,7 @@ async fn a_replay_to_new_targets_stops_at_max_size(store: Store) {
     }
     assert!(refusals.len() > 10, "{refusals:?}");
     assert!(
-        refusals.iter().all(|it| it.contains("max_size")),
+        refusals.iter().all(|refusal| refusal.contains("max_size")),
         "{refusals:?}"
     );
     let bytes = relay.api_get("status").await["store"]["bytes"].take();

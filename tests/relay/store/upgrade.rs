@@ -93,7 +93,9 @@ async fn assert_intact_and_delivering(setup: &Setup, app: &Receiver) {
         assert_eq!(
             (
                 &event["state"],
-                &Value::from_iter(attempts.map(|it| it["status"].clone()))
+                &attempts
+                    .map(|attempt| attempt["status"].clone())
+                    .collect::<Value>()
             ),
             (&json!(state), statuses),
             "{id}"
@@ -146,7 +148,10 @@ async fn assert_intact_and_delivering(setup: &Setup, app: &Receiver) {
     relay.api_post("targets/app/resume", json!({})).await;
     relay.drain().await;
     assert_eq!(
-        Vec::from_iter(app.delivered().iter().map(|got| got.id())),
+        app.delivered()
+            .iter()
+            .map(|got| got.id())
+            .collect::<Vec<_>>(),
         ["ready", "retrying", "fills-5", "fills-6", "blocked"]
     );
     assert!(app.delivered().iter().all(|got| got.verifies(SECRET)));

@@ -209,7 +209,7 @@ pub fn read(body: &[u8]) -> Result<Vec<Value>, Refusal> {
     for record in records {
         if record["type"]
             .as_str()
-            .is_some_and(|it| it == "telemetry" || it.starts_with("graph."))
+            .is_some_and(|name| name == "telemetry" || name.starts_with("graph."))
         {
             return Err((422, "unsupported_type", "reserved".into()));
         }
@@ -221,7 +221,7 @@ pub fn read(body: &[u8]) -> Result<Vec<Value>, Refusal> {
             .as_object()
             .unwrap()
             .iter()
-            .find(|(name, it)| !is_valid_field(name, it))
+            .find(|(name, value)| !is_valid_field(name, value))
         {
             return Err(invalid(format!("bad {name}: {value:.200}")));
         }
@@ -235,10 +235,10 @@ fn is_valid_field(name: &str, value: &Value) -> bool {
             .as_object()
             .is_some_and(|all| all.values().all(Value::is_string))
     };
-    let entity = |it: &Value| {
-        it["kind"].is_string()
-            && strings(&it["identity_tags"])
-            && it.as_object().unwrap().len() == 2
+    let entity = |entity: &Value| {
+        entity["kind"].is_string()
+            && strings(&entity["identity_tags"])
+            && entity.as_object().unwrap().len() == 2
     };
     match name {
         "type" => value == "event",
@@ -262,7 +262,7 @@ fn is_kind(kind: &str) -> bool {
                 .bytes()
                 .all(|b| b.is_ascii_lowercase() || b.is_ascii_digit() || b == b'_' || b == b'-')
     };
-    matches!(Vec::from_iter(kind.split([':', '.']))[..], [space, name] if word(space) && word(name) && name.len() > 1)
+    matches!(kind.split([':', '.']).collect::<Vec<_>>()[..], [space, name] if word(space) && word(name) && name.len() > 1)
 }
 
 pub fn time(value: &Value) -> Option<Timestamp> {

@@ -311,16 +311,25 @@ impl Broker {
             let fields = [
                 (
                     "message_id",
-                    properties.message_id().as_ref().map(|it| it.to_string()),
+                    properties
+                        .message_id()
+                        .as_ref()
+                        .map(|text| text.to_string()),
                 ),
-                ("type", properties.kind().as_ref().map(|it| it.to_string())),
+                (
+                    "type",
+                    properties.kind().as_ref().map(|text| text.to_string()),
+                ),
                 (
                     "content_type",
-                    properties.content_type().as_ref().map(|it| it.to_string()),
+                    properties
+                        .content_type()
+                        .as_ref()
+                        .map(|text| text.to_string()),
                 ),
                 (
                     "delivery_mode",
-                    properties.delivery_mode().map(|it| it.to_string()),
+                    properties.delivery_mode().map(|mode| mode.to_string()),
                 ),
             ];
             messages.push(Message {

@@ -41,7 +41,10 @@ impl Listener {
     pub fn secret(&self) -> String {
         let messages = self.messages();
         let mut words = messages.split_whitespace();
-        words.find(|it| it.starts_with("whsec_")).unwrap().into()
+        words
+            .find(|word| word.starts_with("whsec_"))
+            .unwrap()
+            .into()
     }
 
     /// Waits for this many lines on standard output.

@@ -30,7 +30,10 @@ pub fn id(prefix: &str, number: usize) -> String {
     };
     format!(
         "{prefix}_{}",
-        String::from_iter((0..26).rev().map(|place| char::from(digit(place))))
+        (0..26)
+            .rev()
+            .map(|place| char::from(digit(place)))
+            .collect::<String>()
     )
 }
 
@@ -167,7 +170,9 @@ impl Omnara {
     /// Adds to a timeline, the four kinds in turn. Returns the bodies of their webhooks.
     pub fn add_events(&self, agent: &str, count: usize) -> Vec<Value> {
         let mut project = self.project();
-        Vec::from_iter((0..count).map(|_| project.add_event(agent)))
+        (0..count)
+            .map(|_| project.add_event(agent))
+            .collect::<Vec<_>>()
     }
 
     /// Makes a call of the tool `look_up` that is `ready`. Returns the body of its webhook.
@@ -244,11 +249,11 @@ impl Omnara {
     pub async fn send(&self, relay: Option<&Relay>) -> usize {
         let now = self.clock.now();
         let mut given_up = 0;
-        let mut due = Vec::from_iter(
-            self.project()
-                .outgoing
-                .extract_if(.., |it| it.due_at <= now),
-        );
+        let mut due: Vec<_> = self
+            .project()
+            .outgoing
+            .extract_if(.., |outgoing| outgoing.due_at <= now)
+            .collect();
         self.project().random.shuffle(&mut due);
         for mut it in due {
             if let Some(relay) = relay
@@ -279,7 +284,7 @@ impl Omnara {
                 .project()
                 .outgoing
                 .iter()
-                .map(|it| it.due_at)
+                .map(|outgoing| outgoing.due_at)
                 .fold(end, i64::min);
             self.clock.advance(Duration::from_millis(
                 (next - self.clock.now()).max(0) as u64
@@ -305,13 +310,13 @@ impl Project {
     pub fn clear_agent_faults(&mut self) {
         self.timelines
             .iter_mut()
-            .for_each(|it| it.agent.fault = None);
+            .for_each(|timeline| timeline.agent.fault = None);
     }
 
     fn timeline(&mut self, agent: &str) -> &mut Timeline {
         self.timelines
             .iter_mut()
-            .rfind(|it| it.id == agent)
+            .rfind(|timeline| timeline.id == agent)
             .unwrap()
     }
 
@@ -334,14 +339,15 @@ impl Project {
         let call = self
             .calls
             .iter_mut()
-            .find(|it| it["id"] == call_id)
+            .find(|call| call["id"] == call_id)
             .unwrap();
         merge(
             call,
             json!({ "state": "completed", "outcome": outcome, "completed_at": now }),
         );
         let agent = call["agent_id"].as_str().unwrap().to_owned();
-        self.interactions.retain(|it| it["tool_call_id"] != call_id);
+        self.interactions
+            .retain(|interaction| interaction["tool_call_id"] != call_id);
         let data = self.timeline(&agent).update(call_id, "completed");
         self.queue_webhook("tool_call_update", data);
     }

@@ -58,15 +58,15 @@ pub fn form_of(html: &str, button: &str) -> (String, String) {
     let mut forms = html
         .split("<form")
         .skip(1)
-        .map(|it| it.split_once("</form>").unwrap().0);
-    let form = forms.find(|it| it.contains(&format!(">{button}</button>")));
+        .map(|rest| rest.split_once("</form>").unwrap().0);
+    let form = forms.find(|form| form.contains(&format!(">{button}</button>")));
     let form = form.unwrap_or_else(|| panic!("there is no button {button:?} in: {}", text(html)));
     let inputs = form
         .split('<')
         .filter(|tag| tag.contains("type=\"hidden\""));
     let fields =
         inputs.map(|tag| ["name", "value"].map(|name| attribute(tag, "input", name).unwrap()));
-    let fields = serde_urlencoded::to_string(Vec::from_iter(fields)).unwrap();
+    let fields = serde_urlencoded::to_string(fields.collect::<Vec<_>>()).unwrap();
     (attribute(form, "action=", "action").unwrap(), fields)
 }
 
@@ -108,9 +108,12 @@ pub fn unescaped(html: &str) -> String {
 pub fn text(html: &str) -> String {
     let outside_tags: String = html
         .split('<')
-        .map(|it| it.split_once('>').map_or(it, |it| it.1))
+        .map(|piece| piece.split_once('>').map_or(piece, |halves| halves.1))
         .collect();
-    Vec::from_iter(unescaped(&outside_tags).split_whitespace()).join(" ")
+    unescaped(&outside_tags)
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 /// The value of attribute `name` in the first tag that contains `marker`.

@@ -124,7 +124,7 @@ impl Postgres {
             .flatten();
         let newest = versions
             .map(|version| version.path().join("bin").join(program))
-            .filter(|it| it.exists())
+            .filter(|path| path.exists())
             .max();
         let mut command = Command::new(newest.unwrap_or_else(|| PathBuf::from(program)));
         command

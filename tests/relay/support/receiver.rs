@@ -201,7 +201,7 @@ impl Receiver {
             .lock()
             .received
             .iter()
-            .filter(|it| (200..300).contains(&it.status))
+            .filter(|request| (200..300).contains(&request.status))
             .cloned()
             .collect()
     }
@@ -209,12 +209,12 @@ impl Receiver {
     pub fn delivered_ids(&self) -> HashSet<String> {
         self.delivered()
             .iter()
-            .map(|it| it.id().to_owned())
+            .map(|request| request.id().to_owned())
             .collect()
     }
 
     pub async fn wait_for_requests(&self, count: usize) -> Vec<Received> {
-        let enough = async || Some(self.requests()).filter(|it| it.len() >= count);
+        let enough = async || Some(self.requests()).filter(|requests| requests.len() >= count);
         eventually(
             &format!("the receiver has received {count} requests"),
             enough,
@@ -224,7 +224,7 @@ impl Receiver {
 
     pub async fn wait_for_delivered(&self, count: usize) -> Vec<Received> {
         eventually(&format!("the receiver has accepted {count}"), async || {
-            Some(self.delivered()).filter(|it| it.len() >= count)
+            Some(self.delivered()).filter(|requests| requests.len() >= count)
         })
         .await
     }

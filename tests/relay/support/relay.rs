@@ -232,7 +232,9 @@ impl Relay {
 
     /// Posts this many new events, and returns their webhook ids.
     pub async fn accept_many(&self, count: usize) -> std::collections::HashSet<String> {
-        let webhooks = Vec::from_iter(std::iter::repeat_with(Webhook::unique).take(count));
+        let webhooks: Vec<_> = std::iter::repeat_with(Webhook::unique)
+            .take(count)
+            .collect();
         self.accept_all(&webhooks).await;
         webhooks.into_iter().map(|webhook| webhook.id).collect()
     }
@@ -292,7 +294,7 @@ impl Relay {
             status["diagnostics"]
                 .as_array()?
                 .iter()
-                .find(|it| it["code"] == code)
+                .find(|diagnostic| diagnostic["code"] == code)
                 .cloned()
         };
         eventually(&format!("the status has the diagnostic {code}"), find).await
@@ -325,7 +327,7 @@ impl Relay {
         let mut command = hookhold(self.setup.dir(), args);
         command
             .env("HOOKHOLD_ADMIN", format!("http://{}", self.admin))
-            .envs(self.token().map(|it| ("HOOKHOLD_ADMIN_TOKEN", it)));
+            .envs(self.token().map(|token| ("HOOKHOLD_ADMIN_TOKEN", token)));
         command
     }
 

@@ -215,7 +215,7 @@ impl Browser {
             self.evaluate(&shown)
                 .await
                 .as_str()
-                .is_some_and(|it| it.contains(text))
+                .is_some_and(|shown| shown.contains(text))
         };
         until(&format!("{selector} says {text:?}"), is_shown).await;
     }

@@ -137,38 +137,40 @@ async fn a_seeded_stream_of_odd_events_breaks_none_of_aos_rules() {
         json!([]),
         json!({ "a": {} }),
     ];
-    let values = Vec::from_iter(texts.iter().map(|text| json!(text)).chain(others));
+    let values: Vec<_> = texts.iter().map(|text| json!(text)).chain(others).collect();
     let mut random = fastrand::Rng::with_seed(7);
-    let mut webhooks = Vec::from_iter((0..600).map(|_| {
-        let mut data = json!({});
-        for name in [
-            "id",
-            "agent_id",
-            "sequence",
-            "created_at",
-            "tool_call_id",
-            "state",
-            "name",
-            "turn_id",
-        ] {
-            if random.u8(..4) > 0 {
-                data[name] = random.choice(&values).unwrap().clone();
+    let mut webhooks: Vec<_> = (0..600)
+        .map(|_| {
+            let mut data = json!({});
+            for name in [
+                "id",
+                "agent_id",
+                "sequence",
+                "created_at",
+                "tool_call_id",
+                "state",
+                "name",
+                "turn_id",
+            ] {
+                if random.u8(..4) > 0 {
+                    data[name] = random.choice(&values).unwrap().clone();
+                }
             }
-        }
-        let event_type = if random.u8(..4) == 0 {
-            "tool_call_update"
-        } else {
-            random.choice(texts).unwrap()
-        };
-        match random.u8(..4) {
-            0 => Webhook::new(
-                json!({ "type": event_type, "data": random.choice(&values) }).to_string(),
-            )
-            .to("other"),
-            1 => event(event_type, data).to("other").unsigned(),
-            _ => event(event_type, data),
-        }
-    }));
+            let event_type = if random.u8(..4) == 0 {
+                "tool_call_update"
+            } else {
+                random.choice(texts).unwrap()
+            };
+            match random.u8(..4) {
+                0 => Webhook::new(
+                    json!({ "type": event_type, "data": random.choice(&values) }).to_string(),
+                )
+                .to("other"),
+                1 => event(event_type, data).to("other").unsigned(),
+                _ => event(event_type, data),
+            }
+        })
+        .collect();
     let raw: [&[u8]; 6] = [
         b"",
         b"a=1&b",
@@ -226,7 +228,7 @@ async fn updates_of_a_call_are_one_event_that_a_late_state_does_not_reopen(store
     relay.drain().await;
     ao.assert_refused_nothing();
     assert_eq!(
-        Vec::from_iter(ao.events().into_keys()),
+        ao.events().into_keys().collect::<Vec<_>>(),
         ["tcl_0", "tcl_1", "tcl_2"]
     );
     for record in ao.events().values() {
@@ -244,21 +246,23 @@ async fn a_backlog_goes_in_batches_of_up_to_500_records_and_1_mib() {
     let relay = ao.setup().start().await;
     queue(
         &relay,
-        &Vec::from_iter((0..1100).map(|_| Webhook::unique())),
+        &(0..1100).map(|_| Webhook::unique()).collect::<Vec<_>>(),
     )
     .await;
     relay.drain().await;
-    let sizes = Vec::from_iter(
-        ao.receiver
-            .requests()
-            .iter()
-            .map(|it| ao::read(&it.body).unwrap().len()),
-    );
+    let sizes: Vec<_> = ao
+        .receiver
+        .requests()
+        .iter()
+        .map(|request| ao::read(&request.body).unwrap().len())
+        .collect();
     assert!(sizes.contains(&500) && sizes.len() <= 6, "{sizes:?}");
 
     queue(
         &relay,
-        &Vec::from_iter((0..40).map(|_| event("big", json!({ "text": "x".repeat(100_000) })))),
+        &(0..40)
+            .map(|_| event("big", json!({ "text": "x".repeat(100_000) })))
+            .collect::<Vec<_>>(),
     )
     .await;
     relay.drain().await;
@@ -315,11 +319,11 @@ async fn only_the_invalid_record_becomes_dead_and_it_has_aos_message() {
         ao.object(move |records| {
             records
                 .iter()
-                .any(|it| it["kind"] == "omnara:invalid")
+                .any(|record| record["kind"] == "omnara:invalid")
                 .then(|| (status, code, "not this one".into()))
         });
         let relay = ao.setup().start().await;
-        let mut webhooks = Vec::from_iter((0..40).map(|_| Webhook::unique()));
+        let mut webhooks: Vec<_> = (0..40).map(|_| Webhook::unique()).collect();
         webhooks.insert(17, event("invalid", json!({})));
         queue(&relay, &webhooks).await;
         relay.drain().await;
@@ -472,9 +476,9 @@ async fn records_of_two_sources_do_not_merge_and_those_of_one_keep_their_ids() {
         assert_eq!(http::send(relay.ingest, request).await.status, 200);
     }
     relay.drain().await;
-    assert_eq!(Vec::from_iter(one.events().into_keys()), ["42"]);
+    assert_eq!(one.events().into_keys().collect::<Vec<_>>(), ["42"]);
     assert_eq!(
-        Vec::from_iter(both.events().into_keys()),
+        both.events().into_keys().collect::<Vec<_>>(),
         ["builds:42", "deploys:42"]
     );
 }

@@ -29,11 +29,13 @@ fn numbered(count: u64) -> Vec<Webhook> {
 fn numbers(request: &Received) -> Vec<u64> {
     let events = request.json();
     let events = events.as_array().unwrap().iter();
-    events.map(|it| it["data"]["n"].as_u64().unwrap()).collect()
+    events
+        .map(|event| event["data"]["n"].as_u64().unwrap())
+        .collect()
 }
 
 fn delivered_numbers(app: &Receiver) -> Vec<u64> {
-    let mut all = Vec::from_iter(app.delivered().iter().flat_map(numbers));
+    let mut all: Vec<_> = app.delivered().iter().flat_map(numbers).collect();
     all.sort();
     all
 }
@@ -69,7 +71,7 @@ async fn a_backlog_arrives_in_full_signed_batches(store: Store) {
         (sizes, app.delivered_ids().len()),
         (vec![30, 100, 100, 100, 100], 5)
     );
-    assert_eq!(delivered_numbers(&app), Vec::from_iter(0..430));
+    assert_eq!(delivered_numbers(&app), (0..430).collect::<Vec<_>>());
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -89,7 +91,7 @@ async fn a_batch_leaves_when_it_is_full_or_its_first_event_has_waited() {
     clock.advance(Duration::from_mins(21));
     relay.drain().await;
     assert_eq!(
-        Vec::from_iter(app.requests().iter().map(numbers)),
+        app.requests().iter().map(numbers).collect::<Vec<_>>(),
         [vec![0, 1, 2], vec![3, 4]]
     );
 }
@@ -109,11 +111,11 @@ async fn no_request_exceeds_max_bytes_unless_one_event_does() {
         );
         send_together(&relay, &webhooks).await;
         relay.drain().await;
-        assert_eq!(delivered_numbers(&app), Vec::from_iter(0..101));
+        assert_eq!(delivered_numbers(&app), (0..101).collect::<Vec<_>>());
         assert!(
             app.requests()
                 .iter()
-                .all(|it| it.body.len() <= 1000 || numbers(it) == [50])
+                .all(|request| request.body.len() <= 1000 || numbers(request) == [50])
         );
         assert!(
             app.requests().len() <= if more.is_empty() { 7 } else { 60 },
@@ -137,7 +139,7 @@ async fn a_rejected_batch_is_split_until_only_the_bad_events_fail(store: Store) 
     relay.wait_for("/targets/app/dead", 2).await;
     assert_eq!(
         delivered_numbers(&app),
-        Vec::from_iter((0..64).filter(|n| ![7, 40].contains(n)))
+        (0..64).filter(|n| ![7, 40].contains(n)).collect::<Vec<_>>()
     );
     assert_eq!(app.requests().len(), 23);
 }
@@ -154,8 +156,8 @@ async fn an_event_that_makes_the_target_fail_is_isolated_whatever_the_status_and
         (502, "max_attempts = 6"),
     ] {
         let app = Receiver::start();
-        app.reply(move |it| {
-            if numbers(it).contains(&7) {
+        app.reply(move |request| {
+            if numbers(request).contains(&7) {
                 status
             } else {
                 200
@@ -173,7 +175,7 @@ async fn an_event_that_makes_the_target_fail_is_isolated_whatever_the_status_and
         relay.wait_for("/targets/app/delivered", 29).await;
         assert_eq!(
             delivered_numbers(&app),
-            Vec::from_iter((0..30).filter(|&n| n != 7)),
+            (0..30).filter(|&n| n != 7).collect::<Vec<_>>(),
             "{status}, {limit}"
         );
         assert!(
@@ -200,10 +202,15 @@ async fn a_failure_that_is_not_an_events_fault_splits_nothing_and_loses_nothing(
         // A success makes the deliveries that are backing off due at once.
         relay.accept(&numbered(31)[30]).await;
         relay.drain().await;
-        assert_eq!(delivered_numbers(&app), Vec::from_iter(0..31));
-        let refused = app.requests().into_iter().filter(|it| it.status == status);
+        assert_eq!(delivered_numbers(&app), (0..31).collect::<Vec<_>>());
+        let refused = app
+            .requests()
+            .into_iter()
+            .filter(|request| request.status == status);
         assert_eq!(
-            Vec::from_iter(refused.map(|it| numbers(&it).len())),
+            refused
+                .map(|request| numbers(&request).len())
+                .collect::<Vec<_>>(),
             [30],
             "{status}"
         );
@@ -219,7 +226,7 @@ async fn order_by_puts_one_event_of_each_key_in_a_batch(store: Store) {
         .await;
     send_together(&relay, &numbered(40)).await;
     relay.drain().await;
-    let arrived = Vec::from_iter(app.requests().iter().flat_map(numbers));
+    let arrived: Vec<_> = app.requests().iter().flat_map(numbers).collect();
     for key in 0..4 {
         assert!(
             arrived
@@ -230,9 +237,11 @@ async fn order_by_puts_one_event_of_each_key_in_a_batch(store: Store) {
             "{arrived:?}"
         );
         assert!(
-            app.requests()
+            app.requests().iter().all(|request| numbers(request)
                 .iter()
-                .all(|it| numbers(it).iter().filter(|n| *n % 4 == key).count() <= 1)
+                .filter(|n| *n % 4 == key)
+                .count()
+                <= 1)
         );
     }
 }
@@ -297,21 +306,24 @@ async fn a_signature_never_covers_an_unverified_event() {
         .with(unsigned)
         .start()
         .await;
-    let mixed = numbered(6)
-        .into_iter()
-        .enumerate()
-        .map(|(n, it)| if n % 2 == 0 { it } else { it.unsigned() });
-    send_together(&relay, &Vec::from_iter(mixed)).await;
+    let mixed = numbered(6).into_iter().enumerate().map(|(n, webhook)| {
+        if n % 2 == 0 {
+            webhook
+        } else {
+            webhook.unsigned()
+        }
+    });
+    send_together(&relay, &mixed.collect::<Vec<_>>()).await;
     relay.drain().await;
-    let describe = |it: &Received| {
+    let describe = |request: &Received| {
         json!([
-            numbers(it),
-            it.verifies(SECRET),
-            it.header("hookhold-unverified")
+            numbers(request),
+            request.verifies(SECRET),
+            request.header("hookhold-unverified")
         ])
     };
     assert_eq!(
-        Value::from_iter(app.requests().iter().map(describe)),
+        app.requests().iter().map(describe).collect::<Value>(),
         json!([[[0, 2, 4], true, null], [[1, 3, 5], false, "true"]])
     );
 }

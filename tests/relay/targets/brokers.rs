@@ -54,13 +54,19 @@ fn event(event_type: &str, data: Value) -> Webhook {
 }
 
 fn ids(messages: &[Message]) -> Vec<String> {
-    let mut ids = Vec::from_iter(messages.iter().map(|it| it.headers["webhook-id"].clone()));
+    let mut ids: Vec<_> = messages
+        .iter()
+        .map(|message| message.headers["webhook-id"].clone())
+        .collect();
     ids.sort();
     ids
 }
 
 fn sent_ids<'a>(webhooks: impl IntoIterator<Item = &'a Webhook>) -> Vec<String> {
-    let mut ids = Vec::from_iter(webhooks.into_iter().map(|it| it.id.clone()));
+    let mut ids: Vec<_> = webhooks
+        .into_iter()
+        .map(|webhook| webhook.id.clone())
+        .collect();
     ids.sort();
     ids
 }
@@ -102,7 +108,7 @@ async fn a_message_has_the_original_bytes_and_headers_and_a_replay_is_a_new_mess
     let source = "[sources.raw]\nkind = 'token'\nsecrets = ['the-token-of-the-source']\n\
                   id = 'header.x-id'\ntype = 'header.x-type'\nforward_headers = ['x-*', 'nats-*', 'cc']";
     let relay = to(&broker, "events", &more).with(source).start().await;
-    let body = Vec::from_iter(0..=255u8);
+    let body: Vec<_> = (0..=255u8).collect();
     let request = Request::post("/webhooks/raw?page=2")
         .header("authorization", "the-token-of-the-source")
         .header("content-type", "application/octet-stream")
@@ -202,20 +208,29 @@ async fn filters_templates_and_order_work_as_for_http_on_both_stores(broker: Bro
         for key in 0..3 {
             assert_eq!(
                 by_key[&key],
-                Vec::from_iter((0..120).filter(|n| n % 3 == key && n % 10 != 0))
+                (0..120)
+                    .filter(|n| n % 3 == key && n % 10 != 0)
+                    .collect::<Vec<_>>()
             );
         }
     }
 
     broker.create("serial").await;
     let relay = to(&broker, "serial", "concurrency = 1").start().await;
-    let webhooks = Vec::from_iter((0..200).map(|n| event("step", json!({ "n": n }))));
+    let webhooks: Vec<_> = (0..200).map(|n| event("step", json!({ "n": n }))).collect();
     send_together(&relay, &webhooks).await;
     relay.drain().await;
-    let bodies = broker.read("serial").await.into_iter().map(|it| it.body);
+    let bodies = broker
+        .read("serial")
+        .await
+        .into_iter()
+        .map(|message| message.body);
     assert_eq!(
-        Vec::from_iter(bodies),
-        Vec::from_iter(webhooks.into_iter().map(|it| it.body))
+        bodies.collect::<Vec<_>>(),
+        webhooks
+            .into_iter()
+            .map(|webhook| webhook.body)
+            .collect::<Vec<_>>()
     );
 }
 
@@ -225,10 +240,10 @@ async fn only_the_messages_that_nothing_takes_fail_and_they_are_retried(broker: 
         .start()
         .await;
     let types = ["known", "known", "later"].into_iter().cycle();
-    let webhooks = Vec::from_iter(types.take(300).map(|it| event(it, json!({}))));
+    let webhooks: Vec<_> = types.take(300).map(|name| event(name, json!({}))).collect();
     let (later, known): (Vec<_>, Vec<_>) = webhooks
         .iter()
-        .partition(|it| it.body.windows(5).any(|it| it == b"later"));
+        .partition(|webhook| webhook.body.windows(5).any(|window| window == b"later"));
     send_together(&relay, &webhooks).await;
     let error = error_containing(&relay, "\"events.later\"").await;
     assert!(
@@ -253,7 +268,7 @@ async fn a_senders_text_cannot_choose_another_destination(broker: Broker) {
         ("a b\r\nPUB c 0", "to.a%20b%0D%0APUB%20c%200"),
         ("é:{1}", "to.%C3%A9%3A%7B1%7D"),
     ];
-    for destination in cases.iter().map(|it| it.1).chain(["to.acme.admin"]) {
+    for destination in cases.iter().map(|case| case.1).chain(["to.acme.admin"]) {
         broker.create(destination).await;
     }
     let relay = to(&broker, "to.{{ data.tenant }}", "").start().await;
@@ -292,8 +307,9 @@ async fn assert_only_the_large_are_dead(
 ) {
     let relay = setup.start().await;
     let sizes = (0..60).map(|n| if n % 20 == 10 { large } else { n });
-    let webhooks =
-        Vec::from_iter(sizes.map(|size| event("step", json!({ "text": "x".repeat(size) }))));
+    let webhooks: Vec<_> = sizes
+        .map(|size| event("step", json!({ "text": "x".repeat(size) })))
+        .collect();
     let events = send_together(&relay, &webhooks).await;
     relay.drain().await;
     for (id, webhook) in events.iter().zip(&webhooks) {
@@ -313,7 +329,7 @@ async fn assert_only_the_large_are_dead(
     }
     assert_eq!(
         ids(&broker.read(destination).await),
-        sent_ids(webhooks.iter().filter(|it| it.body.len() < large))
+        sent_ids(webhooks.iter().filter(|webhook| webhook.body.len() < large))
     );
 }
 
@@ -400,7 +416,7 @@ async fn a_broker_that_is_killed_or_frozen_under_load_loses_nothing(mut broker: 
             "JetStream did not drop the copies"
         );
     }
-    assert_eq!(HashSet::from_iter(stored), sent);
+    assert_eq!(stored.into_iter().collect::<HashSet<_>>(), sent);
 }
 
 async fn credentials_and_mutual_tls_work_and_mistakes_are_explained(broker: Broker) {
@@ -428,7 +444,8 @@ async fn credentials_and_mutual_tls_work_and_mistakes_are_explained(broker: Brok
         ),
     ];
     if broker.kind != Kind::Nats {
-        let [plain, secure] = [broker.server.address, broker.tls_address].map(|it| it.to_string());
+        let [plain, secure] =
+            [broker.server.address, broker.tls_address].map(|address| address.to_string());
         cases.push((
             with_url(&broker.url().replace(&plain, &secure), ""),
             "expects TLS",
@@ -648,7 +665,7 @@ fn nats_jwt(issuer: &nkeys::KeyPair, subject: &nkeys::KeyPair, claims: Value) ->
     let claims = json!({ "iat": 1, "iss": issuer.public_key(), "sub": subject.public_key(), "nats": claims });
     let parts = [json!({ "typ": "JWT", "alg": "ed25519-nkey" }), claims];
     let signed = parts
-        .map(|it| BASE64_URL_SAFE_NO_PAD.encode(it.to_string()))
+        .map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()))
         .join(".");
     format!(
         "{signed}.{}",

@@ -55,7 +55,7 @@ async fn nginx(files: &Path, block: &str) -> Server {
         .replace("PORT", &server.address.to_string())
         .replace("DIR", files.to_str().unwrap());
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-        .map(|it| format!("{it}_temp_path {it};"));
+        .map(|name| format!("{name}_temp_path {name};"));
     server.write(
         "nginx.conf",
         &format!(
@@ -589,7 +589,7 @@ async fn a_rejection_shows_the_senders_address_only_behind_a_trusted_proxy() {
         eventually("the rejection is listed", async || {
             let listed = relay.api_get("rejections").await;
             let mut all = listed["data"].as_array()?.iter();
-            Some(all.find(|it| it["webhook_id"] == *webhook.id)?["from"].clone())
+            Some(all.find(|event| event["webhook_id"] == *webhook.id)?["from"].clone())
         })
         .await
     };
@@ -627,7 +627,11 @@ async fn answering(answer: String) -> (SocketAddr, AbortOnDropHandle<()>) {
 
 #[tokio::test]
 async fn a_success_counts_whatever_its_headers_are_like() {
-    let many = |count| String::from_iter((0..count).map(|n| format!("x-{n}: 1\r\n")));
+    let many = |count| {
+        (0..count)
+            .map(|n| format!("x-{n}: 1\r\n"))
+            .collect::<String>()
+    };
     let ok = |headers: &str| format!("HTTP/1.1 200 OK\r\n{headers}content-length: 0\r\n\r\n");
     for answer in [
         ok(&many(120)),

@@ -38,7 +38,10 @@ async fn pull_now(relay: &Relay) -> Vec<Value> {
 
 /// Sends an ack, a nack or an extend for these deliveries, and returns how many it applied to.
 async fn answer(relay: &Relay, action: &str, deliveries: &[Value], mut request: Value) -> u64 {
-    request["receipts"] = deliveries.iter().map(|it| it["receipt"].clone()).collect();
+    request["receipts"] = deliveries
+        .iter()
+        .map(|delivery| delivery["receipt"].clone())
+        .collect();
     relay
         .api_post(&format!("targets/jobs/{action}"), request)
         .await["applied"]
@@ -59,7 +62,7 @@ fn body(delivery: &Value) -> Vec<u8> {
 fn texts(deliveries: &[Value]) -> Vec<String> {
     deliveries
         .iter()
-        .map(|it| String::from_utf8(body(it)).unwrap())
+        .map(|delivery| String::from_utf8(body(delivery)).unwrap())
         .collect()
 }
 
@@ -192,7 +195,7 @@ async fn a_cancel_and_a_pause_apply_at_once_to_a_busy_worker(store: Store) {
             pulled.extend(
                 batch
                     .iter()
-                    .map(|it| it["event_id"].as_str().unwrap().to_owned()),
+                    .map(|delivery| delivery["event_id"].as_str().unwrap().to_owned()),
             );
         }
         pulled.len()
@@ -202,7 +205,7 @@ async fn a_cancel_and_a_pause_apply_at_once_to_a_busy_worker(store: Store) {
     assert_eq!(take(1).await, 6);
     relay.api_post("targets/jobs/resume", json!({})).await;
     assert_eq!(take(3).await, 12);
-    let canceled = Vec::from_iter(events.drain(13..15));
+    let canceled: Vec<_> = events.drain(13..15).collect();
     relay.api_post("cancel", json!({ "ids": canceled })).await;
     take(8).await;
     assert_eq!(pulled, events);
@@ -229,8 +232,8 @@ async fn a_large_batch_ends_at_its_size_limit_and_leaves_the_rest_for_the_next(s
     let ids = first
         .iter()
         .chain(&second)
-        .map(|it| it["event_id"].as_str().unwrap());
-    assert_eq!(Vec::from_iter(ids), events);
+        .map(|delivery| delivery["event_id"].as_str().unwrap());
+    assert_eq!(ids.collect::<Vec<_>>(), events);
     relay.wait_for("/targets/jobs/dead", 1).await;
 }
 
@@ -284,16 +287,17 @@ async fn workers_on_several_replicas_share_a_target_and_get_each_event_once() {
                 ack(&replicas[worker / 3], &pulled).await,
                 pulled.len() as u64
             );
-            ids.extend(
-                pulled
-                    .iter()
-                    .map(|it| it["headers"]["webhook-id"].as_str().unwrap().to_owned()),
-            );
+            ids.extend(pulled.iter().map(|delivery| {
+                delivery["headers"]["webhook-id"]
+                    .as_str()
+                    .unwrap()
+                    .to_owned()
+            }));
         }
     };
     let received = join_all((0..6).map(work)).await.concat();
     assert_eq!(
-        (received.len(), HashSet::from_iter(received)),
+        (received.len(), received.into_iter().collect::<HashSet<_>>()),
         (sent.len(), sent)
     );
 }

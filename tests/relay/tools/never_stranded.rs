@@ -72,7 +72,7 @@ async fn a_filter_that_fails_an_erase_and_a_cancel_each_tell_the_agent(store: St
     gate.add_permits(1);
     let shown = eventually("the attempt is recorded", async || {
         Some(relay.api_get(&format!("events/{event}")).await)
-            .filter(|it| it["deliveries"][0]["attempt_count"] == 1)
+            .filter(|shown| shown["deliveries"][0]["attempt_count"] == 1)
     });
     let delivery = &shown.await["deliveries"][0];
     assert!(
@@ -280,7 +280,7 @@ async fn a_call_whose_id_omnara_refuses_fails_alone() {
             .as_array()
             .unwrap()
             .iter()
-            .all(|it| it["severity"] != "critical"),
+            .all(|diagnostic| diagnostic["severity"] != "critical"),
         "{status}"
     );
     scene

@@ -101,7 +101,7 @@ async fn a_stored_answer_survives_an_outage_of_omnara_and_a_crash(store: Store) 
     let (call, event) = scene.call(&relay, json!({})).await;
     let status = eventually("the status blames Omnara", async || {
         Some(relay.cli(&["status"]).await.stdout)
-            .filter(|it| it.contains("app is waiting for Omnara"))
+            .filter(|output| output.contains("app is waiting for Omnara"))
     })
     .await;
     assert!(
@@ -370,7 +370,7 @@ async fn omnaras_rate_limit_is_obeyed_and_is_not_counted_against_the_app() {
     let (call, _) = scene.call(&relay, json!({})).await;
     let status = eventually("the status blames Omnara", async || {
         Some(relay.cli(&["status"]).await.stdout)
-            .filter(|it| it.contains("app is waiting for Omnara"))
+            .filter(|output| output.contains("app is waiting for Omnara"))
     })
     .await;
     assert!(
@@ -399,7 +399,12 @@ async fn a_target_gets_only_the_ready_calls_of_its_own_custom_tools() {
     omnara.send(Some(&relay)).await;
     relay.drain().await;
     assert_eq!(
-        Vec::from_iter(scene.app.requests().iter().map(Received::json)),
+        scene
+            .app
+            .requests()
+            .iter()
+            .map(Received::json)
+            .collect::<Vec<_>>(),
         [own]
     );
     assert_eq!(omnara.result(&other), None);

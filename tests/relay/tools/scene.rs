@@ -114,7 +114,7 @@ pub async fn steps(relay: &Relay, event: &str) -> Vec<String> {
     let steps = event["deliveries"][0]["steps"].as_array().unwrap();
     steps
         .iter()
-        .map(|it| it["name"].as_str().unwrap().to_owned())
+        .map(|step| step["name"].as_str().unwrap().to_owned())
         .collect()
 }
 

@@ -34,7 +34,7 @@ impl Report<'_> {
         let at = Clock::default().timestamp().to_string();
         let duration = millis(outcome.duration);
         let response = outcome.response.as_ref();
-        let status = response.ok().map(|it| it.status.as_u16());
+        let status = response.ok().map(|response| response.status.as_u16());
         let error = match response {
             Ok(response) if response.status.is_success() => None,
             Ok(response) => Some(response.text.clone()),

@@ -96,7 +96,9 @@ impl Worker {
             Ok(response) if response.status.is_success() => self.leases.ack(receipt).await?,
             Ok(response) => {
                 let error = format!("the app answered {}: {}", response.status, response.text);
-                let delay = response.retry_after.map(|it| it.min(LONGEST_RETRY_AFTER));
+                let delay = response
+                    .retry_after
+                    .map(|delay| delay.min(LONGEST_RETRY_AFTER));
                 self.leases.nack(receipt, error, delay).await?
             }
             Err(cause) => self.leases.nack(receipt, cause.to_string(), None).await?,

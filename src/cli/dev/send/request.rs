@@ -45,12 +45,22 @@ pub async fn post_fixture(
         .iter()
         .flat_map(|query| query.split('&'));
     let saved = saved.filter(|pair| !pair.starts_with(BODY_HASH));
-    let query = Vec::from_iter(url.query().into_iter().chain(saved)).join("&");
+    let query = url
+        .query()
+        .into_iter()
+        .chain(saved)
+        .collect::<Vec<_>>()
+        .join("&");
     url.set_query(Some(&*query).filter(|query| !query.is_empty()));
 
     let mut request = as_sender(source, &event, fixture.body.clone(), url)?;
     let mut headers = fixture.header_map();
-    for name in source.kind.schemes.iter().flat_map(|it| it.headers()) {
+    for name in source
+        .kind
+        .schemes
+        .iter()
+        .flat_map(|scheme| scheme.headers())
+    {
         headers.remove(name);
     }
     request.headers_mut().extend(headers);

@@ -17,7 +17,7 @@ pub fn find_for_fixture(args: &Send, event: &Metadata) -> Result<SenderSettings>
     find(args, Some(&event.source)).or_else(|error| {
         let default = find(args, None).ok();
         default
-            .filter(|it| it.source.kind.name == event.signing.kind)
+            .filter(|sender| sender.source.kind.name == event.signing.kind)
             .ok_or(error)
     })
 }

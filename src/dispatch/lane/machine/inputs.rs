@@ -163,7 +163,7 @@ impl Lane {
         let misordered = fetched
             .deliveries
             .iter()
-            .filter(|it| it.order_rule != self.policy.order_rule);
+            .filter(|delivery| delivery.order_rule != self.policy.order_rule);
         let misordered = misordered.map(|delivery| delivery.stored.id);
         if let Some((from, through)) = misordered.clone().min().zip(misordered.max()) {
             self.completer.schedule(LaneTask::Reorder { from, through });

@@ -81,10 +81,10 @@ impl Lane {
             is_recorded,
         } = result;
         // One event may be the cause, so the others must not become dead with it.
-        let is_last_try = |it: &Delivery| {
+        let is_last_try = |delivery: &Delivery| {
             self.policy
                 .retry
-                .is_last_try(&it.backoff, &attempt, outcome)
+                .is_last_try(&delivery.backoff, &attempt, outcome)
         };
         if deliveries.len() > 1 && deliveries.iter().any(is_last_try) {
             outcome = Outcome::BatchRejected;

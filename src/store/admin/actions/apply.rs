@@ -92,20 +92,23 @@ impl ActionRequest {
         let mut records = events::records(sql, &found.events, History::None).await?;
         let mut rest = found.rest.clone();
         let planner = self.planner();
-        let sizes = records
-            .iter()
-            .map(|it| if planner.needs_body(it) { it.size } else { 0 });
+        let sizes = records.iter().map(|event| {
+            if planner.needs_body(event) {
+                event.size
+            } else {
+                0
+            }
+        });
         let count = count_within(BULK_BYTES, sizes);
         if let Some((next, last)) = records.get(count).zip(records.last()) {
             rest = Some(next.id..=rest.map_or(last.id, |rest| *rest.end()));
             records.truncate(count);
         }
-        let with_body = Vec::from_iter(
-            records
-                .iter()
-                .filter(|it| planner.needs_body(it))
-                .map(|it| it.id),
-        );
+        let with_body: Vec<_> = records
+            .iter()
+            .filter(|event| planner.needs_body(event))
+            .map(|event| event.id)
+            .collect();
         let stored = events::stored(sql, &with_body).await?;
         Ok(Batch {
             records,
@@ -137,7 +140,8 @@ impl ActionRequest {
 
 pub async fn apply_action(backend: &Backend, request: Arc<ActionRequest>) -> Result<ActionResult> {
     let result = apply_batches(backend, &request).await;
-    let continues = request.more_follows && result.as_ref().is_ok_and(|it| it.rest.is_some());
+    let continues =
+        request.more_follows && result.as_ref().is_ok_and(|result| result.rest.is_some());
     if matches!(request.action, Action::Replay { .. }) && !request.dry_run && !continues {
         lift_barriers(backend, request.bulk_id).await?;
     }

@@ -32,7 +32,7 @@ impl Coverage {
     pub fn totals(&self) -> BTreeMap<String, usize> {
         self.targets
             .iter()
-            .map(|(name, it)| (name.to_string(), it.total))
+            .map(|(name, target)| (name.to_string(), target.total))
             .collect()
     }
 
@@ -46,7 +46,7 @@ impl Coverage {
             self.last_death = self.last_death.max(died_at.unwrap_or_default());
             if applied
                 && !step.is_filtered_out()
-                && let Ok(at) = records.binary_search_by_key(&step.id.event, |it| it.id)
+                && let Ok(at) = records.binary_search_by_key(&step.id.event, |event| event.id)
             {
                 let target = self.targets.entry(step.id.target.clone()).or_default();
                 target.count(&records[at].event_type);

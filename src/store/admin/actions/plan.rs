@@ -36,7 +36,7 @@ impl Planner<'_> {
                     .router
                     .routes
                     .iter()
-                    .any(|it| it.reads_body() || it.tools.is_some()))
+                    .any(|route| route.reads_body() || route.tools.is_some()))
     }
 
     pub fn steps(&self, record: &EventRecord, event: &Event) -> Vec<Step> {
@@ -46,7 +46,9 @@ impl Planner<'_> {
                 event: record.id,
                 target: target.clone(),
             },
-            planned_from: record.delivery_to(target).map(|it| it.row.clone()),
+            planned_from: record
+                .delivery_to(target)
+                .map(|delivery| delivery.row.clone()),
             kind,
         };
         let (new_id, to) = match self.action {
@@ -67,7 +69,8 @@ impl Planner<'_> {
             Action::UndoCancel => {
                 let undo = |row: &DeliveryRow| {
                     let route = self.router.route_to(&row.id.target);
-                    let order = route.and_then(|it| it.unfiltered(event, record.received_at).order);
+                    let order =
+                        route.and_then(|route| route.unfiltered(event, record.received_at).order);
                     step(&row.id.target, StepKind::UndoCancel { order })
                 };
                 let canceled = self
@@ -96,20 +99,21 @@ impl Planner<'_> {
         let trusted_route = |target: &str| {
             self.router
                 .route_to(target)
-                .filter(|it| it.trusts(event.verified))
+                .filter(|route| route.trusts(event.verified))
         };
         if let Some(to) = to {
             let route = trusted_route(to).filter(|route| self.is_forced_to(route, record, event));
-            return Vec::from_iter(route.map(|route| {
-                replay(route.unfiltered(event, record.received_at), Routing::Forced)
-            }));
+            return route
+                .map(|route| replay(route.unfiltered(event, record.received_at), Routing::Forced))
+                .into_iter()
+                .collect::<Vec<_>>();
         }
         if record.deliveries.is_empty() {
             let mut destinations = self.router.destinations(event, record.received_at);
-            destinations.retain(|it| self.names_target(&it.target));
+            destinations.retain(|destination| self.names_target(&destination.target));
             return destinations
                 .into_iter()
-                .map(|it| replay(it, Routing::Matched))
+                .map(|destination| replay(destination, Routing::Matched))
                 .collect();
         }
         let replay_again = |row: &DeliveryRow| {
@@ -130,7 +134,10 @@ impl Planner<'_> {
     /// `--to` gives an event to a target that never had it, or one whose filters keep a plain replay from
     /// it. An event that the target has already been sent must be named by its id.
     fn is_forced_to(&self, route: &Route, record: &EventRecord, event: &Event) -> bool {
-        let Some(row) = record.delivery_to(&route.target).map(|it| &it.row) else {
+        let Some(row) = record
+            .delivery_to(&route.target)
+            .map(|delivery| &delivery.row)
+        else {
             return true;
         };
         let resendable = match row.state.group() {
@@ -141,7 +148,7 @@ impl Planner<'_> {
         let passes = || {
             route
                 .filtered(event, record.received_at)
-                .is_some_and(|it| it.filter_error.is_none())
+                .is_some_and(|destination| destination.filter_error.is_none())
         };
         resendable && row.routing != Routing::Forced && !passes()
     }
@@ -157,7 +164,7 @@ impl Planner<'_> {
     /// sent the event, those that have are left out.
     fn selected<'a>(&'a self, record: &'a EventRecord) -> impl Iterator<Item = &'a DeliveryRow> {
         let filter = self.filter;
-        let rows = record.deliveries.iter().map(|it| &it.row);
+        let rows = record.deliveries.iter().map(|delivery| &delivery.row);
         let only_named = filter.ids.is_some() && filter.target.is_none() && filter.state.is_none();
         let skip_delivered = only_named
             && rows

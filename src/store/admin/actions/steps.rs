@@ -193,21 +193,23 @@ impl Step {
 /// Returns, for each step, whether it was applied.
 pub async fn apply_steps(txn: &mut Txn<'_>, steps: &[Step], barrier: Barrier) -> Result<Vec<bool>> {
     txn.lock_queues(steps.iter().flat_map(Step::queues).collect::<Vec<_>>())?;
-    let mut creating = Vec::from_iter(
-        steps
-            .iter()
-            .filter(|it| it.planned_from.is_none())
-            .map(|it| it.id.event),
-    );
+    let mut creating: Vec<_> = steps
+        .iter()
+        .filter(|step| step.planned_from.is_none())
+        .map(|step| step.id.event)
+        .collect();
     creating.dedup();
     txn.db.lock_events(&creating)?;
     // Retention may have removed some of the events since the steps were planned.
     let stored = events::records(txn.sql(), &creating, History::None).await?;
-    let stored = HashSet::<EventId>::from_iter(stored.iter().map(|event| event.id));
-    let ids = BTreeSet::from_iter(steps.iter().map(|step| step.id.clone()));
+    let stored: HashSet<EventId> = stored.iter().map(|event| event.id).collect();
+    let ids: BTreeSet<_> = steps.iter().map(|step| step.id.clone()).collect();
     let locked = txn.db.lock_deliveries(&ids).await?;
-    let mut rows = BTreeMap::from_iter(locked.into_iter().map(|it| (it.row.id.clone(), it.row)));
-    let events = Vec::from_iter(steps.iter().map(|step| step.id.event));
+    let mut rows: BTreeMap<_, _> = locked
+        .into_iter()
+        .map(|delivery| (delivery.row.id.clone(), delivery.row))
+        .collect();
+    let events: Vec<_> = steps.iter().map(|step| step.id.event).collect();
     let erased = events::erased_among(txn.sql(), &events).await?;
 
     let mut applied = Vec::with_capacity(steps.len());
@@ -238,12 +240,12 @@ pub async fn apply_steps(txn: &mut Txn<'_>, steps: &[Step], barrier: Barrier) ->
         }
     }
     // Replaying dead deliveries is how a full store is emptied, so only what adds data needs space.
-    let renamed = changes
-        .iter()
-        .filter(|it| it.after.new_id.is_some() && it.after.new_id != it.before.new_id);
+    let renamed = changes.iter().filter(|change| {
+        change.after.new_id.is_some() && change.after.new_id != change.before.new_id
+    });
     let revived = changes
         .iter()
-        .filter(|it| it.before.state.group() == State::Delivered);
+        .filter(|change| change.before.state.group() == State::Delivered);
     let rows = created.len() + renamed.count().max(revived.count());
     if rows > 0 {
         txn.db.reserve(Growth {
@@ -251,7 +253,11 @@ pub async fn apply_steps(txn: &mut Txn<'_>, steps: &[Step], barrier: Barrier) ->
             ..Growth::default()
         })?;
     }
-    mark_routed(txn, &Vec::from_iter(created.iter().map(|row| row.id.event))).await?;
+    mark_routed(
+        txn,
+        &created.iter().map(|row| row.id.event).collect::<Vec<_>>(),
+    )
+    .await?;
     txn.insert_deliveries(&created)?;
     txn.update_deliveries(changes)?;
     if txn.db.keeps_history() {

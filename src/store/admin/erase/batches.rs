@@ -59,7 +59,10 @@ pub async fn erase(backend: &Backend, request: EraseRequest) -> Result<Erased> {
             events::records(sql, ids, History::None).boxed()
         });
         let mut records = read.await?;
-        records.truncate(count_within(BULK_BYTES, records.iter().map(|it| it.size)));
+        records.truncate(count_within(
+            BULK_BYTES,
+            records.iter().map(|event| event.size),
+        ));
         if let Some(last) = records.last() {
             found.truncate(
                 found.events.partition_point(|&id| id <= last.id),

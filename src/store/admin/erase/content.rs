@@ -22,7 +22,7 @@ pub struct Counts {
 }
 
 fn open_deliveries(event: &EventRecord) -> impl Iterator<Item = &DeliveryRow> {
-    let rows = event.deliveries.iter().map(|it| &it.row);
+    let rows = event.deliveries.iter().map(|delivery| &delivery.row);
     rows.filter(|row| matches!(row.state.group(), State::Pending | State::Dead))
 }
 
@@ -48,7 +48,7 @@ pub async fn erase(txn: &mut Txn<'_>, selected: &[EventId], router: &Router) -> 
     )?;
     txn.db.lock_events(ids)?;
     let unerased = unlocked.iter().filter(|event| event.erased_at.is_none());
-    overwrite_answers(txn, &Vec::from_iter(unerased.map(|event| event.id)))?;
+    overwrite_answers(txn, &unerased.map(|event| event.id).collect::<Vec<_>>())?;
     let mut events = events::records(txn.sql(), ids, History::None).await?;
     events.retain(|event| event.erased_at.is_none());
     let mut steps = Vec::new();
@@ -62,7 +62,7 @@ pub async fn erase(txn: &mut Txn<'_>, selected: &[EventId], router: &Router) -> 
     }
     steps::apply_steps(txn, &steps, Barrier::Keep).await?;
 
-    let ids = Vec::from_iter(events.iter().map(|event| event.id));
+    let ids: Vec<_> = events.iter().map(|event| event.id).collect();
     let list = id_list(ids.iter().copied());
     erase_kept_requests(txn, &list).await?;
     txn.db.erase_bodies(&ids)?;

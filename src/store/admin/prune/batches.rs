@@ -52,9 +52,13 @@ pub async fn prune_events(
     let latest_plausible = newest_at.min(backend.clock.timestamp());
     let goes_on = batch
         .iter()
-        .any(|it| it.received_at <= cutoff || it.received_at > latest_plausible);
+        .any(|event| event.received_at <= cutoff || event.received_at > latest_plausible);
     let resume_after = batch.last().filter(|_| goes_on).map(|last| last.id);
-    let expired = Vec::from_iter(batch.iter().filter(|it| it.expired).map(|it| it.id));
+    let expired: Vec<_> = batch
+        .iter()
+        .filter(|event| event.expired)
+        .map(|event| event.id)
+        .collect();
     let mut removed = 0;
     if !expired.is_empty() {
         let write = backend.write(
@@ -63,7 +67,7 @@ pub async fn prune_events(
         );
         removed = write.await?;
     }
-    let is_kept = |it: &&EventAge| it.received_at <= cutoff && !it.expired;
+    let is_kept = |event: &&EventAge| event.received_at <= cutoff && !event.expired;
     Ok(Pruned {
         removed,
         kept: batch.iter().filter(is_kept).count(),
@@ -106,14 +110,14 @@ async fn find_timelines(
     cutoff: Timestamp,
 ) -> Result<(TimelinesToPrune, Option<AgentId>)> {
     let mut page = expired::agents_after(sql, after).await?;
-    let mut agents = Vec::from_iter(page.iter().map(|agent| agent.row.id));
+    let mut agents: Vec<_> = page.iter().map(|agent| agent.row.id).collect();
     let last = agents.last().copied();
     page.retain(|agent| agent.seen_at < cutoff);
     let idle = expired::without_events(sql, page).await?;
     let gaps = expired::expired_gaps(sql, &agents, &[], cutoff).await?;
     if gaps.len() < SMALL_ROWS_BATCH {
         agents.retain(|&id| {
-            gaps.iter().any(|gap| gap.agent == id) || idle.iter().any(|it| it.row.id == id)
+            gaps.iter().any(|gap| gap.agent == id) || idle.iter().any(|agent| agent.row.id == id)
         });
     }
     Ok((

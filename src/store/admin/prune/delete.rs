@@ -82,11 +82,17 @@ pub async fn prune_timelines(
     txn.db.check_lease(lease)?;
     let locked = txn.db.try_lock_agents(&plan.agents).await?;
     let agents = expired::agents_among(txn.sql(), &locked).await?;
-    let leaving = Vec::from_iter(agents.iter().filter(|agent| plan.idle.contains(agent)));
-    let leaving_ids = Vec::from_iter(leaving.iter().map(|agent| agent.row.id));
+    let leaving: Vec<_> = agents
+        .iter()
+        .filter(|agent| plan.idle.contains(agent))
+        .collect();
+    let leaving_ids: Vec<_> = leaving.iter().map(|agent| agent.row.id).collect();
     let gaps = expired::expired_gaps(txn.sql(), &locked, &leaving_ids, plan.cutoff).await?;
     for agent in &agents {
-        let own = Vec::from_iter(gaps.iter().filter(|gap| gap.agent == agent.row.id));
+        let own: Vec<_> = gaps
+            .iter()
+            .filter(|gap| gap.agent == agent.row.id)
+            .collect();
         if !own.is_empty() {
             let lows = id_list(own.iter().map(|gap| gap.low));
             let statement = format!("DELETE FROM gaps WHERE agent = $1 AND low IN ({lows})");

@@ -134,7 +134,7 @@ pub async fn without_events(sql: &mut Sql, mut agents: Vec<AgentAge>) -> Result<
             id_list(run),
             id_list(agents.iter().map(|agent| agent.row.id))
         );
-        let in_use = HashSet::<AgentId>::from_iter(sql.column(&statement, &[]).await?);
+        let in_use: HashSet<AgentId> = sql.column(&statement, &[]).await?.into_iter().collect();
         agents.retain(|agent| !in_use.contains(&agent.row.id));
     }
     Ok(agents)

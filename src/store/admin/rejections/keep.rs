@@ -27,8 +27,11 @@ pub async fn keep(
     let mut used = kept_bytes(txn.sql(), source).await?;
     let mut kept = 0;
     for signed in [true, false] {
-        let group = Vec::from_iter(requests.iter().filter(|it| it.signed == signed));
-        let needed: usize = group.iter().map(|it| it.size()).sum();
+        let group: Vec<_> = requests
+            .iter()
+            .filter(|kept| kept.signed == signed)
+            .collect();
+        let needed: usize = group.iter().map(|kept| kept.size()).sum();
         while let excess @ 1.. = (used + needed).saturating_sub(share) {
             match remove_oldest(txn, source, signed, excess).await? {
                 0 => break,

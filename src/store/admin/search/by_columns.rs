@@ -168,8 +168,8 @@ impl Search<'_> {
             (_, Some(target)) => vec![target.clone()],
             (Some(state), None) => {
                 let mut counters = overview::all_counters(sql).await?;
-                counters.retain(|it| it.counter == state.name() && it.value > 0);
-                counters.into_iter().map(|it| it.name).collect()
+                counters.retain(|counter| counter.counter == state.name() && counter.value > 0);
+                counters.into_iter().map(|counter| counter.name).collect()
             }
         };
         let mut events = BTreeMap::new();
@@ -337,8 +337,11 @@ pub async fn with_key(sql: &mut Sql, key: &str) -> Result<Option<EventId>> {
 pub async fn resolve_all(sql: &mut Sql, ids: &[String]) -> Result<Vec<EventId>> {
     let mut events = BTreeSet::new();
     for ids in ids.chunks(IDS_AT_ONCE) {
-        let keys = Vec::from_iter(ids.iter().map(|id| usable_webhook_id(id.as_bytes())));
-        let params = Vec::from_iter(keys.iter().map(|key| Value::Text(key)));
+        let keys: Vec<_> = ids
+            .iter()
+            .map(|id| usable_webhook_id(id.as_bytes()))
+            .collect();
+        let params: Vec<_> = keys.iter().map(|key| Value::Text(key)).collect();
         let list = placeholder_list(1, keys.len());
         let statement = format!(
             "SELECT id FROM events WHERE moved_id IN ({list}) UNION ALL SELECT event FROM other_keys WHERE key IN ({list})"

@@ -66,7 +66,7 @@ impl Admin {
             }
             .boxed()
         });
-        let found = Vec::from_iter(resolve.await?);
+        let found: Vec<_> = resolve.await?.into_iter().collect();
         Ok(self.records(found, History::All).await?.pop())
     }
 

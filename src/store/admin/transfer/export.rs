@@ -8,7 +8,7 @@ use crate::store::agents::timelines::{self, PROGRESS_COLUMNS, Swept};
 use crate::store::agents::tool_calls;
 use crate::store::codec::{self, Encoded};
 use crate::store::error::{Error, Result};
-use crate::store::metadata::{IDENTITY, IMPORT_RECEIPT};
+use crate::store::metadata::{IDENTITY, IMPORTED_BATCH};
 use crate::store::outbox::lanes::{self, LaneRow};
 use crate::store::sql::{Row, Sql, id_list, params};
 use crate::store::tables::events::{self, BULK_BYTES, EventRecord, History};
@@ -136,7 +136,7 @@ pub async fn agents_after(sql: &mut Sql, after: AgentId) -> Result<Vec<ExportedA
     let mut agents = sql
         .all(&statement, &params![after, AGENTS_AT_ONCE], read)
         .await?;
-    let ids = Vec::from_iter(agents.iter().map(|agent| agent.id));
+    let ids: Vec<_> = agents.iter().map(|agent| agent.id).collect();
     let gaps = timelines::gaps_of(sql, &ids).await?;
     for agent in &mut agents {
         for gap in gaps.get(&agent.id).into_iter().flatten() {
@@ -177,7 +177,7 @@ pub async fn calls_after(sql: &mut Sql, after: &ExportedCall) -> Result<Vec<Expo
 /// would make the importing store skip events that it has never had.
 pub async fn settings(sql: &mut Sql) -> Result<ExportedSettings> {
     let statement = format!(
-        "SELECT name, value FROM metadata WHERE name NOT LIKE '{IMPORT_RECEIPT}%' AND name <> '{IDENTITY}'"
+        "SELECT name, value FROM metadata WHERE name NOT LIKE '{IMPORTED_BATCH}%' AND name <> '{IDENTITY}'"
     );
     Ok(ExportedSettings {
         metadata: sql

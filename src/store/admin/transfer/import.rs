@@ -11,7 +11,7 @@ use crate::store::agents::backfill::{advance_horizon, update_swept};
 use crate::store::agents::{timelines, tool_results};
 use crate::store::driver::{AgentName, InsertLookup};
 use crate::store::error::Result;
-use crate::store::metadata::{self, FIRST_RAN, HORIZON, IMPORT_RECEIPT, set_metadata};
+use crate::store::metadata::{self, FIRST_RAN, HORIZON, IMPORTED_BATCH, set_metadata};
 use crate::store::outbox::insert::{InsertBatch, summary};
 use crate::store::rules::counters;
 use crate::store::rules::dedupe::Key;
@@ -44,7 +44,7 @@ pub async fn import_settings(txn: &mut Txn<'_>, settings: &ExportedSettings) -> 
         // A pause on a retired sidecar must not stop a target that the replicas are serving.
         let served = counters
             .iter()
-            .any(|it| it.name == *target && State::named(&it.counter).is_some());
+            .any(|counter| counter.name == *target && State::named(&counter.counter).is_some());
         txn.db.execute(
             "INSERT INTO lanes (target, paused) VALUES ($1, $2) ON CONFLICT DO NOTHING",
             &params![target, lane.control.paused && !served],
@@ -61,15 +61,15 @@ pub async fn import_events(
 ) -> Result<usize> {
     // Dedupe keys alone would not make a second run harmless, because retention may have removed the
     // events of the first run by then.
-    let ends =
-        [exported.first(), exported.last()].map(|it| it.map_or("", |it| &it.record.public_id));
-    let receipt = format!("{IMPORT_RECEIPT}{}", ends.join(" to "));
-    if metadata::get(txn.sql(), &receipt).await?.is_some() {
+    let ends = [exported.first(), exported.last()]
+        .map(|end| end.map_or("", |event| &event.record.public_id));
+    let marker = format!("{IMPORTED_BATCH}{}", ends.join(" to "));
+    if metadata::get(txn.sql(), &marker).await?.is_some() {
         return Ok(exported.len());
     }
-    set_metadata(txn, &receipt, "")?;
+    set_metadata(txn, &marker, "")?;
 
-    let new_events = Vec::from_iter(exported.iter().map(|it| &it.new));
+    let new_events: Vec<_> = exported.iter().map(|event| &event.new).collect();
     let mut batch = InsertBatch::load(txn, &new_events).await?;
     let mut known = Vec::new();
     let mut erased = Vec::new();
@@ -126,8 +126,8 @@ async fn add_missing_deliveries(
     batch: &mut InsertBatch<'_>,
     known: &[(EventId, &ExportedEvent)],
 ) -> Result<Vec<EventId>> {
-    let sources = HashMap::<_, _>::from_iter(known.iter().copied());
-    let ids = Vec::from_iter(sources.keys().copied());
+    let sources: HashMap<_, _> = known.iter().copied().collect();
+    let ids: Vec<_> = sources.keys().copied().collect();
     let mut routed = Vec::new();
     for here in events::records(txn.sql(), &ids, History::None).await? {
         for delivery in &sources[&here.id].record.deliveries {
@@ -175,11 +175,11 @@ fn copy_delivery(
     let own_rows = delivery
         .attempts
         .iter()
-        .filter(|it| it.number > 1 || row.state.first_attempt().is_none());
-    batch.attempts.extend(own_rows.map(|it| AttemptRow {
+        .filter(|other| other.number > 1 || row.state.first_attempt().is_none());
+    batch.attempts.extend(own_rows.map(|row| AttemptRow {
         delivery: id.clone(),
-        number: it.number,
-        attempt: it.attempt.clone(),
+        number: row.number,
+        attempt: row.attempt.clone(),
     }));
     batch.deliveries.push(row);
     let mut results = source
@@ -192,21 +192,24 @@ fn copy_delivery(
 /// Marks as received what the other store had received. Events that its retention had removed were not
 /// exported, and so left gaps here while the rest were imported.
 pub async fn import_agents(txn: &mut Txn<'_>, exported: &[ExportedAgent]) -> Result<()> {
-    let by_name = BTreeMap::from_iter(exported.iter().map(|it| {
-        (
-            AgentName {
-                name: &it.name,
-                source: &it.source,
-            },
-            it,
-        )
-    }));
+    let by_name: BTreeMap<_, _> = exported
+        .iter()
+        .map(|agent| {
+            (
+                AgentName {
+                    name: &agent.name,
+                    source: &agent.source,
+                },
+                agent,
+            )
+        })
+        .collect();
     let lookup = InsertLookup {
         agents: by_name.keys().copied().collect(),
         ..InsertLookup::default()
     };
     let agents = txn.db.prepare_insert(&lookup, txn.now).await?.agents;
-    let ids = Vec::from_iter(agents.iter().map(|agent| agent.id));
+    let ids: Vec<_> = agents.iter().map(|agent| agent.id).collect();
     let mut gaps = timelines::gaps_of(txn.sql(), &ids).await?;
     let statement = format!(
         "SELECT order_key, target FROM order_heads WHERE order_key IN ({})",

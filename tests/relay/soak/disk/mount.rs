@@ -252,7 +252,7 @@ impl Filesystem for Server {
         mut reply: ReplyDirectory,
     ) {
         let disk = self.0.lock();
-        let mut entries = Vec::from_iter(disk.entries(inode.0).into_iter().flatten());
+        let mut entries: Vec<_> = disk.entries(inode.0).into_iter().flatten().collect();
         entries.sort_by_key(|(_, child)| **child);
         for (name, &child) in entries.into_iter().filter(|(_, child)| **child > offset) {
             if reply.add(INodeNo(child), child, attributes(&disk, child).kind, name) {

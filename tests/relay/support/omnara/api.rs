@@ -18,7 +18,12 @@ impl Query {
     fn number(&mut self, name: &str, range: RangeInclusive<usize>) -> Answer<Option<usize>> {
         self.0
             .remove(name)
-            .map(|text| text.parse().ok().filter(|it| range.contains(it)).ok_or(400))
+            .map(|text| {
+                text.parse()
+                    .ok()
+                    .filter(|number| range.contains(number))
+                    .ok_or(400)
+            })
             .transpose()
     }
 
@@ -32,13 +37,13 @@ impl Query {
     fn flag(&mut self, name: &str) -> Answer<bool> {
         Ok(self
             .choice(name, &["true", "false"])?
-            .is_some_and(|it| it == "true"))
+            .is_some_and(|value| value == "true"))
     }
 
     fn profile(&mut self) -> Answer<Option<String>> {
         self.0
             .remove("agent_profile_id")
-            .map(|it| is_id("aprf_", &it).then_some(it).ok_or(400))
+            .map(|profile| is_id("aprf_", &profile).then_some(profile).ok_or(400))
             .transpose()
     }
 
@@ -56,7 +61,11 @@ impl Query {
             .map_or(Some(0), place)
             .ok_or(400_u16)?;
         let mut items = items.filter(|&(place, _)| place >= from);
-        let data = Vec::from_iter(items.by_ref().take(limit).map(|(_, item)| render(item)));
+        let data: Vec<_> = items
+            .by_ref()
+            .take(limit)
+            .map(|(_, item)| render(item))
+            .collect();
         Ok(
             json!({ "data": data, "next_cursor": items.next().map(|(place, _)| format!("a+/&={place}")) }),
         )
@@ -68,7 +77,7 @@ fn is_id(prefix: &str, text: &str) -> bool {
     digits.len() == 26
         && digits
             .bytes()
-            .all(|it| matches!(it, b'a'..=b'z' | b'2'..=b'7'))
+            .all(|byte| matches!(byte, b'a'..=b'z' | b'2'..=b'7'))
 }
 
 impl Project {
@@ -103,9 +112,13 @@ impl Project {
         let (path, query) = request.uri.split_once('?').unwrap_or((&request.uri, ""));
         let project = format!("/api/v1/orgs/{}/projects/{}/", id("org", 1), id("proj", 1));
         let pairs: Vec<(String, String)> = serde_urlencoded::from_str(query).or(Err(400_u16))?;
-        let mut query = Query(HashMap::from_iter(pairs.clone()));
+        let mut query = Query(pairs.clone().into_iter().collect::<HashMap<_, _>>());
         let repeats = query.0.len() < pairs.len();
-        let segments = Vec::from_iter(path.strip_prefix(&project).ok_or(404_u16)?.split('/'));
+        let segments: Vec<_> = path
+            .strip_prefix(&project)
+            .ok_or(404_u16)?
+            .split('/')
+            .collect();
         let answer = match (request.method.as_str(), &segments[..]) {
             (_, ["agents", agent, "tool-calls", call, ..])
                 if !is_id("agt_", agent) || !is_id("tcl_", call) =>
@@ -176,7 +189,7 @@ impl Project {
         let timeline = self
             .timelines
             .iter()
-            .find(|it| it.id == agent)
+            .find(|timeline| timeline.id == agent)
             .ok_or(404_u16)?;
         timeline.agent.fault.map_or(Ok(()), Err)?;
         let limit = query.number("limit", 1..=500)?.unwrap_or(100);
@@ -223,13 +236,14 @@ impl Project {
     }
 
     fn is_in_profile(&self, item: &Value, profile: &Option<String>) -> bool {
-        let is_its_agent =
-            |it: &Timeline| item["agent_id"] == it.id && it.agent.profile == *profile;
+        let is_its_agent = |timeline: &Timeline| {
+            item["agent_id"] == timeline.id && timeline.agent.profile == *profile
+        };
         profile.is_none() || self.timelines.iter().any(is_its_agent)
     }
 
     pub(super) fn tool_call(&self, agent: &str, call: &str) -> Answer {
-        let is_it = |it: &&Value| it["id"] == call && it["agent_id"] == agent;
+        let is_it = |stored: &&Value| stored["id"] == call && stored["agent_id"] == agent;
         self.calls.iter().find(is_it).cloned().ok_or(404)
     }
 }

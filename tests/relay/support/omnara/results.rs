@@ -22,16 +22,16 @@ impl Project {
         let is_json = request.header("content-type") == Some("application/json");
         let result = serde_json::from_slice(&request.body)
             .ok()
-            .filter(|it| is_json && is_result(it));
+            .filter(|result| is_json && is_result(result));
         let Some(result): Option<Value> = result else {
             return error(400, "invalid_request");
         };
         let blocks = result["content_blocks"].as_array().unwrap();
-        let counted = blocks.iter().filter(|it| it["type"] != "media");
-        if counted.map(|it| it.to_string().len()).sum::<usize>() > MAX_BYTES_WITHOUT_MEDIA {
+        let counted = blocks.iter().filter(|block| block["type"] != "media");
+        if counted.map(|block| block.to_string().len()).sum::<usize>() > MAX_BYTES_WITHOUT_MEDIA {
             return error(413, "request_too_large");
         }
-        let media = blocks.iter().filter_map(|it| it["data"].as_str());
+        let media = blocks.iter().filter_map(|block| block["data"].as_str());
         let sizes: Vec<_> = media.map(|base64| base64.len() / 4 * 3).collect();
         if sizes.len() > MAX_MEDIA_BLOCKS
             || sizes.iter().any(|&size| size > MAX_MEDIA_BYTES)
@@ -55,7 +55,11 @@ impl Project {
 }
 
 fn is_result(result: &Value) -> bool {
-    let has_fields = |it: &Value, count| it.as_object().is_some_and(|it| it.len() == count);
+    let has_fields = |value: &Value, count| {
+        value
+            .as_object()
+            .is_some_and(|object| object.len() == count)
+    };
     let is_block = |block: &Value| match block["type"].as_str() {
         Some("text") => has_fields(block, 2) && block["text"].is_string(),
         Some("structured_data") => has_fields(block, 2) && block.get("value").is_some(),

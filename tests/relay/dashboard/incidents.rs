@@ -52,7 +52,7 @@ async fn the_overview_shows_each_diagnostic_and_is_well_only_without_any() {
     relay.accept(&Webhook::unique()).await;
     let status = relay.wait_for("/targets/app/health", "failing").await;
     let html = eventually("an alert has been sent", async || {
-        Some(page(&relay, "/").await).filter(|it| it.contains("Last sent</dt><dd><time"))
+        Some(page(&relay, "/").await).filter(|html| html.contains("Last sent</dt><dd><time"))
     })
     .await;
     let remedy = status["diagnostics"][0]["remedy"]
