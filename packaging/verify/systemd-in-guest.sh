@@ -14,7 +14,45 @@ has_restarted_since() {
   [[ $(property MainPID) != "$1" ]] && systemctl is-active hookhold
 }
 
+# Posts events from a sender that never retries, until /var/tmp/stop exists. Lists each with its result in /var/tmp/sent.
+send_steadily() {
+  local count=0
+  until [[ -e /var/tmp/stop ]]; do
+    count=$((count + 1))
+    if send_event "$1-$count" >/dev/null; then echo "accepted $1-$count"; else echo "refused $1-$count"; fi
+  done >>/var/tmp/sent
+}
+
+has_sent() {
+  (($(wc -l </var/tmp/sent) >= $1))
+}
+
+all_are_stored() {
+  local missing
+  missing=$(comm -23 <(cut -d ' ' -f 2 /var/tmp/sent | sort) <(hookhold events --limit 1000 --json | grep -oE 'load[0-9]-[0-9]+' | sort))
+  [[ -z $missing ]]
+}
+
+# Usage: refuses_nothing DESCRIPTION COMMAND...
+refuses_nothing() {
+  local pid
+  pid=$(property MainPID)
+  rm -f /var/tmp/stop
+  : >/var/tmp/sent
+  send_steadily "load$((++round))" &
+  send_steadily "load$((++round))" &
+  eventually has_sent 4
+  expect "$@"
+  expect "that restarts the relay" eventually has_restarted_since "$pid"
+  eventually has_sent $(($(wc -l </var/tmp/sent) + 4))
+  touch /var/tmp/stop
+  wait
+  expect "none of $(wc -l </var/tmp/sent) requests was refused meanwhile" fails grep refused /var/tmp/sent
+  expect "all of them are stored" all_are_stored
+}
+
 first_boot() {
+  round=0
   expect "the guest has no kill program" test ! -e /bin/kill
   expect "the package installs" dpkg -i /verify/hookhold.deb
   expect "the relay answers as soon as it has been installed" hookhold status
@@ -36,6 +74,7 @@ first_boot() {
 
   echo 'mistake = true' >>"$config"
   expect "stop succeeds" systemctl stop hookhold
+  expect "that closes the socket" eventually fails systemctl is-active hookhold.socket
   expect "the relay exited cleanly" test "$(property Result) $(property ExecMainStatus)" = 'success 0'
   expect "start fails with an invalid config" fails systemctl start hookhold
   expect "systemd does not retry that" test "$(property ActiveState)" = failed
@@ -48,11 +87,21 @@ first_boot() {
   expect "the relay answers as soon as start returns" hookhold status
 
   pid=$(property MainPID)
+  local socket
+  socket=$(systemctl show --value --property InvocationID hookhold.socket)
   kill -KILL "$pid"
+  expect "a sender is answered although the relay has just been killed" send_event after-kill
+  expect "the socket stayed open" test "$(systemctl show --value --property InvocationID hookhold.socket)" = "$socket"
   expect "systemd restarts a killed relay" eventually has_restarted_since "$pid"
-  pid=$(property MainPID)
-  expect "the package installs over itself" dpkg -i /verify/hookhold.deb
-  expect "that restarts the relay" has_restarted_since "$pid"
+  refuses_nothing "restart succeeds" systemctl restart hookhold
+  refuses_nothing "the package installs over itself" dpkg -i /verify/hookhold.deb
+
+  sed 's/^\[store\]/ingest.listen = "127.0.0.1:9090"\n&/' /var/tmp/valid.toml >"$config"
+  expect "start fails when the config and the socket disagree" fails systemctl restart hookhold
+  expect "the package installs over that config" dpkg -i /verify/hookhold.deb
+  expect "that moves the socket" eventually send_event after-move
+  rm -r /etc/systemd/system/hookhold.socket.d
+  cp /var/tmp/valid.toml "$config"
   echo "The first boot passed."
 }
 

@@ -195,6 +195,22 @@ ALTER TABLE lanes RENAME COLUMN order_rule TO gap_wait_ms;
 ALTER TABLE lanes ADD COLUMN order_expression BIGINT;
 UPDATE lanes SET order_expression = -1 - gap_wait_ms, gap_wait_ms = NULL WHERE gap_wait_ms < 0;
 
+-- The deduplication keys of finished events that were removed early, to make room. `digest` is set on the row of an event's
+-- webhook id, and identifies its body. It is 0 if the event had been erased.
+CREATE TABLE evicted_keys (
+    key         TEXT    NOT NULL,
+    source      TEXT    NOT NULL,
+    verified    BIGINT  NOT NULL,
+    event       BIGINT  NOT NULL,
+    received_at BIGINT  NOT NULL,
+    digest      BIGINT,
+    PRIMARY KEY (key, source, verified)
+);
+CREATE INDEX evicted_keys_by_event ON evicted_keys (event);
+
+-- What a replica tells the others about its config, as JSON.
+ALTER TABLE replicas ADD COLUMN report TEXT;
+
 -- Format 1 did not record when a tool call began. For an update that came after the call's end, that end is the best guess.
 UPDATE events SET series_began_at = superseded_at WHERE superseded_at IS NOT NULL AND series_began_at IS NULL;
 

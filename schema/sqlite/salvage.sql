@@ -82,4 +82,5 @@ UNION ALL SELECT 'held_bytes', target, sum(size) FROM deliveries WHERE state IN 
 
 INSERT INTO counters (counter, name, value)
 SELECT 'rejected', source, count(*) FROM rejections GROUP BY source
-UNION ALL SELECT 'rejected_bytes', source, sum(size) FROM rejections GROUP BY source;
+UNION ALL SELECT 'rejected_bytes', source, sum(size) FROM rejections GROUP BY source
+UNION ALL SELECT 'evicted', '', count(digest) FROM evicted_keys;

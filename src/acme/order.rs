@@ -1,11 +1,12 @@
 //! Orders one certificate: registers the account, answers a challenge for each domain, and downloads the result.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use instant_acme::{
-    Account, AuthorizationStatus, ChallengeType, Identifier, NewOrder, Order, OrderStatus,
-    RetryPolicy,
+    Account, AuthorizationStatus, CertificateIdentifier, ChallengeType, Identifier, NewOrder,
+    Order, OrderStatus, RetryPolicy,
 };
 
 use super::cache::Cache;
@@ -13,12 +14,31 @@ use super::certificate::Certificate;
 use super::resolver::Resolver;
 use super::settings::Settings;
 use super::transport::Transport;
+use crate::time::Timestamp;
 
 const POLLING: RetryPolicy = RetryPolicy::new()
     .backoff(1.5)
     .timeout(Duration::from_mins(2));
 
-pub async fn order(settings: &Settings, cache: &Cache, resolver: &Resolver) -> Result<Certificate> {
+/// Asks when the authority wants the certificate renewed. Also returns how long that answer holds.
+pub async fn renewal_window(
+    settings: &Settings,
+    cache: &Cache,
+    id: &CertificateIdentifier<'_>,
+) -> Result<(Range<Timestamp>, Duration)> {
+    let (info, holds_for) = account(settings, cache).await?.renewal_info(id).await?;
+    let [start, end] = [info.suggested_window.start, info.suggested_window.end]
+        .map(|at| Timestamp::from_millis(at.unix_timestamp().saturating_mul(1000)));
+    Ok((start..end, holds_for))
+}
+
+/// An order that names the certificate that it replaces is exempt from Let's Encrypt's rate limits.
+pub async fn order(
+    settings: &Settings,
+    cache: &Cache,
+    resolver: &Resolver,
+    replaces: Option<CertificateIdentifier<'static>>,
+) -> Result<Certificate> {
     let account = account(settings, cache).await?;
     let identifiers: Vec<_> = settings
         .domains
@@ -26,7 +46,18 @@ pub async fn order(settings: &Settings, cache: &Cache, resolver: &Resolver) -> R
         .cloned()
         .map(Identifier::Dns)
         .collect();
-    let mut order = account.new_order(&NewOrder::new(&identifiers)).await?;
+    let replacing = match replaces {
+        Some(id) => account
+            .new_order(&NewOrder::new(&identifiers).replaces(id))
+            .await
+            .ok(),
+        None => None,
+    };
+    // An authority may not support that, or may take an earlier, failed order for the replacement.
+    let mut order = match replacing {
+        Some(order) => order,
+        None => account.new_order(&NewOrder::new(&identifiers)).await?,
+    };
     answer_challenges(&mut order, resolver).await?;
     if !matches!(order.poll_ready(&POLLING).await, Ok(OrderStatus::Ready)) {
         return Err(not_validated(&validation_failure(&mut order).await?));

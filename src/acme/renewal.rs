@@ -4,6 +4,7 @@
 //! backoff, and a certificate that was issued is never ordered again merely because it could not be saved. The
 //! listener keeps the certificate that it has until there is a new one.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use tokio::sync::watch;
 
 use super::cache::Cache;
 use super::certificate::Certificate;
-use super::order::order;
+use super::order::{order, renewal_window};
 use super::resolver::{CHALLENGE_PROTOCOL, Resolver};
 use super::settings::Settings;
 use crate::backoff::Backoff;
@@ -22,7 +23,11 @@ use crate::http::tls;
 use crate::text;
 use crate::time::{Clock, Timestamp};
 
-const RETRY: Backoff = Backoff::new(Duration::from_secs(5), LONGEST_WAIT).with_factor(4.0);
+const RETRY: Backoff =
+    Backoff::new(Duration::from_secs(5), Duration::from_hours(24)).with_factor(4.0);
+/// The bounds on how often the authority is asked when to renew, and how often if it does not say.
+const ASK_EVERY: RangeInclusive<Duration> = Duration::from_mins(1)..=Duration::from_hours(24);
+const ASK_AGAIN_AFTER: Duration = Duration::from_hours(6);
 /// The relay also wakes this often to read the wall clock, which may have been stepped.
 const LONGEST_WAIT: Duration = Duration::from_hours(1);
 const SHORTEST_WAIT: Duration = Duration::from_secs(1);
@@ -70,6 +75,10 @@ impl Renewal {
         self.report.lock().clone()
     }
 
+    pub fn settings(&self) -> Settings {
+        self.settings.borrow().clone()
+    }
+
     /// This also retries a failed order at once. An order in progress is finished first.
     pub fn reconfigure(&self, settings: Settings) {
         self.settings.send_replace(settings);
@@ -86,17 +95,17 @@ impl Renewal {
             let renewed = self.renew_if_due(&settings, &mut current).await;
             let certificate = current.as_ref().map(|(_, certificate)| certificate);
             // A certificate that lasts only minutes must still get several tries.
-            let longest = certificate
-                .map_or(LONGEST_WAIT, |certificate| certificate.lifetime / 20)
-                .clamp(SHORTEST_WAIT, LONGEST_WAIT);
+            let share = certificate
+                .map_or(Duration::MAX, |certificate| certificate.lifetime / 20)
+                .max(SHORTEST_WAIT);
             let error = renewed
                 .err()
                 .map(|cause| text::line(&format!("{cause:#}"), 1000));
-            let mut wait = longest;
+            let mut wait = share.min(LONGEST_WAIT);
             if let Some(cause) = &error {
                 tracing::error!(cause, "cannot obtain or save a certificate");
                 failures += 1;
-                wait = RETRY.after(failures).min(longest);
+                wait = RETRY.after(failures).min(share);
             } else {
                 failures = 0;
             }
@@ -122,12 +131,16 @@ impl Renewal {
                 .inspect(|certificate| self.serve(certificate));
             *current = cached.map(|certificate| (cache.clone(), certificate));
         }
+        if let Some((_, certificate)) = current {
+            self.ask_when_to_renew(settings, &cache, certificate).await;
+        }
         let certificate = match current {
-            Some((_, certificate)) if certificate.renews_at() > self.clock.timestamp() => {
-                certificate
-            }
+            Some((_, certificate)) if certificate.renews_at > self.clock.timestamp() => certificate,
             _ => {
-                let ordered = order(settings, &cache, &self.resolver).await;
+                let replaces = current
+                    .as_ref()
+                    .and_then(|(_, certificate)| certificate.id.clone());
+                let ordered = order(settings, &cache, &self.resolver, replaces).await;
                 self.resolver.clear_challenges();
                 let (_, certificate) = current.insert((cache.clone(), ordered?));
                 tracing::info!(expires_at = %certificate.expires_at, "obtained a certificate");
@@ -144,10 +157,39 @@ impl Renewal {
         Ok(())
     }
 
+    /// An authority that is about to revoke a certificate moves its window into the past.
+    async fn ask_when_to_renew(
+        &self,
+        settings: &Settings,
+        cache: &Cache,
+        certificate: &mut Certificate,
+    ) {
+        let now = self.clock.timestamp();
+        let is_due = (certificate.asks_at..certificate.expires_at).contains(&now);
+        let Some(id) = certificate.id.as_ref().filter(|_| is_due) else {
+            return;
+        };
+        certificate.asks_at = now
+            + match renewal_window(settings, cache, id).await {
+                Ok((window, holds_for)) => {
+                    certificate.renew_within(window);
+                    self.serve(certificate);
+                    holds_for.clamp(*ASK_EVERY.start(), *ASK_EVERY.end())
+                }
+                Err(cause) => {
+                    tracing::debug!(
+                        cause = text::line(&format!("{cause:#}"), 1000),
+                        "the authority did not say when to renew"
+                    );
+                    ASK_AGAIN_AFTER
+                }
+            };
+    }
+
     fn serve(&self, certificate: &Certificate) {
         self.resolver.issued.store(Some(certificate.key.clone()));
         let mut report = self.report.lock();
         report.expires_at = Some(certificate.expires_at);
-        report.renews_at = Some(certificate.renews_at());
+        report.renews_at = Some(certificate.renews_at);
     }
 }

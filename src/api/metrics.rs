@@ -110,6 +110,16 @@ fn set_diagnostic_gauges(diagnostics: &[Diagnostic]) {
 }
 
 fn set_status_gauges(status: &Status) {
+    let history_since = status
+        .store
+        .history_since
+        .map_or(0, |at| at.0.unix_seconds());
+    gauge!("hookhold_history_start_timestamp_seconds").set(history_since as f64);
+    let downtime = status
+        .downtime
+        .iter()
+        .map(|period| period.to.0.since(period.from.0).as_secs_f64());
+    gauge!("hookhold_downtime_seconds").set(downtime.fold(0.0, |sum, seconds| sum + seconds));
     for (name, target) in &status.targets {
         let labels = [("target", name.clone())];
         gauge!("hookhold_deliveries_pending", &labels).set(target.pending as f64);
@@ -152,6 +162,14 @@ fn set_status_gauges(status: &Status) {
 }
 
 fn describe() {
+    describe_gauge!(
+        "hookhold_history_start_timestamp_seconds",
+        "Finished events from before this time were removed to make room. It is 0 if none was."
+    );
+    describe_gauge!(
+        "hookhold_downtime_seconds",
+        "How long no relay was listening in the last three days, unless that was dismissed."
+    );
     describe_gauge!(
         "hookhold_diagnostics",
         "Conditions that need attention. It is 0 if all is well."
@@ -245,7 +263,7 @@ fn describe() {
     );
     describe_gauge!(
         "hookhold_store_nearly_full",
-        "1 if the store is close to max_size, or its disk is nearly full."
+        "1 if undelivered events have nearly filled max_size or the disk."
     );
     describe_gauge!(
         "hookhold_streams",

@@ -71,7 +71,7 @@ pub enum Command {
     #[command(after_help = examples(&["cancel hh_19b5a7c31f200002a", "cancel --state dead --target app --until 7d"]))]
     Cancel(Bulk),
     /// Make canceled deliveries pending or dead again, as they were before
-    #[command(after_help = examples(&["undo-cancel hh_19b5a7c31f200002a", "undo-cancel --target app --since 1h"]))]
+    #[command(after_help = examples(&["undo-cancel hh_19b5a7c31f200002a", "undo-cancel --target app --type model_output"]))]
     UndoCancel(Bulk),
     /// Remove the bodies, headers and stored answers of events for good
     #[command(after_help = examples(&["erase hh_19b5a7c31f200002a", "erase --contains jo@example.com --dry-run"]))]
@@ -120,6 +120,9 @@ pub struct Serve {
     /// The config file [default: hookhold.toml]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+    /// Take the listeners and the store over from the relay that is running on this data directory, refusing no request
+    #[arg(long)]
+    pub replace: bool,
     #[command(flatten)]
     pub overrides: Overrides,
     /// The format of the logs, which go to standard error
@@ -352,6 +355,9 @@ pub struct Replay {
     /// Send the events to this target although they were never routed to it, or its filters exclude them
     #[arg(long, value_name = "TARGET")]
     pub to: Option<String>,
+    /// Send each event only to the targets whose filters take it, and that never had it. With --to, only to that target
+    #[arg(long, conflicts_with = "new_id")]
+    pub missed: bool,
     #[command(flatten)]
     pub bulk: Bulk,
 }
@@ -382,7 +388,7 @@ pub struct Drain {
 
 #[derive(clap::Args)]
 pub struct Backup {
-    /// The file to write. It must not exist
+    /// The file to write, which must not exist, or - for standard output
     pub file: PathBuf,
     #[command(flatten)]
     pub remote: Remote,

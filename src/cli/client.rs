@@ -194,7 +194,7 @@ impl Api {
                 sanitize(&json::text(version.as_bytes()))
             )),
             None => Some(format!(
-                "If {relay} is the listener for webhooks, give --admin the other one, which is port 8081 by default. If it is an older relay, use its own version of hookhold"
+                "The answer names no version. If it is from an older relay, use that version of hookhold. If {relay} is the listener for webhooks, give --admin the other one, which is port 8081 by default"
             )),
         }
     }

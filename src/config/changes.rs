@@ -37,6 +37,41 @@ impl Outline {
     pub fn compare(&self, new: &Self, changes: &mut Reloaded) {
         compare(&mut Vec::new(), Some(self), Some(new), changes);
     }
+
+    /// A short digest of each source and each target, by which replicas notice that they differ. It is stored in the
+    /// database, so it is too short to confirm a guess at a secret.
+    pub fn fingerprints(&self) -> BTreeMap<String, String> {
+        let sections = ["sources", "targets"]
+            .map(|section| (section, self.entries().find(|(key, _)| *key == section)));
+        let mut fingerprints = BTreeMap::new();
+        for (section, found) in sections {
+            for (name, outline) in found.into_iter().flat_map(|(_, tables)| tables.entries()) {
+                fingerprints.insert(
+                    format!("{section}.{name}"),
+                    hex::encode(&outline.digest()[..2]),
+                );
+            }
+        }
+        fingerprints
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (&String, &Self)> {
+        let table = match self {
+            Self::Table(table) => Some(table),
+            Self::Value(_) => None,
+        };
+        table.into_iter().flatten()
+    }
+
+    fn digest(&self) -> [u8; 32] {
+        let add = |hasher: Sha256, (key, value): (&String, &Self)| {
+            hasher.chain_update(key).chain_update(value.digest())
+        };
+        match self {
+            Self::Value(digest) => *digest,
+            Self::Table(_) => self.entries().fold(Sha256::new(), add).finalize().into(),
+        }
+    }
 }
 
 fn content(key: &str, value: &toml::Value, base: &Path) -> Vec<u8> {

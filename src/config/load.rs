@@ -22,6 +22,7 @@ use crate::store::Location;
 use crate::{backfill, dispatch, ingest, ops};
 
 /// A relay's settings, checked, with their secrets read.
+#[derive(Clone)]
 pub struct Config {
     pub(crate) origin: Origin,
     pub(crate) outline: Outline,
@@ -138,7 +139,7 @@ impl Config {
             written = reader.deserialize(document.clone())?;
         }
         let overrides = origin.overrides();
-        let source_tables = Table::all(reader, &document, "sources");
+        let source_tables = Table::all(reader, &document, "sources")?;
         let mut sources = source::sources(reader, &source_tables)?;
         let omnara_keys = source_tables
             .iter()
@@ -154,7 +155,7 @@ impl Config {
             lanes,
             labels,
         } = lanes::targets(
-            &Table::all(reader, &document, "targets"),
+            &Table::all(reader, &document, "targets")?,
             &mut sources,
             &apis,
         )?;
@@ -178,6 +179,7 @@ impl Config {
         let certificate = listeners::certificate(reader, file.ingest.tls.as_ref())?;
         let admin_certificate = listeners::certificate(reader, file.admin.tls.as_ref())?;
         let retention = storage::retention(reader, &file.store);
+        let outline = Outline::new(&written, reader.base());
         Ok(Self {
             fixed: Fixed {
                 ingest: ingest_address,
@@ -198,6 +200,8 @@ impl Config {
                 targets: labels,
                 alerts: alerts::destinations(reader, &file)?,
                 pull_queues: dispatch::pull_queues(&lanes),
+                fingerprints: outline.fingerprints(),
+                retention,
             },
             ingest: ingest::Settings {
                 keep_rejected: ingest::KeepPolicy {
@@ -219,7 +223,7 @@ impl Config {
             warnings: reader.take_warnings(),
             notes: reader.take_notes(),
             origin,
-            outline: Outline::new(&written, reader.base()),
+            outline,
         })
     }
 }

@@ -17,11 +17,10 @@ mod warnings;
 
 pub(crate) use crate::settings::reader::Secrets;
 pub use crate::settings::references::{read_text, resolve};
-pub(crate) use changes::Outline;
 pub use flags::{DEFAULT_DIR, Overrides};
 pub use forward::{SECRET_FILE, SECRET_VARIABLE};
 pub use load::Config;
-pub(crate) use load::{Fixed, Origin};
+pub(crate) use load::Fixed;
 pub use secret_file::{create_secret_file, generate_secret_file};
 pub use sender::{SenderSettings, sender_settings};
 

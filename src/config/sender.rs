@@ -33,7 +33,7 @@ pub fn sender_settings(path: &Path, name: Option<&str>) -> Result<SenderSettings
 fn read(reader: &Reader, name: Option<&str>) -> Result<SenderSettings, Error> {
     let document = reader.document()?;
     let file: file::File = reader.deserialize(document.clone())?;
-    let tables = Table::all(reader, &document, "sources");
+    let tables = Table::all(reader, &document, "sources")?;
     let is_wanted = |table: &&Table| match name {
         Some(wanted) => *table.name == wanted,
         None => {

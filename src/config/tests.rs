@@ -216,7 +216,7 @@ fn a_key_of_another_kind_is_refused_at_its_line_and_names_that_kind() {
         (
             "[targets.b]\nkind = 'pull'",
             "timeout = '1s'",
-            "kinds other than \"pull\"",
+            "the other kinds",
         ),
         ("[targets.b]\nkind = 'ao'", "batch = {}", "kind = \"http\""),
         (

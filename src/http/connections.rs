@@ -8,7 +8,7 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -30,6 +30,7 @@ pub struct Peer {
     pub address: SocketAddr,
     pub(super) evicted: CancellationToken,
     activity: Mutex<Activity>,
+    is_closing: AtomicBool,
     unsent: Counts,
     begun: Counts,
 }
@@ -104,6 +105,14 @@ impl Peer {
         *self.activity.lock()
     }
 
+    pub(super) fn mark_active(&self) {
+        self.activity.lock().active_at = Instant::now();
+    }
+
+    pub(super) fn mark_closing(&self) {
+        self.is_closing.store(true, Ordering::Relaxed);
+    }
+
     pub(super) fn begin_request(self: &Arc<Self>) -> InProgress {
         let mut activity = self.activity.lock();
         activity.active_at = Instant::now();
@@ -132,6 +141,13 @@ impl AsRef<[u8]> for UnsentBody {
 pub(super) struct InProgress {
     peer: Arc<Peer>,
     _counted: Option<Counted>,
+}
+
+impl InProgress {
+    /// Whether the response should tell the peer to send nothing more on this connection.
+    pub fn is_last(&self) -> bool {
+        self.peer.is_closing.load(Ordering::Relaxed)
+    }
 }
 
 impl Drop for InProgress {
@@ -175,6 +191,7 @@ impl ConnectionTable {
         let peer = Arc::new(Peer {
             address,
             evicted: CancellationToken::new(),
+            is_closing: false.into(),
             activity: Mutex::new(Activity {
                 authenticated: false,
                 active_at: Instant::now(),

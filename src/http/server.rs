@@ -8,12 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use http::{Request, Response};
+use futures_util::FutureExt;
+use http::header::CONNECTION;
+use http::{HeaderValue, Request, Response, Version};
 use hyper::body::{Body, Incoming};
 use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -28,6 +30,10 @@ const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 /// How long a closing connection has to finish the requests that it has begun.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
+/// When the listener stops, a connection that was active within this time may have a request on its way. Closing it would
+/// fail that request, so it is left open for the rest of this time, and its next response closes it.
+const LINGER: Duration = Duration::from_millis(500);
+const BACKLOG: u32 = 4096;
 
 pub type Certificate = Arc<ArcSwap<rustls::ServerConfig>>;
 
@@ -39,7 +45,7 @@ pub struct Server {
     pub long_answers: bool,
 }
 
-pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+pub fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
     let socket = if address.is_ipv4() {
         TcpSocket::new_v4()
     } else {
@@ -47,7 +53,7 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
-    socket.listen(4096)
+    socket.listen(BACKLOG)?.into_std()
 }
 
 pub trait Handler: Clone + Send + Sync + 'static {
@@ -73,12 +79,7 @@ impl Server {
             .and_then(|all| usize::try_from(all / 2).ok())
             .unwrap_or(usize::MAX)
             .min(self.connections);
-        while let Some(accepted) = stop.run_until_cancelled(self.listener.accept()).await {
-            let Ok((stream, address)) = accepted else {
-                // The usual cause is a lack of file descriptors, which ends when other connections close.
-                sleep(Duration::from_millis(20)).await;
-                continue;
-            };
+        let mut serve = |stream: TcpStream, address| {
             let _ = stream.set_nodelay(true);
             let slot = table.insert(address, limit);
             let accepted_connection = Connection {
@@ -101,8 +102,26 @@ impl Server {
                 };
                 slot.peer.evicted.run_until_cancelled(serve).await;
             });
+        };
+        while let Some(accepted) = stop.run_until_cancelled(self.listener.accept()).await {
+            match accepted {
+                Ok((stream, address)) => serve(stream, address),
+                // The usual cause is a lack of file descriptors, which ends when other connections close.
+                Err(_) => sleep(Duration::from_millis(20)).await,
+            }
         }
-        drop(self.listener);
+        // Closing the socket would reset the connections that the kernel has already made.
+        if let Ok(listener) = self.listener.into_std() {
+            let waiting = std::iter::from_fn(|| listener.accept().ok());
+            for (stream, address) in waiting.take(BACKLOG as usize) {
+                if let Ok(stream) = stream
+                    .set_nonblocking(true)
+                    .and_then(|()| TcpStream::from_std(stream))
+                {
+                    serve(stream, address);
+                }
+            }
+        }
         connections.close();
         connections.wait().await;
     }
@@ -116,9 +135,14 @@ struct Connection<H> {
 }
 
 impl<H: Handler> Connection<H> {
-    async fn run_with_tls(self, tls: tokio_rustls::TlsAcceptor, stream: tokio::net::TcpStream) {
+    async fn run_with_tls(self, tls: tokio_rustls::TlsAcceptor, stream: TcpStream) {
         let handshake = timeout(FIRST_REQUEST_TIMEOUT, tls.accept(stream));
-        if let Some(Ok(Ok(stream))) = self.stop.run_until_cancelled(handshake).await {
+        let finished = tokio::select! {
+            finished = handshake => finished,
+            () = self.stop.cancelled().then(|()| sleep(LINGER)) => return,
+        };
+        if let Ok(Ok(stream)) = finished {
+            self.peer.mark_active();
             self.run(stream).await;
         }
     }
@@ -126,12 +150,18 @@ impl<H: Handler> Connection<H> {
     async fn run(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
         let handler = self.handler;
         let peer = self.peer.clone();
-        let service = hyper::service::service_fn(move |request| {
+        let service = hyper::service::service_fn(move |request: Request<Incoming>| {
             let in_progress = peer.begin_request();
+            let is_http_1 = request.version() < Version::HTTP_2;
             let response = handler.clone().handle(request, peer.clone());
             async move {
-                let _in_progress = in_progress;
-                Ok::<_, Infallible>(response.await)
+                let mut response = response.await;
+                if is_http_1 && in_progress.is_last() {
+                    response
+                        .headers_mut()
+                        .insert(CONNECTION, HeaderValue::from_static("close"));
+                }
+                Ok::<_, Infallible>(response)
             }
         });
         let mut builder = auto::Builder::new(StreamExecutor(self.peer.clone()));
@@ -147,10 +177,15 @@ impl<H: Handler> Connection<H> {
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(MAX_HEAD_BYTES);
         let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+        let should_close = async {
+            self.stop.run_until_cancelled(idle(&self.peer)).await;
+            self.peer.mark_closing();
+            sleep_until(self.peer.activity().active_at + LINGER).await;
+        };
         tokio::select! {
             biased;
             _ = connection.as_mut() => return,
-            _ = self.stop.run_until_cancelled(idle(&self.peer)) => connection.as_mut().graceful_shutdown(),
+            () = should_close => connection.as_mut().graceful_shutdown(),
         }
         let has_sent_request = self.peer.activity().has_sent_request;
         if self.long_answers

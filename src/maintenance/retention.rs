@@ -1,6 +1,6 @@
 //! Decides when finished events, gaps, idle agents and remembered tool calls are removed.
 //!
-//! Events go once the retention period has passed. The rest is bookkeeping that is still useful after its
+//! Events go once the retention period has passed, or sooner if new ones need their space. The rest is bookkeeping that is still useful after its
 //! events have gone, so it is kept for 30 days. If the store runs short of space, the oldest bookkeeping goes
 //! sooner, but never before the retention period has passed.
 
@@ -27,6 +27,7 @@ const PRUNE_BOOKKEEPING_EVERY: Duration = Duration::from_secs(3600);
 /// The store measures its size at least this often.
 const MEASURED_WITHIN: Duration = Duration::from_millis(600);
 
+const CHECK_ROOM_EVERY: Duration = Duration::from_millis(500);
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const PAUSE_WHILE_FULL: Duration = Duration::from_secs(2);
@@ -49,7 +50,19 @@ pub async fn run(
         };
         async move { _ = finish.run_until_cancelled(retention.keep_pruning()).await }
     };
-    store.while_leased("retention", &stop, work).await;
+    tokio::join!(
+        store.while_leased("retention", &stop, work),
+        stop.run_until_cancelled(keep_room(&store))
+    );
+}
+
+/// Every replica does this, because each one needs the answer for its own readiness.
+async fn keep_room(store: &Store) {
+    let health = store.task_failures().task("make room for new events");
+    loop {
+        tokio::time::sleep(CHECK_ROOM_EVERY).await;
+        health.record(&store.admin.make_room().await);
+    }
 }
 
 struct Retention<'a> {
@@ -97,13 +110,18 @@ impl Retention<'_> {
     /// Makes one pass, and returns how many events and other rows it removed.
     async fn prune(&mut self, period: Duration) -> store::Result<usize> {
         let mut removed = self.prune_events(period).await?;
+        removed += self
+            .store
+            .admin
+            .prune_evicted_keys(self.clock.timestamp() - period)
+            .await?;
         let mut age = period.max(BOOKKEEPING_KEPT);
         if self.clock.uptime() >= self.bookkeeping_due {
             self.bookkeeping_due = self.clock.uptime() + PRUNE_BOOKKEEPING_EVERY;
             removed += self.prune_bookkeeping(age).await?;
         }
         let mut measured = removed == 0;
-        while age > period && self.store.health().is_short_of_space() {
+        while age > period && self.store.health().is_tight {
             if !std::mem::replace(&mut measured, true) {
                 self.clock.sleep(MEASURED_WITHIN).await;
                 continue;
@@ -125,7 +143,7 @@ impl Retention<'_> {
         let skipped = self.skipped.filter(|skipped| {
             self.clock.uptime() < skipped.until
                 && skipped.period == period
-                && !self.store.health().is_short_of_space()
+                && !self.store.health().is_tight
         });
         let mut removed = 0;
         let mut kept = 0;

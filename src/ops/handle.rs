@@ -1,5 +1,6 @@
 //! The [`Ops`] handle and its settings. The other files of this folder add its methods.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::access::Token;
 use super::alerts::{AlertDestination, AlertStates};
 use super::audit_log::AuditLog;
-use super::diagnostics::Tracker;
+use super::diagnostics::{Difference, Tracker};
 use super::open_streams::OpenStreams;
 use super::views::{Diagnostic, Reloaded};
 use crate::acme::Renewal;
@@ -30,6 +31,9 @@ pub struct Settings {
     pub pull_queues: PullQueues,
     /// Sorted by name.
     pub alerts: Vec<Arc<AlertDestination>>,
+    /// A digest of each source and target, by its key in the config.
+    pub fingerprints: BTreeMap<String, String>,
+    pub retention: Duration,
 }
 
 /// The part of a target's config that may be shown to an operator. It holds no secret.
@@ -60,6 +64,9 @@ pub(super) struct ConfigState {
     /// Why the last reload failed.
     pub failure: Option<String>,
     pub needs_restart: Vec<String>,
+    /// The number of the last reload of all replicas that this one has followed.
+    pub followed_reload: Option<u64>,
+    pub difference: Option<Difference>,
 }
 
 pub type ReloadReply = oneshot::Sender<Result<Reloaded, crate::error::Error>>;

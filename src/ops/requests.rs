@@ -134,6 +134,9 @@ with_filters! {
         /// does not drop it.
         #[serde(default)]
         pub new_id: bool,
+        /// For replay only. Sends each event to the targets whose filters take it, and that never had it. `to` narrows that to one.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub missed: bool,
         /// For replay only. Sends the events to this target, although they were never routed to it, or its filters exclude them.
         pub to: Option<String>,
         /// The maximum number of events to act on.
@@ -146,9 +149,9 @@ with_filters! {
         /// For an erase, only the last request clears the store's files.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub more_follows: bool,
-        /// The `preview` of a dry run with the same filters. The action then reaches nothing that the dry run did not count. If more
-        /// would match, it changes nothing and fails with `conflict`. With `cursor`, that check is left out, as it is made already.
-        #[serde(skip_serializing_if = "Option::is_none")]
+                /// The `preview` of a dry run of the same action and filters. The action then reaches no event that arrived later, and no
+        /// delivery that died later. If more would match than were counted, it fails with `conflict`, unless it has a `cursor`.
+#[serde(skip_serializing_if = "Option::is_none")]
         pub preview: Option<String>,
     }
 }
@@ -186,18 +189,23 @@ impl Selection {
         Ok(())
     }
 
+    /// What all the requests of one bulk action have in common.
+    pub fn subject(&self) -> String {
+        format!(
+            "{:?}",
+            (&self.ids, &self.to, self.missed, self.filter_values())
+        )
+    }
+
     /// Tells the requests of one replay from those of another.
     pub fn bulk_id(&self) -> BulkId {
-        BulkId::described_by(&format!(
-            "{:?}",
-            (&self.ids, &self.to, self.filter_values())
-        ))
+        BulkId::described_by(&self.subject())
     }
 
     pub fn refuse_replay_fields(&self, action: &str) -> Result<()> {
-        if self.new_id || self.to.is_some() {
+        if self.new_id || self.missed || self.to.is_some() {
             return Err(Error::invalid(format!(
-                "`new_id` and `to` apply only to replay. To {action} by target, use `target`"
+                "`new_id`, `missed` and `to` apply only to replay. To {action} by target, use `target`"
             )));
         }
         Ok(())

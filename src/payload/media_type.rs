@@ -19,8 +19,15 @@ pub struct MediaType(Option<Mime>);
 
 impl MediaType {
     pub fn parse(content_type: Option<&str>) -> Self {
-        // HTTP allows spaces around each parameter, and `mime` does not.
-        Self(content_type.and_then(|text| text.replace([' ', '\t'], "").parse().ok()))
+        // `mime` refuses a whole header for one space or one irregular parameter, so it gets only the two parts that matter.
+        let mut parts = content_type
+            .unwrap_or_default()
+            .split(';')
+            .map(|part| part.replace([' ', '\t'], ""));
+        let essence = parts.next().unwrap_or_default();
+        let charset = parts.find(|part| part.to_ascii_lowercase().starts_with("charset="));
+        let with_charset = charset.and_then(|charset| format!("{essence};{charset}").parse().ok());
+        Self(with_charset.or_else(|| essence.parse().ok()))
     }
 
     /// The type without its parameters, in lower case.
@@ -51,5 +58,30 @@ impl MediaType {
     /// The character set of the bytes that a form's percent signs stand for.
     pub fn form_encoding(&self) -> &'static Encoding {
         self.encoding().unwrap_or(UTF_8).output_encoding()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_irregular_parameter_hides_neither_the_type_nor_the_charset() {
+        for parameters in [
+            "; charset=iso-8859-1; profile=https://a.example/x",
+            "; odata; Charset = \"latin1\"",
+            ";; charset=iso-8859-1;",
+        ] {
+            let parsed = MediaType::parse(Some(&format!("Application/JSON{parameters}")));
+            assert_eq!(
+                (parsed.essence(), &*parsed.decode(b"caf\xe9").unwrap().text),
+                ("application/json", "café"),
+                "{parameters}"
+            );
+        }
+        assert_eq!(
+            MediaType::parse(Some("text/plain; charset=")).essence(),
+            "text/plain"
+        );
     }
 }

@@ -4,6 +4,7 @@
 mod access_tests;
 mod admin_listener;
 mod reload;
+mod sockets;
 mod workers;
 
 use std::net::SocketAddr;
@@ -11,7 +12,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -23,15 +23,16 @@ use crate::config::Config;
 use crate::dashboard::History;
 use crate::dispatch;
 use crate::error::Error;
-use crate::http::server::{self, Server};
+use crate::http::server::Server;
 use crate::ingest::{self, Ingest};
 use crate::maintenance;
-use crate::ops::Ops;
+use crate::ops::{Listening, Ops};
 use crate::store::{Location, Store};
 use crate::telemetry;
 use crate::time::Clock;
 use admin_listener::AdminRouter;
 use reload::Reloadable;
+pub(crate) use sockets::{Inherited, Sockets};
 use workers::Workers;
 
 /// The time limit for each of the last two steps of a shutdown: reading the final counts, and closing the
@@ -46,24 +47,37 @@ pub struct Relay {
     ingest: Arc<Ingest>,
     ops: Arc<Ops>,
     settings: Arc<Reloadable>,
-    workers: Workers,
+    /// The workers that make requests. They stop first, while the listeners go on accepting.
+    sending: Workers,
+    serving: Workers,
 }
 
 impl Relay {
     /// Opens the store, binds both listeners and starts delivering. It needs a multi-threaded Tokio runtime.
-    /// Each busy pull target occupies one blocking thread, so keep the runtime's `max_blocking_threads` well above the
-    /// number of pull targets.
     pub async fn start(config: Config, clock: Clock) -> Result<Self, Error> {
+        Ok(Self::start_on(Inherited::default(), config, clock).await?.0)
+    }
+
+    /// Also returns copies of its sockets, which stay open after it has stopped.
+    pub(crate) async fn start_on(
+        inherited: Inherited,
+        config: Config,
+        clock: Clock,
+    ) -> Result<(Self, Sockets), Error> {
         telemetry::recorder();
         let store = Store::open(&config.fixed.store, clock.clone())
             .await
             .map_err(Error::failed)?;
-        let (ingest_listener, ingest_address) =
-            bind(config.fixed.ingest, "--listen, or `listen` under [ingest]")?;
-        let (admin_listener, admin_address) = bind(
-            config.fixed.admin,
-            "--admin-listen, or `listen` under [admin]",
-        )?;
+        let was_inherited = inherited.ingest.is_some();
+        let sockets = inherited.complete(&config)?;
+        let (ingest_listener, ingest_address) = sockets::register(&sockets.ingest)?;
+        let (admin_listener, admin_address) = sockets::register(&sockets.admin)?;
+        let listening = Listening {
+            since: clock.timestamp(),
+            socket: sockets::identity(&sockets.ingest),
+            was_inherited,
+        };
+        let current = Mutex::new(config.clone());
         let ingest = Ingest::new(config.ingest, store.clone(), clock.clone());
         let renewal = match (config.acme, &config.fixed.store) {
             (Some(settings), Location::Sqlite(store)) => Some(Arc::new(Renewal::new(
@@ -86,6 +100,7 @@ impl Relay {
         let settings = Reloadable {
             fixed: config.fixed,
             admin_is_exposed: !admin_address.ip().is_loopback(),
+            store: store.clone(),
             ops: ops.clone(),
             ingest: ingest.clone(),
             certificate: config.certificate.or(automatic).map(replaceable),
@@ -94,11 +109,7 @@ impl Relay {
             lanes: watch::Sender::new(config.lanes),
             backfills: watch::Sender::new(config.backfills),
             retention: watch::Sender::new(config.retention),
-            shutdown_delay: Mutex::new(config.shutdown_delay),
-            current: Mutex::new(reload::LoadedConfig {
-                origin: config.origin,
-                outline: config.outline,
-            }),
+            current,
         };
         let mut relay = Self {
             ingest_address,
@@ -107,30 +118,16 @@ impl Relay {
             ingest,
             ops,
             settings: Arc::new(settings),
-            workers: Workers::default(),
+            sending: Workers::default(),
+            serving: Workers::default(),
         };
-        relay.start_workers(ingest_listener, admin_listener, clock);
-        Ok(relay)
+        relay.start_sending(&clock);
+        relay.start_serving(ingest_listener, admin_listener, listening, &clock);
+        Ok((relay, sockets))
     }
 
-    /// Workers are stopped in the order in which they are spawned. Ingest is first, so that no new work
-    /// arrives, and the admin listener is last, so that the operator can watch the shutdown.
-    fn start_workers(&mut self, ingest: TcpListener, admin: TcpListener, clock: Clock) {
-        let workers = &mut self.workers;
-        let store = &self.store;
-        let ingest_server = Server {
-            listener: ingest,
-            connections: ingest::CONNECTIONS,
-            certificate: self.settings.certificate.clone(),
-            long_answers: false,
-        };
-        workers.spawn("ingest", |stop| {
-            ingest_server.serve(self.ingest.clone(), stop)
-        });
-        let ingest = self.ingest.clone();
-        workers.spawn("keeping refused requests", |stop| async move {
-            ingest.keep_rejections(stop).await
-        });
+    fn start_sending(&mut self, clock: &Clock) {
+        let (workers, store) = (&mut self.sending, &self.store);
         // A shutdown can take a while, and its conditions must not be sent as alerts.
         workers.spawn("alerts", |stop| {
             alert::run(self.ops.clone(), store.clone(), stop)
@@ -156,6 +153,17 @@ impl Relay {
                 stop,
             )
         });
+    }
+
+    /// These are stopped in the order in which they are spawned. Ingest is late, so that senders are turned away as briefly as possible.
+    fn start_serving(
+        &mut self,
+        ingest: TcpListener,
+        admin: TcpListener,
+        listening: Listening,
+        clock: &Clock,
+    ) {
+        let (workers, store) = (&mut self.serving, &self.store);
         workers.spawn("retention", |stop| {
             maintenance::run(
                 store.clone(),
@@ -163,10 +171,6 @@ impl Relay {
                 self.settings.retention.subscribe(),
                 stop,
             )
-        });
-        let watched_store = store.clone();
-        workers.spawn("the store", |stop| async move {
-            _ = stop.run_until_cancelled(watched_store.stopped()).await
         });
         let history = Arc::new(History::default());
         let scheme = self
@@ -185,7 +189,8 @@ impl Relay {
                 tokio::join!(
                     telemetry::maintain_recorder(),
                     history.sample(&ops),
-                    ops.monitor()
+                    ops.monitor(),
+                    ops.follow_replicas()
                 )
             };
             _ = stop.run_until_cancelled(work).await
@@ -213,6 +218,27 @@ impl Relay {
                 stopping.run_until_cancelled(settings.serve_requests()),
                 relay_stop
             );
+        });
+        let ops = self.ops.clone();
+        workers.spawn("recording downtime", |stop| async move {
+            ops.track_downtime(listening, stop).await
+        });
+        let ingest_server = Server {
+            listener: ingest,
+            connections: ingest::CONNECTIONS,
+            certificate: self.settings.certificate.clone(),
+            long_answers: false,
+        };
+        workers.spawn("ingest", |stop| {
+            ingest_server.serve(self.ingest.clone(), stop)
+        });
+        let ingest = self.ingest.clone();
+        workers.spawn("keeping refused requests", |stop| async move {
+            ingest.keep_rejections(stop).await
+        });
+        let store = store.clone();
+        workers.spawn("the store", |stop| async move {
+            _ = stop.run_until_cancelled(store.stopped()).await
         });
     }
 
@@ -242,25 +268,36 @@ impl Relay {
     /// Runs until `shutdown` resolves, then finishes and records the requests in flight, within a time limit.
     /// It returns an error at once if a worker dies, so that a broken relay does not appear to be running.
     pub async fn run_until(&self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        self.run_then_stop(shutdown.then(|()| self.wait_shutdown_delay()))
-            .await
+        self.watch_until(shutdown).await?;
+        self.stop(self.wait_shutdown_delay()).await;
+        Ok(())
     }
 
-    /// Reports that the relay is not ready, but keeps accepting events for the shutdown delay, so that load
-    /// balancers have time to stop sending to it.
+    pub(crate) async fn watch_until<T>(&self, until: impl Future<Output = T>) -> Result<T, Error> {
+        self.sending
+            .watch_until(self.serving.watch_until(until))
+            .await?
+    }
+
+    /// Reports that the relay is not ready, so that load balancers stop sending to it during the shutdown delay.
     pub(crate) async fn wait_shutdown_delay(&self) {
         self.ingest.announce_leaving();
-        let delay = *self.settings.shutdown_delay.lock();
+        let delay = self.settings.current.lock().shutdown_delay;
         tracing::info!(delay = %humantime::format_duration(delay), "stopping");
         tokio::time::sleep(delay).await;
     }
 
-    pub(crate) async fn run_then_stop(&self, until: impl Future<Output = ()>) -> Result<(), Error> {
-        self.workers.watch_until(until).await?;
-        self.workers.stop_in_order().await;
+    /// The settings that the relay is running with, from which it can be started again.
+    pub(crate) fn config(&self) -> Config {
+        self.settings.in_use()
+    }
+
+    /// Starts no new delivery, and accepts events until those in flight have ended and `delay` has passed.
+    pub(crate) async fn stop(&self, delay: impl Future<Output = ()>) {
+        tokio::join!(delay, self.sending.stop_together());
+        self.serving.stop_in_order().await;
         self.log_stopped().await;
         let _ = tokio::time::timeout(CLOSE_TIMEOUT, self.store.close()).await;
-        Ok(())
     }
 
     async fn log_stopped(&self) {
@@ -284,15 +321,4 @@ impl Relay {
             "stopped; pending deliveries are stored, and will be sent after the next start"
         );
     }
-}
-
-/// `setting` names the flag and the config key that the error tells the user to change.
-fn bind(address: SocketAddr, setting: &str) -> Result<(TcpListener, SocketAddr), Error> {
-    let bound = server::bind(address)
-        .and_then(|listener| listener.local_addr().map(|address| (listener, address)));
-    bound.map_err(|error| {
-        Error::failed(format!(
-            "cannot listen on {address}: {error}. Free it, or choose another with {setting}"
-        ))
-    })
 }

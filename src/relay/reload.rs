@@ -8,14 +8,14 @@ use tokio::sync::watch;
 
 use crate::acme::Renewal;
 use crate::backfill;
-use crate::config::{Config, Fixed, Origin, Outline};
+use crate::config::{Config, Fixed};
 use crate::dispatch;
 use crate::error::Error;
 use crate::http::server::Certificate;
 use crate::ingest::Ingest;
 use crate::ops::Ops;
 use crate::ops::views::Reloaded;
-use crate::store::Location;
+use crate::store::{Location, Store};
 
 /// Everything in a relay that a reload changes.
 pub struct Reloadable {
@@ -29,15 +29,9 @@ pub struct Reloadable {
     pub lanes: watch::Sender<dispatch::Settings>,
     pub backfills: watch::Sender<Vec<Arc<backfill::Settings>>>,
     pub retention: watch::Sender<Duration>,
-    pub shutdown_delay: Mutex<Duration>,
-    /// The lock also keeps two reloads apart.
-    pub current: Mutex<LoadedConfig>,
-}
-
-/// Where the config in use came from, and what it held.
-pub struct LoadedConfig {
-    pub origin: Origin,
-    pub outline: Outline,
+    pub store: Store,
+    /// The config that was loaded last. The lock also keeps two reloads apart.
+    pub current: Mutex<Config>,
 }
 
 impl Reloadable {
@@ -67,20 +61,21 @@ impl Reloadable {
                 .into_iter()
                 .map(Into::into)
                 .collect(),
-            warnings: config.warnings,
+            warnings: std::mem::take(&mut config.warnings),
             ..Reloaded::default()
         };
         current.outline.compare(&config.outline, &mut reloaded);
-        *current = LoadedConfig {
-            origin: config.origin,
-            outline: config.outline,
-        };
+        let max_size = config.fixed.store.max_size();
+        if max_size != current.fixed.store.max_size() {
+            self.store.set_max_size(max_size);
+        }
         // A config without a token is valid only if its admin listener is on loopback. The listener does not
         // move until a restart, so one that is exposed must keep its current tokens.
         if config.admin.tokens.is_empty() && self.admin_is_exposed {
             config.admin.tokens = self.ops.tokens();
         }
         config.admin.https = self.fixed.admin_tls;
+        *current = config.clone();
         if let Some((renewal, settings)) = self.renewal.as_ref().zip(config.acme) {
             renewal.reconfigure(settings);
         }
@@ -98,10 +93,26 @@ impl Reloadable {
         self.ops.reconfigure(config.admin);
         self.backfills.send_replace(config.backfills);
         self.retention.send_replace(config.retention);
-        *self.shutdown_delay.lock() = config.shutdown_delay;
         self.ops.record_reload(&Ok(reloaded.clone()));
         log(&reloaded);
         reloaded
+    }
+
+    /// The config that was loaded last, without its changes that need a restart.
+    pub fn in_use(&self) -> Config {
+        let mut config = self.current.lock().clone();
+        let max_size = config.fixed.store.max_size();
+        config.fixed = self.fixed.clone();
+        config.fixed.store.set_max_size(max_size);
+        let load = |certificate: &Certificate| certificate.load_full();
+        config.certificate = self
+            .certificate
+            .as_ref()
+            .filter(|_| self.fixed.tls)
+            .map(load);
+        config.admin_certificate = self.admin_certificate.as_ref().map(load);
+        config.acme = self.renewal.as_ref().map(|renewal| renewal.settings());
+        config
     }
 }
 
@@ -127,18 +138,12 @@ impl Fixed {
             (self.admin != new.admin, "admin.listen"),
             (self.admin_tls != new.admin_tls, "admin.tls"),
         ];
-        match (&self.store, &new.store) {
-            (Location::Sqlite(old), Location::Sqlite(new)) => {
-                changed.extend([
-                    (old.dir != new.dir, "store.dir"),
-                    (old.max_size != new.max_size, "store.max_size"),
-                ]);
-            }
-            (Location::Postgres(old), Location::Postgres(new)) if old.max_size != new.max_size => {
-                changed.push((true, "store.max_size"))
-            }
-            (old, new) => changed.push((old != new, "store.url")),
-        }
+        let mut new_store = new.store.clone();
+        new_store.set_max_size(self.store.max_size());
+        changed.push(match (&self.store, &new_store) {
+            (Location::Sqlite(old), Location::Sqlite(new)) => (old.dir != new.dir, "store.dir"),
+            (old, new) => (old != new, "store.url"),
+        });
         changed
             .into_iter()
             .filter_map(|(changed, setting)| changed.then_some(setting))

@@ -41,19 +41,24 @@ impl Workers {
         });
     }
 
-    pub async fn watch_until(&self, until: impl Future<Output = ()>) -> Result<(), Error> {
+    pub async fn watch_until<T>(&self, until: impl Future<Output = T>) -> Result<T, Error> {
         let first_to_end = select_all(
             self.0
                 .iter()
                 .map(|worker| Box::pin(worker.ended.cancelled())),
         );
         tokio::select! {
-            () = until => Ok(()),
+            reason = until => Ok(reason),
             ((), index, _) = first_to_end => Err(Error::failed(format!(
                 "{} stopped unexpectedly, which is a bug. Every acknowledged event is stored: start the relay again",
                 self.0[index].name
             ))),
         }
+    }
+
+    pub async fn stop_together(&self) {
+        self.0.iter().for_each(|worker| worker.stop.cancel());
+        self.stop_in_order().await;
     }
 
     pub async fn stop_in_order(&self) {
@@ -80,7 +85,7 @@ mod tests {
         workers.spawn("ingest", CancellationToken::cancelled_owned);
         workers.spawn("delivery", |_| async { panic!("a bug") });
         let error = workers
-            .watch_until(std::future::pending())
+            .watch_until(std::future::pending::<()>())
             .await
             .unwrap_err();
         assert!(

@@ -47,21 +47,35 @@ impl<'a> Table<'a> {
         reader: &'a Reader<'a>,
         document: &Spanned<DeTable<'a>>,
         section: &str,
-    ) -> Vec<Self> {
-        let section = document
+    ) -> Result<Vec<Self>, Error> {
+        let tables = document
             .get_ref()
             .get(section)
             .and_then(|value| value.get_ref().as_table());
         let table = |(name, value): (&Spanned<_>, &Spanned<DeValue<'a>>)| {
-            Some(Self {
+            let name = At::of_key(name);
+            let Some(entries) = value.get_ref().as_table() else {
+                let shown = crate::text::line(&name, 100);
+                return Err(reader.error_at(
+                    &name,
+                    format!(
+                        "this must be a table: write [{section}.{shown}], with single brackets"
+                    ),
+                ));
+            };
+            Ok(Self {
                 reader,
-                name: At::of_key(name),
-                entries: Spanned::new(value.span(), value.get_ref().as_table()?.clone()),
+                name,
+                entries: Spanned::new(value.span(), entries.clone()),
             })
         };
-        let mut tables: Vec<_> = section.into_iter().flatten().filter_map(table).collect();
+        let mut tables = tables
+            .into_iter()
+            .flatten()
+            .map(table)
+            .collect::<Result<Vec<_>, _>>()?;
         tables.sort_by_key(|table| table.name.offset);
-        tables
+        Ok(tables)
     }
 
     /// Reads the keys of one group.
@@ -107,12 +121,15 @@ impl<'a> Table<'a> {
                 own.join("`, `")
             )
         } else {
-            let owners = match owners.len() > others.len() {
-                true => format!("kinds other than {}", quoted(&others, " and ")),
-                false => format!("kind = {}", quoted(&owners, " or ")),
+            let owners = match others.len() {
+                1 => ", only to the other kinds".into(),
+                count if count < owners.len() => {
+                    format!(", only to kinds other than {}", quoted(&others, " and "))
+                }
+                _ => format!(", only to kind = {}", quoted(&owners, " or ")),
             };
             format!(
-                "`{0}` does not apply to kind {1:?}, only to {owners}: remove `{0}`, or change the kind",
+                "`{0}` does not apply to kind {1:?}{owners}: remove `{0}`, or change the kind",
                 *key, kind.name
             )
         };

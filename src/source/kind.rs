@@ -21,6 +21,8 @@ pub struct Kind {
     /// What a retry shares with its original besides the id, if the signature covers the body.
     pub sameness: Sameness,
     pub retry: Retry,
+    /// Set for a sender that gives up on an event within minutes.
+    pub gives_up: Option<GivesUp>,
     /// Headers other than `id` that an app may deduplicate by.
     pub other_id_headers: &'static [&'static str],
     /// The default for how far a signed timestamp may be from the clock.
@@ -31,6 +33,13 @@ pub struct Kind {
     /// Headers that start with one of these are forwarded to targets.
     pub header_prefixes: &'static [&'static str],
     pub protocol: Protocol,
+}
+
+#[derive(Clone, Debug)]
+pub struct GivesUp {
+    pub after: Duration,
+    /// How to get the events that it has given up on, as a sentence.
+    pub remedy: &'static str,
 }
 
 /// How a signed retry is recognized if it has no id, or a new one.

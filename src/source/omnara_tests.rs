@@ -29,7 +29,7 @@ proptest! {
         let plain = json!({ "event": a.2, "data": { "agent_id": a.0, "sequence": a.1 } });
         let noisy = json!({ "data": { "sequence": b.1, "nested": { "agent_id": noise, "sequence": 1 }, "agent_id": b.0 }, "event": b.2 });
         let plain = identity(&plain.to_string());
-let noisy = identity(&format!("{noisy:#}"));
+        let noisy = identity(&format!("{noisy:#}"));
         prop_assert!(plain.is_some());
         prop_assert_eq!(plain == noisy, a == b);
     }
@@ -38,7 +38,7 @@ let noisy = identity(&format!("{noisy:#}"));
     fn only_ready_is_keyed_on_its_call(call in "[a-z_]{1,9}", state in "ready|running|waiting|completed|awaiting_[a-z]{1,9}") {
         let update = |call: &str, state: &str| json!({ "event": TOOL_CALL_UPDATE, "data": { "tool_call_id": call, "state": state } }).to_string();
         let keys = describe(&update(&call, &state), true).unwrap().keys;
-let ready = identity(&update(&call, "ready"));
+        let ready = identity(&update(&call, "ready"));
         prop_assert_eq!(keys.unique.is_some(), state == "ready");
         prop_assert_eq!([&keys.unique, &keys.also].contains(&&ready), state == "ready");
         prop_assert_ne!(ready, identity(&update(&format!("{call}x"), "ready")));

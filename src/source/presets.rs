@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use http::HeaderName;
 
-use super::kind::{Kind, OMNARA, Protocol, Retry};
+use super::kind::{GivesUp, Kind, OMNARA, Protocol, Retry};
 use super::locator::{Locator, steps};
 use super::token::TokenLocation;
 use crate::model::{Elements, Sameness};
@@ -53,6 +53,10 @@ fn agent_platforms() -> Vec<Kind> {
             secret_format: SecretFormat::Base64,
             protocol: Protocol::Omnara,
             schemes: vec![standard::SCHEME.clone(), standard::SVIX.clone()],
+            gives_up: gives_up(
+                10,
+                "Add a `backfill` table to the source, and run `hookhold backfill --since` with the first time.",
+            ),
             ..standard_webhooks(OMNARA)
         },
         standard_webhooks("openai"),
@@ -131,6 +135,10 @@ fn developer_tools() -> Vec<Kind> {
             id: header("x-github-delivery"),
             event_type: header("x-github-event"),
             header_prefixes: &["x-github-", "x-hub-signature"],
+            gives_up: gives_up(
+                0,
+                "In the webhook's settings on GitHub, open Recent Deliveries, and redeliver those that failed, within three days.",
+            ),
             ..kind("github", [untimed("x-hub-signature-256", "sha256=")])
         },
         Kind {
@@ -146,6 +154,10 @@ fn developer_tools() -> Vec<Kind> {
             event_type: header("x-gitlab-event"),
             other_id_headers: &["x-gitlab-event-uuid"],
             header_prefixes: &["x-gitlab-"],
+            gives_up: gives_up(
+                0,
+                "In the webhook's settings on GitLab, open Recent events, and resend those that failed.",
+            ),
             ..kind("gitlab", [standard::SCHEME.clone()])
         },
         Kind {
@@ -180,6 +192,10 @@ fn developer_tools() -> Vec<Kind> {
                 within: Duration::from_hours(1),
             },
             header_prefixes: &["sentry-hook-"],
+            gives_up: gives_up(
+                1,
+                "Read the issues and alerts of that time from Sentry, which cannot send them again.",
+            ),
             ..kind("sentry", [untimed("sentry-hook-signature", "")])
         },
         Kind {
@@ -341,6 +357,10 @@ fn messaging() -> Vec<Kind> {
             ],
             header_prefixes: &["x-slack-"],
             protocol: Protocol::Slack,
+            gives_up: gives_up(
+                0,
+                "Slack retries events for five minutes, and never a command or a click. Read the messages of that time from its API, and ask users to repeat the rest.",
+            ),
             ..kind(
                 "slack",
                 [timed(
@@ -365,6 +385,10 @@ fn messaging() -> Vec<Kind> {
             retry: Retry::SameBodyWith(body("event.timestamp")),
             tolerance: Duration::from_mins(15),
             protocol: Protocol::Discord,
+            gives_up: gives_up(
+                0,
+                "Discord never sends an interaction again, so ask users to repeat their commands.",
+            ),
             ..kind(
                 "discord",
                 [Scheme {
@@ -407,6 +431,10 @@ fn messaging() -> Vec<Kind> {
             id: header("i-twilio-idempotency-token"),
             header_prefixes: &["x-twilio-"],
             protocol: Protocol::Twilio,
+            gives_up: gives_up(
+                0,
+                "Find the failed requests in the error log of Twilio's console, and read their messages and calls from its API.",
+            ),
             ..kind("twilio", [Hash::Sha1, Hash::Sha256].map(twilio))
         },
         Kind {
@@ -456,6 +484,7 @@ fn kind(name: &'static str, schemes: impl Into<Vec<Scheme>>) -> Kind {
         id: Vec::new(),
         sameness: Sameness::Id,
         retry: Retry::Unknown,
+        gives_up: None,
         other_id_headers: &[],
         tolerance: Duration::from_mins(5),
         event_type: Vec::new(),
@@ -463,6 +492,13 @@ fn kind(name: &'static str, schemes: impl Into<Vec<Scheme>>) -> Kind {
         header_prefixes: &[],
         protocol: Protocol::Plain,
     }
+}
+
+fn gives_up(minutes: u64, remedy: &'static str) -> Option<GivesUp> {
+    Some(GivesUp {
+        after: Duration::from_mins(minutes),
+        remedy,
+    })
 }
 
 fn standard_webhooks(name: &'static str) -> Kind {

@@ -1,6 +1,7 @@
 //! Runs a query or a write operation on whichever database the store uses.
 
 use std::fs::File;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -10,7 +11,7 @@ use super::codec::{self, Encoded};
 use super::context::Context;
 use super::error::{Error, Result};
 use super::health::SharedHealth;
-use super::insert_queue::Inserted;
+use super::insert_queue::InsertResult;
 use super::notifier::Notifier;
 use super::operation::{AnyResult, Read, Write, downcast};
 use super::sql::{Data, ReadFn, Reply};
@@ -34,7 +35,27 @@ pub struct Backend {
     pub clock: Clock,
     pub notifier: Notifier,
     pub health: SharedHealth,
+    /// The lock also lets only one task evict at a time.
+    pub eviction: tokio::sync::Mutex<EvictionScan>,
     background_reads: Semaphore,
+}
+
+/// How far the search for finished events has come. It starts again from the oldest event now and then.
+pub struct EvictionScan {
+    pub after: EventId,
+    pub began: Instant,
+    /// The time that it has spent on events that are not finished.
+    pub wasted: Duration,
+}
+
+impl Default for EvictionScan {
+    fn default() -> Self {
+        Self {
+            after: EventId::default(),
+            began: Instant::now(),
+            wasted: Duration::ZERO,
+        }
+    }
 }
 
 /// Calls the same method on whichever database is in use.
@@ -62,6 +83,7 @@ impl Backend {
             clock: context.clock,
             notifier: context.notifier,
             health: context.health,
+            eviction: Default::default(),
             background_reads,
         }
     }
@@ -99,7 +121,7 @@ impl Backend {
             .boxed()
     }
 
-    pub async fn insert(&self, events: Vec<NewEvent>) -> Result<Vec<Inserted>> {
+    pub async fn insert(&self, events: Vec<NewEvent>) -> InsertResult {
         dispatch!(self, insert(events))
     }
 

@@ -4,12 +4,14 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
-    #[error("the disk is full: free some space, or cancel events that are no longer wanted")]
+    #[error("the disk is full: free some space, or deliver or cancel the backlog")]
     DiskFull,
     #[error(
-        "the store has reached max_size: raise it, shorten retention, or cancel events that are no longer wanted"
+        "the store has reached max_size: raise it and reload, or deliver or cancel the backlog"
     )]
     OverMaxSize,
+    #[error("this would not fit within max_size even if the store were empty: raise it and reload")]
+    LargerThanMaxSize,
     /// The database cannot be used at the moment, so every other operation would fail too.
     #[error("{0}")]
     Unavailable(String),

@@ -18,6 +18,7 @@ use super::notifier::Notifications;
 use super::outbox::handle::Outbox;
 use super::outbox::insert;
 use super::postgres::{self, PostgresSettings};
+use super::sql::params;
 use super::sqlite::{self, SqliteSettings};
 use crate::telemetry::TaskFailures;
 use crate::time::{Clock, Timestamp};
@@ -26,6 +27,22 @@ use crate::time::{Clock, Timestamp};
 pub enum Location {
     Sqlite(SqliteSettings),
     Postgres(PostgresSettings),
+}
+
+impl Location {
+    pub fn max_size(&self) -> Option<u64> {
+        match self {
+            Self::Sqlite(settings) => settings.max_size,
+            Self::Postgres(settings) => settings.max_size,
+        }
+    }
+
+    pub fn set_max_size(&mut self, max_size: Option<u64>) {
+        match self {
+            Self::Sqlite(settings) => settings.max_size = max_size,
+            Self::Postgres(settings) => settings.max_size = max_size,
+        }
+    }
 }
 
 /// Clones share the store's connections.
@@ -39,7 +56,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// Opens or creates the store, and migrates it to the current storage format.
+    /// Opens or creates the store, and upgrades it to the current storage format.
     pub async fn open(location: &Location, clock: Clock) -> Result<Self> {
         let context = Context::new(clock, |txn, events| insert::insert(txn, events).boxed());
         let database = match location {
@@ -92,6 +109,52 @@ impl Store {
 
     pub fn health(&self) -> Health {
         self.backend.health.get()
+    }
+
+    pub fn set_max_size(&self, max_size: Option<u64>) {
+        self.backend
+            .sqlite()
+            .inspect(|database| database.set_max_size(max_size));
+        self.backend
+            .postgres()
+            .inspect(|database| database.set_max_size(max_size));
+    }
+
+    /// Records that a relay is running, for [`Self::last_ran`]. A replica of PostgreSQL does that with its leases.
+    pub async fn mark_running(&self) {
+        if let Some(database) = self.backend.sqlite() {
+            database.mark_running(self.backend.clock.timestamp()).await;
+        }
+    }
+
+    /// The last time that a relay is known to have run on this store before `opened_at`. It is `None` if the store is new, or if
+    /// another replica was running then. A store that was restored knows only the time of its newest event.
+    pub async fn last_ran(&self, opened_at: Timestamp) -> Result<Option<Timestamp>> {
+        if let Some(database) = self.backend.postgres() {
+            return database.last_ran().await;
+        }
+        let newest = self.backend.read(opened_at, |sql, &opened_at| {
+            let statement =
+                "SELECT received_at FROM events WHERE received_at < $1 ORDER BY id DESC LIMIT 1";
+            async move { sql.value(statement, &params![opened_at]).await }.boxed()
+        });
+        Ok(newest
+            .await?
+            .max(self.backend.sqlite().and_then(|database| database.last_ran)))
+    }
+
+    /// Sets what the other replicas get from [`Self::replica_reports`].
+    pub fn set_replica_report(&self, report: String) {
+        if let Some(database) = self.backend.postgres() {
+            database.set_report(report);
+        }
+    }
+
+    pub async fn replica_reports(&self) -> Result<Vec<String>> {
+        match self.backend.postgres() {
+            Some(database) => database.reports().await,
+            None => Ok(Vec::new()),
+        }
     }
 
     /// Where the background tasks that work on this store say that they are failing.

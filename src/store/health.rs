@@ -23,11 +23,26 @@ pub struct Usage {
     pub usable_bytes: Option<u64>,
     pub disk_free_bytes: Option<u64>,
     pub nearly_full: bool,
+    /// The part of `bytes` that holds data.
+    pub used: u64,
+    /// How much of that must go, to leave room for the events that are about to arrive.
+    pub excess: u64,
+}
+
+/// The part of a limit that history may fill.
+pub fn for_history(usable: u64) -> u64 {
+    usable / 10 * 9
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Health {
+    /// Finished events give way to new ones, so a store that they fill is neither `full` nor `nearly_full` here.
     pub usage: Usage,
+    /// Whether the store is nearly full of anything at all.
+    pub is_tight: bool,
+    is_mostly_undelivered: bool,
+    /// Whether making room has failed since the store became full.
+    is_refusing: bool,
     /// Why the last write failed, until a probe shows that writes work again.
     pub(super) failure: Option<Error>,
     /// Damage does not repair itself, so this is never cleared.
@@ -65,7 +80,36 @@ pub struct SharedHealth(Arc<Mutex<Health>>);
 
 impl SharedHealth {
     pub fn get(&self) -> Health {
-        self.0.lock().clone()
+        let mut health = self.0.lock().clone();
+        let usage = &mut health.usage;
+        health.is_tight = usage.nearly_full || usage.full.is_some();
+        usage.nearly_full &= health.is_mostly_undelivered;
+        usage.full.take_if(|_| !health.is_refusing);
+        health
+    }
+
+    /// The usage as the backend measured it, with finished events counted.
+    pub fn measured(&self) -> Usage {
+        self.0.lock().usage.clone()
+    }
+
+    pub fn set_mostly_undelivered(&self, is_so: bool) {
+        self.0.lock().is_mostly_undelivered = is_so;
+    }
+
+    pub fn is_refusing(&self) -> bool {
+        self.0.lock().is_refusing
+    }
+
+    pub fn set_refusing(&self, is_so: bool) {
+        self.0.lock().is_refusing = is_so;
+    }
+
+    /// Nothing more is evicted until the backend has measured again.
+    pub fn on_room_made(&self) {
+        let mut health = self.0.lock();
+        health.usage.excess = 0;
+        health.is_refusing = false;
     }
 
     pub fn damage(&self) -> Option<Error> {
@@ -77,7 +121,9 @@ impl SharedHealth {
     }
 
     pub fn set_usage(&self, usage: Usage) {
-        self.0.lock().usage = usage;
+        let mut health = self.0.lock();
+        health.is_refusing &= usage.full.is_some();
+        health.usage = usage;
     }
 
     pub fn set_failure(&self, failure: Option<Error>) {
@@ -88,7 +134,7 @@ impl SharedHealth {
     pub fn on_write_error(&self, error: &Error) {
         if !matches!(
             error,
-            Error::Fenced | Error::OverMaxSize | Error::Conflict(_)
+            Error::Fenced | Error::OverMaxSize | Error::LargerThanMaxSize | Error::Conflict(_)
         ) {
             self.set_failure(Some(error.clone()));
         }

@@ -27,6 +27,23 @@ pub struct Inserted {
     pub duplicate: bool,
 }
 
+/// A request that failed. It has the events again, so that trying again needs no copy of them.
+pub struct NotInserted {
+    pub cause: Error,
+    pub events: Vec<NewEvent>,
+}
+
+impl From<Error> for NotInserted {
+    fn from(cause: Error) -> Self {
+        Self {
+            cause,
+            events: Vec::new(),
+        }
+    }
+}
+
+pub type InsertResult = std::result::Result<Vec<Inserted>, NotInserted>;
+
 /// The operation that stores a batch of events, and returns one result for each.
 pub type InsertFn = for<'a, 'b> fn(&'a mut Txn<'b>, &'a [&'a NewEvent]) -> Reply<'a, Vec<Inserted>>;
 
@@ -34,7 +51,7 @@ pub type InsertFn = for<'a, 'b> fn(&'a mut Txn<'b>, &'a [&'a NewEvent]) -> Reply
 pub struct InsertRequest {
     events: Vec<NewEvent>,
     bytes: usize,
-    reply: oneshot::Sender<Result<Vec<Inserted>>>,
+    reply: oneshot::Sender<InsertResult>,
     _permit: OwnedSemaphorePermit,
 }
 
@@ -72,7 +89,7 @@ impl InsertLimit {
         &self,
         events: Vec<NewEvent>,
         enqueue: impl FnOnce(InsertRequest),
-    ) -> Result<Vec<Inserted>> {
+    ) -> InsertResult {
         let bytes: usize = events.iter().map(|new| new.event.body.len()).sum();
         let kib = u32::try_from(bytes >> 10)
             .unwrap_or(QUEUE_KIB)
@@ -86,7 +103,7 @@ impl InsertLimit {
             reply,
             _permit,
         });
-        answer.await.unwrap_or(Err(Error::Stopped))
+        answer.await.unwrap_or_else(|_| Err(Error::Stopped.into()))
     }
 }
 
@@ -114,7 +131,10 @@ pub fn answer_all(requests: Vec<InsertRequest>, results: Result<Vec<Vec<Inserted
             Ok(results) => results.next().ok_or(Error::Stopped),
             Err(cause) => Err(cause.clone()),
         };
-        let _ = request.reply.send(result);
+        let events = request.events;
+        let _ = request
+            .reply
+            .send(result.map_err(|cause| NotInserted { cause, events }));
     }
 }
 

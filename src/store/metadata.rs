@@ -14,6 +14,9 @@ pub const IMPORTED_BATCH: &str = "moved ";
 /// The name of the random value that tells this store from every other.
 pub const IDENTITY: &str = "store identity";
 
+/// The name of the time at which events were last removed to make room, and of the time of the newest of them.
+pub const LAST_EVICTION: &str = "last eviction";
+
 pub async fn get(sql: &mut Sql, name: &str) -> Result<Option<String>> {
     sql.value("SELECT value FROM metadata WHERE name = $1", &params![name])
         .await

@@ -10,6 +10,7 @@
 //! | `tables` | The columns of the tables that every feature uses |
 //! | `sqlite`, `postgres` | The drivers, and how each database commits, is upgraded and is backed up |
 //! | `agents` | Timelines, gaps and tool calls |
+//! | `removal` | Deleting events and bookkeeping, for retention and to make room |
 //! | `outbox` | Insert, fetch, claim and complete |
 //! | `admin` | Search, actions, erase, prune, transfer and statistics |
 
@@ -31,6 +32,7 @@ mod notifier;
 mod operation;
 mod outbox;
 mod postgres;
+mod removal;
 mod rules;
 mod sql;
 mod sqlite;
@@ -42,7 +44,7 @@ pub use admin::actions::apply::ActionRequest;
 pub use admin::actions::coverage::Coverage;
 pub use admin::actions::plan::Action;
 pub use admin::audit::AuditEntry;
-pub use admin::erase::batches::EraseRequest;
+pub use admin::erase::batches::{EraseRequest, Scrubbed};
 pub use admin::overview::{SourceCounts, TargetCounts};
 pub use admin::recent::RecentAgent;
 pub use admin::rejections::kept::StoredRun;
@@ -72,6 +74,7 @@ pub use outbox::lane_tasks::LaneTask;
 pub use outbox::lanes::{LaneControl, LaneRow, SavedLane};
 pub use outbox::worker_leases::{FailedLease, LeaseUpdate};
 pub use postgres::PostgresSettings;
+pub use removal::evict::Eviction;
 pub use rules::content::ContentFilter;
 pub use rules::delivery::DeliveryId;
 pub use rules::gaps::GapRow;

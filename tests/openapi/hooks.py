@@ -1,4 +1,4 @@
-"""Schemathesis hooks for tests/relay/openapi.rs, which runs it in the relay's directory."""
+"""Schemathesis hooks for tests/relay/admin/openapi.rs, which runs it in the relay's directory."""
 
 import schemathesis
 from schemathesis.core import NotSet

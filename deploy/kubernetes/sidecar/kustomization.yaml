@@ -3,6 +3,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - pod.yaml
+# components: [../../litestream] # keeps a copy of the store in S3
 configMapGenerator:
   - name: hookhold
     files: [hookhold.toml]

@@ -4,6 +4,7 @@ kind: Kustomization
 resources:
   - relay.yaml
   - app.yaml
+# components: [../../litestream] # keeps a copy of the store in S3
 configMapGenerator:
   - name: hookhold
     files: [hookhold.toml]

@@ -35,8 +35,25 @@ fn words(kind: Kind) -> [&'static str; 3] {
 }
 
 /// A script is asked only before events that were delivered are sent again in bulk.
-pub async fn replay(args::Replay { new_id, to, bulk }: args::Replay) -> Result<()> {
-    let mut action = BulkAction::count(Kind::Replay, bulk, new_id, to).await?;
+pub async fn replay(
+    args::Replay {
+        new_id,
+        to,
+        missed,
+        bulk,
+    }: args::Replay,
+) -> Result<()> {
+    let mut action = BulkAction::count(
+        Kind::Replay,
+        bulk,
+        Selection {
+            new_id,
+            to,
+            missed,
+            ..Selection::default()
+        },
+    )
+    .await?;
     let Selection {
         all, ids, state, ..
     } = &action.selection;
@@ -64,7 +81,7 @@ pub async fn replay(args::Replay { new_id, to, bulk }: args::Replay) -> Result<(
 }
 
 pub async fn cancel(bulk: Bulk) -> Result<()> {
-    let mut action = BulkAction::count(Kind::Cancel, bulk, false, None).await?;
+    let mut action = BulkAction::count(Kind::Cancel, bulk, Selection::default()).await?;
     if action.found.matched > 1 {
         let events = counted(action.found.matched, "event");
         action
@@ -78,7 +95,7 @@ pub async fn cancel(bulk: Bulk) -> Result<()> {
 }
 
 pub async fn undo_cancel(bulk: Bulk) -> Result<()> {
-    let mut action = BulkAction::count(Kind::UndoCancel, bulk, false, None).await?;
+    let mut action = BulkAction::count(Kind::UndoCancel, bulk, Selection::default()).await?;
     if action.found.matched > 1 {
         let events = counted(action.found.matched, "event");
         action
@@ -92,7 +109,7 @@ pub async fn undo_cancel(bulk: Bulk) -> Result<()> {
 }
 
 pub async fn erase(bulk: Bulk) -> Result<()> {
-    let mut action = BulkAction::count(Kind::Erase, bulk, false, None).await?;
+    let mut action = BulkAction::count(Kind::Erase, bulk, Selection::default()).await?;
     let total = action.found.matched + action.found.refused_requests.unwrap_or(0);
     if total > usize::from(!stdin().is_terminal()) {
         let events = action.describe_found();
@@ -126,7 +143,7 @@ struct BulkAction {
 }
 
 impl BulkAction {
-    async fn count(kind: Kind, bulk: Bulk, new_id: bool, to: Option<String>) -> Result<Self> {
+    async fn count(kind: Kind, bulk: Bulk, options: Selection) -> Result<Self> {
         let Bulk {
             ids,
             all,
@@ -135,18 +152,24 @@ impl BulkAction {
             remote,
             filters,
         } = bulk;
-        if !filters.any() && to.is_none() && ids.is_empty() && !all && !dry_run {
+        if !filters.any() && options.to.is_none() && ids.is_empty() && !all && !dry_run {
             let [verb, ..] = words(kind);
+            let example = if kind == Kind::UndoCancel {
+                "--target app"
+            } else {
+                "--state dead"
+            };
             return Err(usage_error(format!(
-                "say what to {verb}: give ids, or a filter such as --state dead, or --all"
+                "say what to {verb}: give ids, or a filter such as {example}, or --all"
             )));
         }
         let selection = Selection {
             ids: Some(ids).filter(|ids| !ids.is_empty()),
             all: all && kind != Kind::Erase,
             dry_run,
-            new_id,
-            to,
+            new_id: options.new_id,
+            missed: options.missed,
+            to: options.to,
             ..filters.into()
         };
         let mut action = Self {
@@ -275,6 +298,7 @@ impl BulkAction {
             done.calls_left += batch.calls_left;
             done.refused_requests = batch.refused_requests;
             done.warning = batch.warning;
+            done.in_litestream |= batch.in_litestream;
             for (target, count) in batch.targets {
                 *done.targets.entry(target).or_default() += count;
             }

@@ -40,6 +40,15 @@ fn print(status: &Status) -> Result<()> {
     print_targets(status)?;
     print_sources(status)?;
     print_store(&status.store)?;
+    if let Some(since) = status.store.history_since {
+        outln!(
+            "History: finished events from before {since} ({}) were removed to make room",
+            ago(since)
+        )?;
+    }
+    for period in &status.downtime {
+        outln!("Not listening: from {} to {}", period.from, period.to)?;
+    }
     if let Some(certificate) = &status.certificate
         && let Some(expires_at) = &certificate.expires_at
     {

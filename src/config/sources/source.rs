@@ -135,9 +135,13 @@ pub fn source(table: &Table) -> Result<Source, Error> {
     let name = reader.name(&table.name)?;
     let keys: CommonKeys = table.read()?;
     let kind = find_kind(&keys.kind).ok_or_else(|| {
-let known = kind_names().join(", ");
-reader.error_at(&keys.kind, format!("this kind of source is not known: describe the sender with kind = \"hmac\" or \"token\", or use one of {known}"))
-})?;
+        let remedy = "describe the sender with kind = \"hmac\" or \"token\"";
+        let known = kind_names().join(", ");
+        reader.error_at(
+            &keys.kind,
+            format!("this kind of source is not known: {remedy}, or use one of {known}"),
+        )
+    })?;
     if !kind.is_omnara() {
         reader.refuse(
             &table.read::<Omnara>()?.events,

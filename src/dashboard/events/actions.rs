@@ -136,11 +136,18 @@ impl Fields {
     fn report_no_change(&self, applied: &Matched, event: &Event) -> Notice {
         let cause = match self.delivery(event) {
             _ if event.erased_at.is_some() => "the event has been erased".into(),
-_ if applied.calls_left > 0 => "Omnara has completed this call, so its tool is not run again and its agent keeps the result that it has".into(),
+            _ if applied.calls_left > 0 => {
+                "Omnara has completed this call, so its tool is not run again \
+                and its agent keeps the result that it has"
+                    .into()
+            }
             _ if applied.filtered_out > 0 => {
                 "the target's filters exclude this event, or fail on it".into()
             }
-            Some(delivery) => format!("the delivery to {} is now {}", delivery.target, delivery.state),
+            Some(delivery) => format!(
+                "the delivery to {} is now {}",
+                delivery.target, delivery.state
+            ),
             None if event.deliveries.is_empty() => "no configured target matches this event".into(),
             None => format!("the event is now {}", event.state),
         };

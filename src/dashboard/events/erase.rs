@@ -47,7 +47,9 @@ pub async fn apply(
             None if erased.matched == 0 => {
                 Notice::warning("Nothing was changed: the event had been erased already.")
             }
-            None => Notice::done("Erased the event's content."),
+            None => {
+                Notice::done("Erased the event's content.").followed_by(erased.side_effects(false))
+            }
         })
     };
     submit.apply(&back, run).await

@@ -60,6 +60,14 @@ impl OverviewPage {
         Button::new("Reload the config", "", "/actions/reload".into())
     }
 
+    fn dismiss_downtime() -> Button {
+        Button::new(
+            "Dismiss the downtime",
+            "",
+            "/actions/dismiss-downtime".into(),
+        )
+    }
+
     fn test_alerts() -> Button {
         Button::new("Send a test alert", "", "/actions/alert-test".into()).field("back", "/#alerts")
     }

@@ -163,7 +163,7 @@ impl Poster<'_> {
         }
     }
 
-    /// A retry that is further off than any delay was scheduled before the clock was set back.
+    /// After the clock has been set back, a stored time can be far off. A wait that is longer than any backoff is therefore ignored.
     fn due_at(&self, call: &UnpostedCall) -> Option<Uptime> {
         let wait = call.row.backoff.retry_at?.since(self.clock.timestamp());
         Some(

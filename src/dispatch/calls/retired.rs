@@ -6,11 +6,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{join, join_all};
+use futures_util::future::join_all;
 use tokio::sync::watch;
 
-use super::abandoned;
-use super::poster::Poster;
+use super::answers::{answer_agents, lane_lease};
 use super::runs::Runs;
 use crate::dispatch::settings::{LaneSettings, Settings};
 use crate::store::{Unserved, results_subject};
@@ -18,26 +17,6 @@ use crate::store::{Unserved, results_subject};
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// A target that this replica has never had may be a new one, whose replicas are restarting.
 const CHECKS_OF_UNKNOWN_TARGET: usize = 30;
-
-pub fn lane_lease(target: &str) -> String {
-    format!("lane {target}")
-}
-
-/// Posts the results of `target`, and ends its abandoned runs, with the project and the policy of `settings`.
-/// It returns only if those are not a tools target's.
-pub async fn answer_agents(target: &Arc<str>, settings: &LaneSettings, runs: &Runs) {
-    let Some(tools) = settings.target.tools() else {
-        return;
-    };
-    let poster = Poster {
-        target,
-        tools: &**tools,
-        policy: settings.retry.for_posts(),
-        store: &runs.store,
-        clock: &runs.clock,
-    };
-    join(poster.run(), abandoned::run(target, runs)).await;
-}
 
 /// This never returns.
 pub async fn run(runs: Runs, mut settings: watch::Receiver<Settings>) {

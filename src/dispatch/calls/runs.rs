@@ -160,7 +160,7 @@ impl Runs {
         }
     }
 
-    /// The receiver gets nothing if the store does not let the call start.
+    /// The returned channel closes with no result if the store does not let the call start.
     fn spawn(
         &self,
         tools: Arc<dyn Tools>,
@@ -284,8 +284,14 @@ impl Run<'_> {
             let written = agents
                 .end_run(id.clone(), started, attempt.cloned(), end.clone())
                 .await;
-            let (Err(store::Error::OverMaxSize | store::Error::DiskFull), RunEnd::Answered(result)) =
-                (&written, end)
+            let (
+                Err(
+                    store::Error::OverMaxSize
+                    | store::Error::LargerThanMaxSize
+                    | store::Error::DiskFull,
+                ),
+                RunEnd::Answered(result),
+            ) = (&written, end)
             else {
                 return written;
             };

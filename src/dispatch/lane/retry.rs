@@ -8,7 +8,7 @@ use crate::time::Timestamp;
 
 pub const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 const LONGEST_POST_DELAY: Duration = Duration::from_secs(15);
-const SHORTEST_POSTING: Duration = Duration::from_secs(7 * 86_400);
+const POSTS_RETRIED_AT_LEAST: Duration = Duration::from_secs(7 * 86_400);
 
 #[derive(Clone, Debug, Default)]
 pub struct RetryPolicy {
@@ -63,7 +63,7 @@ impl RetryPolicy {
         Self {
             first_delay: self.first_delay.min(LONGEST_POST_DELAY),
             max_delay: self.max_delay.min(LONGEST_POST_DELAY),
-            give_up_after: self.give_up_after.max(SHORTEST_POSTING),
+            give_up_after: self.give_up_after.max(POSTS_RETRIED_AT_LEAST),
             ..Self::default()
         }
     }

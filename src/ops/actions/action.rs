@@ -1,5 +1,7 @@
 //! An action that is declared once, and from that gets its API route, its command and its form in the dashboard.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use utoipa::ToSchema;
@@ -22,7 +24,11 @@ pub trait Action:
 
     type Output: DeserializeOwned + Serialize + ToSchema + Send;
 
-    fn run(&self, ops: &Ops, caller: &Caller) -> impl Future<Output = Result<Self::Output>> + Send;
+    fn run(
+        &self,
+        ops: &Arc<Ops>,
+        caller: &Caller,
+    ) -> impl Future<Output = Result<Self::Output>> + Send;
 
     fn summary(&self, output: &Self::Output) -> Summary;
 }

@@ -1,6 +1,7 @@
 //! Sends a made-up alert to each destination.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -32,7 +33,7 @@ impl Action for AlertTest {
     const PERMISSION: Permission = Permission::Operate;
     type Output = AlertsTested;
 
-    async fn run(&self, ops: &Ops, caller: &Caller) -> Result<AlertsTested> {
+    async fn run(&self, ops: &Arc<Ops>, caller: &Caller) -> Result<AlertsTested> {
         let destinations = ops.alert_destinations();
         if destinations.is_empty() {
             return Err(Error::invalid(

@@ -73,7 +73,8 @@ impl Ops {
         if action != Bulk::Erase {
             selection.refuse_unrestricted(action.name())?;
         }
-        let preview = Preview::parse(&selection.preview)?;
+        let request = Preview::digest((action.name(), selection.subject()));
+        let preview = Preview::parse(&selection.preview, request)?;
         let at = preview
             .as_ref()
             .map_or(self.clock.timestamp(), |preview| preview.at);
@@ -81,6 +82,9 @@ impl Ops {
             let scope = self.scope(selection, preview.as_ref(), at).await?;
             let action = match action {
                 Bulk::Erase => return self.erase(caller, selection, scope).await,
+                Bulk::Replay if selection.missed => Action::RouteMissed {
+                    to: selection.to.clone(),
+                },
                 Bulk::Replay => Action::Replay {
                     new_id: selection.new_id,
                     to: selection.to.clone(),
@@ -116,6 +120,7 @@ impl Ops {
         let mut found = run(selection).await?;
         let span = found.events.clone().unwrap_or(EventId(0)..=EventId(0));
         let preview = Preview {
+            request,
             at,
             span,
             died_by: found.coverage.last_death,
@@ -134,7 +139,7 @@ impl Ops {
         scope: Scope,
     ) -> Result<Matched> {
         let name = match action {
-            Action::Replay { .. } => "replay",
+            Action::Replay { .. } | Action::RouteMissed { .. } => "replay",
             Action::Cancel => "cancel",
             Action::UndoCancel => "undo_cancel",
         };

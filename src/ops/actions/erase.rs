@@ -9,7 +9,7 @@ use crate::ops::handle::Ops;
 use crate::ops::requests::Selection;
 use crate::ops::views::Matched;
 use crate::payload::SearchText;
-use crate::store::{EraseRequest, EventFilter};
+use crate::store::{EraseRequest, EventFilter, Scrubbed};
 
 const WITHHELD: &str = "(withheld)";
 const LOG_IS_HELD: &str = "the events are erased, but their old bytes are still in the write-ahead log, because another \
@@ -52,7 +52,11 @@ impl Ops {
                 }
                 None => None,
             };
-            let is_held = is_last && !store.admin.scrub().await?;
+            let scrubbed = if is_last {
+                store.admin.scrub().await?
+            } else {
+                Scrubbed::Gone
+            };
             Ok(Matched {
                 matched: erased.events,
                 deliveries: erased.deliveries,
@@ -60,7 +64,8 @@ impl Ops {
                 next_cursor: erased.rest.as_ref().map(format_range),
                 refused_requests,
                 where_error: content.failure(),
-                warning: is_held.then(|| LOG_IS_HELD.into()),
+                in_litestream: scrubbed == Scrubbed::HeldByLitestream,
+                warning: (scrubbed == Scrubbed::HeldByReader).then(|| LOG_IS_HELD.into()),
                 ..Matched::default()
             })
         };

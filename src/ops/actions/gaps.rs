@@ -1,5 +1,7 @@
 //! Dismisses gaps whose events will never arrive.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -34,7 +36,7 @@ impl Action for DismissGaps {
     const PERMISSION: Permission = Permission::Operate;
     type Output = Dismissed;
 
-    async fn run(&self, ops: &Ops, caller: &Caller) -> Result<Dismissed> {
+    async fn run(&self, ops: &Arc<Ops>, caller: &Caller) -> Result<Dismissed> {
         let now = ops.clock.timestamp();
         let mut gaps = Vec::new();
         for id in &self.ids {
@@ -52,7 +54,7 @@ impl Action for DismissGaps {
                 dismissed: store.agents.dismiss_gaps(gaps).await?,
             })
         };
-        let intent = Intent::new(&caller.name, "dismiss_gaps", ());
+        let intent = Intent::new(&caller.name, "dismiss_gaps", self);
         ops.audit_log
             .run(intent, dismiss, |done| Counts::of(done.dismissed))
             .await
@@ -62,7 +64,7 @@ impl Action for DismissGaps {
         let rest = Some(self.ids.len().saturating_sub(output.dismissed)).filter(|&rest| rest > 0);
         let caveat = rest.map(|rest| {
             format!(
-                "The other {} had been filled or dismissed, or may still be filled.",
+                "{} stayed or could not be found: `hookhold gaps` lists those that are lost.",
                 counted(rest, "gap")
             )
         });

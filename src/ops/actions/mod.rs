@@ -6,6 +6,7 @@ mod action;
 mod alert_test;
 mod bulk;
 mod control;
+mod downtime;
 mod erase;
 mod gaps;
 mod recover;
@@ -19,6 +20,7 @@ pub use recover::{Recover, Recovered};
 pub fn for_each(visitor: &mut impl Visitor) {
     visitor.visit::<recover::Recover>();
     visitor.visit::<gaps::DismissGaps>();
+    visitor.visit::<downtime::DismissDowntime>();
     visitor.visit::<reload::Reload>();
     visitor.visit::<alert_test::AlertTest>();
 }

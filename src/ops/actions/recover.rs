@@ -1,5 +1,7 @@
 //! Verifies the kept refused requests with today's settings, and accepts those that pass.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -59,9 +61,10 @@ impl Action for Recover {
     const PERMISSION: Permission = Permission::Operate;
     type Output = Recovered;
 
-    async fn run(&self, ops: &Ops, caller: &Caller) -> Result<Recovered> {
+    async fn run(&self, ops: &Arc<Ops>, caller: &Caller) -> Result<Recovered> {
         refuse_blank([&self.source, &self.since])?;
-        let preview = Preview::parse(&self.preview)?;
+        let digest = Preview::digest((Self::NAME, &self.source, &self.since));
+        let preview = Preview::parse(&self.preview, digest)?;
         let at = preview
             .as_ref()
             .map_or(ops.clock.timestamp(), |preview| preview.at);
@@ -91,6 +94,7 @@ impl Action for Recover {
             let dry_run = request.dry_run;
             let recovery = ingest.recover(request).await?;
             let preview = Preview {
+                request: digest,
                 at,
                 span: EventId(0)..=EventId(0),
                 died_by: Timestamp::EPOCH,

@@ -1,16 +1,17 @@
-//! Asks the relay to read its config again, and remembers how that went.
+//! Makes every replica read its config again.
+
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot;
 use utoipa::ToSchema;
 
 use super::action::{Action, Summary};
 use crate::ops::access::{Caller, Permission};
 use crate::ops::audit_log::{Counts, Intent};
-use crate::ops::error::{Error, Result};
-use crate::ops::handle::{Ops, ReloadReply};
+use crate::ops::error::Result;
+use crate::ops::handle::Ops;
 use crate::ops::views::Reloaded;
-use crate::store;
+use crate::text::counted;
 
 #[derive(clap::Args, Clone, Default, Deserialize, Serialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -22,7 +23,7 @@ impl Action for Reload {
     const PERMISSION: Permission = Permission::Admin;
     type Output = Reloaded;
 
-    async fn run(&self, ops: &Ops, caller: &Caller) -> Result<Reloaded> {
+    async fn run(&self, ops: &Arc<Ops>, caller: &Caller) -> Result<Reloaded> {
         ops.reload(&caller.name).await
     }
 
@@ -48,8 +49,11 @@ impl Action for Reload {
                 done.needs_restart.join(", ")
             )
         });
+        let others = done.other_replicas.filter(|&count| count > 0);
+        let others =
+            others.map(|count| format!("{} reloaded too.", counted(count, "other replica")));
         Summary {
-            sentences: vec![sentence.into()],
+            sentences: [sentence.into()].into_iter().chain(others).collect(),
             items,
             caveats: restart.into_iter().collect(),
             warnings: done.warnings.clone(),
@@ -60,15 +64,19 @@ impl Action for Reload {
 
 impl Ops {
     /// `actor` is a token's name, or the signal that asked.
-    pub async fn reload(&self, actor: &str) -> Result<Reloaded> {
-        let (reply, answer) = oneshot::channel();
-        let sent = self.reload_requests.send(reply).await;
-        sent.map_err(|_| Error::from(store::Error::Stopped))?;
+    pub async fn reload(self: &Arc<Self>, actor: &str) -> Result<Reloaded> {
+        let ops = self.clone();
         let reload = async move {
-            let result = answer
-                .await
-                .map_err(|_| Error::from(store::Error::Stopped))?;
-            result.map_err(Error::InvalidConfig)
+            let mut reloaded = ops.reload_this_replica().await?;
+            if ops.store.is_shared()
+                && let Err(cause) = ops.reload_other_replicas(&mut reloaded).await
+            {
+                reloaded.warnings.push(format!(
+                    "the other replicas may not have reloaded: {}",
+                    cause.message()
+                ));
+            }
+            Ok(reloaded)
         };
         let count = |reloaded: &Reloaded| {
             Counts::of(reloaded.added.len() + reloaded.changed.len() + reloaded.removed.len())
@@ -76,20 +84,5 @@ impl Ops {
         self.audit_log
             .run(Intent::new(actor, "reload", ()), reload, count)
             .await
-    }
-
-    /// The relay calls this in a loop, and answers each request.
-    pub async fn next_reload_request(&self) -> Option<ReloadReply> {
-        self.waiting_reloads.lock().await.recv().await
-    }
-
-    pub fn record_reload(&self, result: &std::result::Result<Reloaded, crate::error::Error>) {
-        metrics::gauge!("hookhold_reload_failed").set(u8::from(result.is_err()));
-        let mut state = self.config_state.lock();
-        state.failure = result.as_ref().err().map(ToString::to_string);
-        if let Ok(reloaded) = result {
-            state.loaded_at = self.clock.timestamp();
-            state.needs_restart.clone_from(&reloaded.needs_restart);
-        }
     }
 }

@@ -12,8 +12,8 @@ mod tool_calls;
 mod tracker;
 
 pub use condition::Condition;
-pub use relay::{RelaySnapshot, STORE_KEY, of_relay};
-pub use sources::{of_refusals, of_source};
+pub use relay::{Difference, RelaySnapshot, STORE_KEY, of_eviction, of_relay};
+pub use sources::{of_downtime, of_refusals, of_source};
 pub use targets::{TargetSnapshot, of_target};
 pub use tool_calls::{of_missed_calls, of_overdue_calls, reported_between};
 pub use tracker::Tracker;

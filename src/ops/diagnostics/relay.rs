@@ -1,18 +1,21 @@
 //! The conditions of the process itself. None of them needs the store to be readable.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 
 use super::condition::Condition;
 use crate::acme;
 use crate::ops::views::{AlertStatus, DiagnosticCode};
-use crate::store::Health;
+use crate::store::{Eviction, Health};
 use crate::text::counted;
-use crate::time::Timestamp;
+use crate::time::{Timestamp, format_duration};
 
 /// The key of the condition that the store cannot take events, whatever the cause.
 pub const STORE_KEY: &str = "store";
+
+const RELOAD_SPREADS_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct RelaySnapshot {
@@ -24,10 +27,60 @@ pub struct RelaySnapshot {
     pub certificate: Option<acme::Report>,
     pub reload_failure: Option<String>,
     pub needs_restart: Vec<String>,
+    pub difference: Option<Difference>,
     pub failed_tasks: BTreeMap<String, String>,
     pub alerts: BTreeMap<String, AlertStatus>,
     pub dropped_log_lines: Option<u64>,
     pub trace_failure: Option<String>,
+}
+
+/// The sources and targets that another replica has configured differently.
+#[derive(Clone)]
+pub struct Difference {
+    pub keys: Vec<String>,
+    pub since: Timestamp,
+}
+
+impl Difference {
+    pub fn has_lasted(&self, now: Timestamp) -> bool {
+        now.since(self.since) >= RELOAD_SPREADS_WITHIN
+    }
+
+    pub fn summary(&self) -> String {
+        format!("The replicas' configs differ in {}", self.keys.join(", "))
+    }
+
+    pub fn remedy(&self) -> String {
+        format!(
+            "Give them all the same config, and run `hookhold reload`. {}",
+            self.how_to_route()
+        )
+    }
+
+    pub fn how_to_route(&self) -> String {
+        format!(
+            "To send each target the events that it has missed meanwhile, run `hookhold replay --missed --since {}`.",
+            self.since - RELOAD_SPREADS_WITHIN
+        )
+    }
+}
+
+/// It lasts for a day after the last eviction, or until a reload, which may have raised `max_size`.
+pub fn of_eviction(
+    eviction: Eviction,
+    retention: Duration,
+    configured_at: Timestamp,
+    now: Timestamp,
+) -> Option<Condition> {
+    let seconds = |span: Duration| format_duration(span.as_secs() as i64);
+    let summary = format!(
+        "Finished events are removed early to make room for new ones, so {} of history is left, and not {}",
+        seconds(now.since(eviction.through)),
+        seconds(retention)
+    );
+    let remedy = "Raise max_size or free some disk space, or shorten retention to match. No undelivered event is removed.";
+    (eviction.at >= configured_at && now.since(eviction.at) < Duration::from_hours(24))
+        .then(|| Condition::warning(DiagnosticCode::HistoryShortened, summary, remedy))
 }
 
 pub fn of_relay(facts: &RelaySnapshot, now: Timestamp) -> Vec<Condition> {
@@ -70,6 +123,20 @@ pub fn of_relay(facts: &RelaySnapshot, now: Timestamp) -> Vec<Condition> {
             "Restart the relay, or undo those changes.",
         ));
     }
+    if let Some(difference) = facts
+        .difference
+        .as_ref()
+        .filter(|difference| difference.has_lasted(now))
+    {
+        conditions.push(
+            Condition::warning(
+                DiagnosticCode::ConfigDiffers,
+                difference.summary(),
+                difference.remedy(),
+            )
+            .since(difference.since),
+        );
+    }
     for (name, alert) in &facts.alerts {
         let Some(cause) = &alert.error else { continue };
         let summary = format!("Alerts to {name} cannot be sent");
@@ -110,7 +177,7 @@ pub fn of_relay(facts: &RelaySnapshot, now: Timestamp) -> Vec<Condition> {
 
 fn of_store(facts: &RelaySnapshot) -> Vec<Condition> {
     let usage = &facts.store.usage;
-    let free_space = "Raise max_size or free some disk space, shorten retention, or deliver or cancel the backlog.";
+    let free_space = "Raise max_size and run `hookhold reload`, free some disk space, or deliver or cancel the backlog.";
     let mut conditions = Vec::new();
     if let Some(cause) = facts
         .store
@@ -143,7 +210,7 @@ fn of_store(facts: &RelaySnapshot) -> Vec<Condition> {
         }
     }
     if facts.store.is_short_of_space() {
-        let summary = "The store is nearly full. Once it is full, all new events are refused";
+        let summary = "The store is nearly full of undelivered events. Once it is full, all new events are refused";
         conditions.push(Condition::warning(
             DiagnosticCode::StoreNearlyFull,
             summary,

@@ -1,11 +1,11 @@
-//! The conditions of sources: refused requests, failing backfill, missing events and events that match no target.
+//! The conditions of sources: refused requests, downtime, failing backfill, missing events and events that match no target.
 
 use std::time::Duration;
 
 use super::condition::Condition;
 use crate::model::RefusalRun;
-use crate::ops::views::{DiagnosticCode, SourceStatus};
-use crate::source::Code;
+use crate::ops::views::{DiagnosticCode, Downtime, SourceStatus};
+use crate::source::{Code, Source};
 use crate::store::StoredRun;
 use crate::text::counted;
 use crate::time::Timestamp;
@@ -62,6 +62,34 @@ pub fn of_source(name: &str, source: &SourceStatus) -> Vec<Condition> {
         .into_iter()
         .map(|condition| condition.about_source(name))
         .collect()
+}
+
+/// A condition only if the source's sender would have given up on an event before the relay was back.
+pub fn of_downtime(source: &Source, downtime: &[Downtime]) -> Option<Condition> {
+    let gives_up = source
+        .kind
+        .gives_up
+        .as_ref()
+        .filter(|_| !source.backfilled)?;
+    let missed: Vec<_> = downtime
+        .iter()
+        .filter(|period| period.to.0.since(period.from.0) >= gives_up.after)
+        .collect();
+    let (first, last) = missed.first().zip(missed.last())?;
+    let when = match missed.len() {
+        1 => format!("from {} to {}", first.from, last.to),
+        count => format!("{count} times between {} and {}", first.from, last.to),
+    };
+    let summary = format!(
+        "The relay was not listening {when}, and the sender of {} does not retry what it missed",
+        source.name
+    );
+    let remedy = format!("{} Then run `hookhold dismiss-downtime`.", gives_up.remedy);
+    Some(
+        Condition::warning(DiagnosticCode::Downtime, summary, remedy)
+            .about_source(&source.name)
+            .since(first.to.0),
+    )
 }
 
 /// `source` is `None` for the requests to paths that no source serves.

@@ -58,6 +58,7 @@ impl Ops {
             certificate: self.certificate_report(),
             reload_failure: config.failure.clone(),
             needs_restart: config.needs_restart.clone(),
+            difference: config.difference.clone(),
             failed_tasks: self.store.task_failures().current(),
             alerts: self.alert_states.of(&self.settings.load().alerts),
             dropped_log_lines: tracker
@@ -156,6 +157,19 @@ impl Ops {
             now,
         ));
 
+        let downtime = self.downtime().await?;
+        conditions.extend(
+            ingest
+                .sources
+                .iter()
+                .filter_map(|source| diagnostics::of_downtime(source, &downtime)),
+        );
+        let eviction = overview
+            .last_eviction
+            .filter(|eviction| now.since(eviction.through) < settings.retention);
+        conditions.extend(eviction.and_then(|eviction| {
+            diagnostics::of_eviction(eviction, settings.retention, loaded_at, now)
+        }));
         let problem = self.ingest.unready();
         Ok(Status {
             version: VERSION.into(),
@@ -169,7 +183,11 @@ impl Ops {
                 .map(|(name, (status, _))| (name, status))
                 .collect(),
             sources,
-            store: self.store_status(),
+            store: StoreStatus {
+                history_since: eviction.map(|eviction| Time(eviction.through)),
+                ..self.store_status()
+            },
+            downtime,
             certificate: self.certificate_report().map(certificate_status),
             streams: self.streams.count(),
             caller: None,
@@ -248,6 +266,7 @@ impl Ops {
             disk_free_bytes: usage.disk_free_bytes,
             nearly_full: usage.nearly_full || usage.full.is_some(),
             full: usage.full.is_some(),
+            history_since: None,
         }
     }
 }

@@ -45,6 +45,9 @@ pub struct Matched {
     /// Set if an erase could not yet clear the old bytes from the store's files.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
+    /// Set if Litestream replicates the store, and so keeps erased bytes for a while.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub in_litestream: bool,
     /// The range of events that matched. Pass a dry run's `span` as `cursor` to exclude events older or newer
     /// than those that it counted.
     pub span: Option<String>,
@@ -76,6 +79,9 @@ impl Matched {
                 "Omnara is told of {}, so that no agent goes on waiting.",
                 counted(self.calls_failed, "canceled tool call")
             ));
+        }
+        if self.in_litestream {
+            sentences.push("Litestream keeps the old bytes in its replica until its snapshots expire, and in the data directory until they are overwritten.".into());
         }
         if self.calls_left > 0 {
             sentences.push(format!(
@@ -152,6 +158,9 @@ pub struct ResultStored {
 /// The lists hold dotted config keys, such as `targets.app.url`, and no values.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema)]
 pub struct Reloaded {
+    /// On PostgreSQL, how many other replicas have read their configs again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub other_replicas: Option<usize>,
     pub added: Vec<String>,
     pub changed: Vec<String>,
     pub removed: Vec<String>,

@@ -23,12 +23,21 @@ pub struct Status {
     pub targets: BTreeMap<String, TargetStatus>,
     pub sources: BTreeMap<String, SourceStatus>,
     pub store: StoreStatus,
+    /// The times in the last three days in which no relay was listening, oldest first.
+    pub downtime: Vec<Downtime>,
     /// Null unless `ingest.acme` is set.
     pub certificate: Option<CertificateStatus>,
     /// The number of streams that this replica serves now, to `listen`, `tail` and open dashboards.
     pub streams: usize,
     /// The token that made this request. It is null if the relay has no token.
     pub caller: Option<Caller>,
+}
+
+/// After a crash, `from` can be up to two seconds early.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, ToSchema)]
+pub struct Downtime {
+    pub from: Time,
+    pub to: Time,
 }
 
 /// The ingest listener's automatic certificate.
@@ -236,8 +245,11 @@ pub struct StoreStatus {
     /// The limit on `bytes`: `max_bytes`, minus the space for the write-ahead log and the disk reserve.
     pub usable_bytes: Option<u64>,
     pub disk_free_bytes: Option<u64>,
+    /// Finished events give way to new ones, so they do not count for this or for `full`.
     pub nearly_full: bool,
     pub full: bool,
+    /// Finished events from before this time were removed early, to make room. Null if all of the retention period is there.
+    pub history_since: Option<Time>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, ToSchema, PartialEq, Eq)]

@@ -10,6 +10,7 @@ use crate::model::{EventId, State};
 use crate::store::agents::tool_calls::{self, CallCounts};
 use crate::store::error::Result;
 use crate::store::outbox::lanes::{self, LaneRow};
+use crate::store::removal::evict::{self, Eviction};
 use crate::store::rules::counters;
 use crate::store::sql::{Row, Sql, params};
 use crate::store::tables::deliveries::PENDING;
@@ -25,6 +26,7 @@ const FAILING_SOUGHT_IN: usize = 200;
 
 #[derive(Debug, Default)]
 pub struct Overview {
+    pub last_eviction: Option<Eviction>,
     pub sources: BTreeMap<String, SourceCounts>,
     pub targets: BTreeMap<String, TargetCounts>,
     pub refusals: Vec<StoredRun>,
@@ -88,6 +90,7 @@ pub async fn all_counters(sql: &mut Sql) -> Result<Vec<Counter>> {
 
 pub async fn overview(sql: &mut Sql, now: Timestamp) -> Result<Overview> {
     let mut overview = Overview {
+        last_eviction: evict::last_eviction(sql).await?,
         refusals: kept::runs(sql).await?,
         ..Overview::default()
     };

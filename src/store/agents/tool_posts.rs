@@ -96,7 +96,7 @@ pub fn apply_post(
         Posted::NotNeeded(note) | Posted::Refused(note) => Some(note),
     };
     let failure = gave_up.map(|cause| cause.message_for_agent(row.runs > 0));
-    // The note about a result that Omnara refused is kept when it takes the failure.
+    // If Omnara refuses a result, a failure is posted in its place. The note about the refusal must outlast that second post.
     txn.db.execute(
         "INSERT INTO tool_results (event, target, posted_at, note, failure) VALUES ($1, $2, $3, $4, $5)
          ON CONFLICT (event, target) DO UPDATE SET posted_at = $3, note = coalesce($4, tool_results.note), failure = $5, body = NULL",

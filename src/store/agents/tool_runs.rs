@@ -37,7 +37,7 @@ pub struct NewRun {
 /// A [`RunEnd`] whose result is encoded.
 enum End {
     Answered(Answer),
-    /// The answer did not fit into the store, so it has been posted without that.
+    /// The answer did not fit into the store, so it was posted to Omnara straight from memory.
     Posted {
         summary: String,
         posted: Posted,

@@ -275,7 +275,7 @@ async fn at_max_size_a_request_is_refused_whole_and_smaller_ones_still_fit(store
     ];
     let small = (0..20).map(|n| store.outbox.insert(vec![sized(format!("small-{n}"), 10)]));
     let (refused, small) = tokio::join!(store.outbox.insert(oversized), join_all(small));
-    assert!(matches!(refused, Err(Error::OverMaxSize)) && small.iter().all(Result::is_ok));
+    assert!(matches!(refused, Err(Error::LargerThanMaxSize)) && small.iter().all(Result::is_ok));
     assert_eq!(
         (store.counts().await, store.health().problem()),
         ([20, 0, 0, 0], None)

@@ -6,7 +6,6 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::handle::Outbox;
 use crate::model::{
     Delivery, DeliveryState, Destination, Event, EventId, NewEvent, Sameness, StoredEvent,
     encoded_body,
@@ -360,13 +359,5 @@ pub fn summary(row: &EventRow) -> EventSummary {
         urgent: row.stored.event.urgent,
         agent: row.agent,
         sequence: row.stored.event.sequence,
-    }
-}
-
-impl Outbox {
-    /// Stores all the events or none, and returns once they are durable. A duplicate is counted on its
-    /// original. Concurrent calls share a commit.
-    pub async fn insert(&self, events: Vec<NewEvent>) -> Result<Vec<Inserted>> {
-        self.backend.insert(events).await
     }
 }

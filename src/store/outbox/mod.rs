@@ -9,4 +9,5 @@ pub mod handle;
 pub mod insert;
 pub mod lane_tasks;
 pub mod lanes;
+mod submit;
 pub mod worker_leases;

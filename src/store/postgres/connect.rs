@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use deadpool::managed::{self, Metrics, RecycleError, RecycleResult};
+use parking_lot::Mutex;
 use tokio_postgres::tls::MakeTlsConnect;
 use tokio_postgres::{Client, Socket};
 use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::prepared::PreparedStatements;
@@ -18,7 +20,11 @@ type Connection =
     tokio_postgres::Connection<Socket, <MakeRustlsConnect as MakeTlsConnect<Socket>>::Stream>;
 
 /// Each pair is a part of a library's error message, and what the operator can do about that error.
-const REMEDIES: [(&str, &str); 5] = [
+const REMEDIES: [(&str, &str); 6] = [
+    (
+        "does not allow writes",
+        "It is a standby, or default_transaction_read_only is on. Make the url name the primary, or list every server in it",
+    ),
     ("UnsupportedCertVersion", VERSION_1_REMEDY),
     (
         "invalid peer certificate",
@@ -46,6 +52,8 @@ pub struct Connector {
     preferred: Arc<AtomicUsize>,
     /// One for each host. See [`Connected::is_direct`].
     direct: Vec<Arc<AtomicBool>>,
+    /// Canceled and replaced to retire every connection that has been opened so far.
+    generation: Arc<Mutex<CancellationToken>>,
 }
 
 pub struct Connected {
@@ -71,7 +79,18 @@ impl Connector {
                 .map_err(|cause| Error::Failed(cause.to_string()))?,
             preferred: Arc::new(first.into()),
             direct: settings.hosts.iter().map(|_| Arc::default()).collect(),
+            generation: Arc::default(),
         })
+    }
+
+    /// Stops using the connections that are open, so that the next ones find the server that is the primary now.
+    pub fn reconnect(&self) {
+        std::mem::take(&mut *self.generation.lock()).cancel();
+    }
+
+    /// The token is canceled by the next [`Self::reconnect`].
+    pub fn generation(&self) -> CancellationToken {
+        self.generation.lock().clone()
     }
 
     /// `name` replaces the configured `application_name`.
@@ -142,6 +161,7 @@ pub struct Pooled {
     is_direct: Arc<AtomicBool>,
     /// `None` if this connection has reached a pooler, which can take the server's place behind the same host name.
     prepared: Option<PreparedStatements>,
+    retired: CancellationToken,
     _socket: AbortOnDropHandle<std::result::Result<(), tokio_postgres::Error>>,
 }
 
@@ -158,6 +178,7 @@ impl managed::Manager for Connector {
     type Error = Error;
 
     async fn create(&self) -> Result<Pooled> {
+        let retired = self.generation();
         let Connected {
             client,
             connection,
@@ -172,13 +193,14 @@ impl managed::Manager for Connector {
                 .then(PreparedStatements::default),
             client,
             is_direct,
+            retired,
             _socket: socket,
         })
     }
 
     /// This sends nothing, because a test query would add a round trip to every transaction.
     async fn recycle(&self, pooled: &mut Pooled, _: &Metrics) -> RecycleResult<Error> {
-        if pooled.client.is_closed() {
+        if pooled.client.is_closed() || pooled.retired.is_cancelled() {
             Err(RecycleError::message("closed"))
         } else {
             Ok(())

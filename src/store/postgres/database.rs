@@ -2,7 +2,9 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
 use futures_util::FutureExt;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -13,16 +15,18 @@ use super::group_commit::Committer;
 use super::leases::Leases;
 use super::notifications::{self, Publisher};
 use super::pool::{self, Pool};
+use super::replicas::{self, Replica};
 use super::settings::PostgresSettings;
 use super::space::Space;
 use super::{backup, monitor, upgrade, watermark};
 use crate::model::{EventId, NewEvent};
 use crate::store::context::Context;
 use crate::store::error::{Error, Result};
-use crate::store::insert_queue::{InsertLimit, InsertRequest, Inserted};
+use crate::store::insert_queue::{InsertLimit, InsertRequest, InsertResult};
 use crate::store::lease::ReplicaLease;
 use crate::store::sql::{Data, ReadFn};
 use crate::store::transaction::WriteFn;
+use crate::time::Timestamp;
 
 pub struct Database {
     committer: Committer,
@@ -32,6 +36,9 @@ pub struct Database {
     /// Canceled when any of the tasks ends, which none does unless it panics or the store is closed.
     task_ended: CancellationToken,
     tasks: Vec<AbortOnDropHandle<()>>,
+    /// The replicas as they were at `opened_at`.
+    earlier_replicas: Vec<Replica>,
+    opened_at: Timestamp,
 }
 
 impl Database {
@@ -53,10 +60,14 @@ impl Database {
         let pool = Pool {
             connections,
             schema: schema.quoted.into(),
-            space: settings
-                .max_size
-                .map(|limit| Space::new(limit, context.health.clone())),
+            space: Arc::new(ArcSwapOption::from_pointee(
+                settings
+                    .max_size
+                    .map(|limit| Space::new(limit, context.health.clone())),
+            )),
         };
+        let earlier_replicas = replicas::all(&mut pool.begin_read().await?).await?;
+        let opened_at = context.clock.timestamp();
         monitor::measure(&pool, &context.health).await?;
 
         let (publisher, publishing) = Publisher::new(pool.clone(), schema.channel.clone());
@@ -90,7 +101,53 @@ impl Database {
             insert_limit: InsertLimit::default(),
             leases,
             task_ended,
+            earlier_replicas,
+            opened_at,
         })
+    }
+
+    pub fn set_max_size(&self, max_size: Option<u64>) {
+        let space = max_size.map(|limit| Space::new(limit, self.committer.context.health.clone()));
+        self.committer.pool.space.store(space.map(Arc::new));
+    }
+
+    /// When a replica last ran before this one opened the store. It is `None` if one was running then, which takes a moment to see.
+    pub async fn last_ran(&self) -> Result<Option<Timestamp>> {
+        let Some(silence) = self
+            .earlier_replicas
+            .iter()
+            .map(|replica| replica.silent_for)
+            .min()
+        else {
+            return Ok(None);
+        };
+        if silence < replicas::DEAD_AFTER {
+            tokio::time::sleep(replicas::DEAD_AFTER).await;
+            let later = replicas::all(&mut self.committer.pool.begin_read().await?).await?;
+            let has_gone_on = |earlier: &Replica| {
+                later
+                    .iter()
+                    .any(|later| later.id == earlier.id && later.seen_at > earlier.seen_at)
+            };
+            if self.earlier_replicas.iter().any(has_gone_on) {
+                return Ok(None);
+            }
+        }
+        // A replica that stops closes its listener a moment before its last renewal.
+        Ok(Some(self.opened_at - silence - Duration::from_secs(1)))
+    }
+
+    pub fn set_report(&self, report: String) {
+        self.leases.set_report(report);
+    }
+
+    /// The reports of the other replicas that are running.
+    pub async fn reports(&self) -> Result<Vec<String>> {
+        let all = replicas::all(&mut self.committer.pool.begin_read().await?).await?;
+        let others = all.into_iter().filter(|replica| {
+            replica.silent_for < replicas::DEAD_AFTER && replica.id != self.leases.replica
+        });
+        Ok(others.filter_map(|replica| replica.report).collect())
     }
 
     pub async fn read<A: Data, T: Data>(&self, args: A, query: ReadFn<A, T>) -> Result<T> {
@@ -102,7 +159,7 @@ impl Database {
         self.committer.write(&args, operation).await
     }
 
-    pub async fn insert(&self, events: Vec<NewEvent>) -> Result<Vec<Inserted>> {
+    pub async fn insert(&self, events: Vec<NewEvent>) -> InsertResult {
         self.insert_limit
             .submit(events, |request| _ = self.inserts.send(request))
             .await

@@ -54,7 +54,7 @@ impl Committer {
             let result = operation(&mut txn, args).await?;
             let notifications = txn.finish()?;
             session.commit().await?;
-            Ok((result, notifications))
+            Ok::<_, Error>((result, notifications))
         };
         match transaction.await {
             Ok((result, notifications)) => {
@@ -64,6 +64,11 @@ impl Committer {
                 Ok(result)
             }
             Err(cause) => {
+                // Nothing was written, and a new connection may reach the new primary.
+                let cause = match session.was_read_only {
+                    true => Error::Conflict(cause.to_string()),
+                    false => cause,
+                };
                 self.pool.abandon(session).await;
                 Err(cause)
             }

@@ -48,6 +48,9 @@ const FIND_ORIGINALS: &str = "
         UNION ALL
         SELECT found.* FROM other_keys keys, LATERAL (SELECT id, received_at, moved_id FROM events WHERE id = keys.event LIMIT 1) found
         WHERE key = wanted.key AND keys.source = wanted.source AND keys.verified = wanted.verified
+        UNION ALL
+        SELECT event, received_at, NULL FROM evicted_keys
+        WHERE key = wanted.key AND source = wanted.source AND verified = wanted.verified
         LIMIT 1
     ) original";
 

@@ -34,8 +34,8 @@ const RENEW: &str = "
     UPDATE work_leases SET expires_at = clock_timestamp() + INTERVAL '10 seconds'
     WHERE holder = ANY($1::text[]) AND expires_at < clock_timestamp() + INTERVAL '8 seconds'";
 const HEARTBEAT: &str = "
-    INSERT INTO replicas (id, wanted, seen_at) VALUES ($2, coalesce($1::text[], '{}'), clock_timestamp())
-    ON CONFLICT (id) DO UPDATE SET wanted = excluded.wanted, seen_at = excluded.seen_at";
+    INSERT INTO replicas (id, wanted, seen_at, report) VALUES ($2, coalesce($1::text[], '{}'), clock_timestamp(), $3)
+    ON CONFLICT (id) DO UPDATE SET wanted = excluded.wanted, seen_at = excluded.seen_at, report = excluded.report";
 const REMOVE_STALE: &str = "
     WITH stale_replicas AS (
         DELETE FROM replicas WHERE id IN (
@@ -70,7 +70,8 @@ struct LeaseRow {
 pub struct Leases {
     pool: Pool,
     health: SharedHealth,
-    replica: String,
+    pub replica: String,
+    report: Mutex<String>,
     requests: Mutex<BTreeMap<String, Request>>,
     changed: Notify,
     /// Keeps a release from overtaking a transaction that is taking the same lease.
@@ -83,9 +84,17 @@ impl Leases {
             pool,
             health,
             replica: random_id("replica"),
+            report: Mutex::default(),
             requests: Mutex::default(),
             changed: Notify::new(),
             syncing: tokio::sync::Mutex::default(),
+        }
+    }
+
+    /// A sync starts at once to pass a new report on to the other replicas.
+    pub fn set_report(&self, report: String) {
+        if std::mem::replace(&mut *self.report.lock(), report.clone()) != report {
+            self.changed.notify_one();
         }
     }
 
@@ -195,6 +204,7 @@ impl Leases {
             .map(|request| params![&request.term.holder])
             .collect();
         let replica = params![&self.replica];
+        let report = self.report.lock().clone();
         session.queue(
             Statement::new(RELEASE_UNUSED)
                 .bind_columns(&holders)?
@@ -204,7 +214,7 @@ impl Leases {
         session.queue(
             Statement::new(HEARTBEAT)
                 .bind_columns(&names)?
-                .bind(&replica)?,
+                .bind(&params![&self.replica, &report])?,
         );
         session.queue(Statement::new(REMOVE_STALE));
         let [replicas, mut leases] = session

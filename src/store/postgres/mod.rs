@@ -19,6 +19,7 @@ mod notifications;
 mod order;
 mod pool;
 mod prepared;
+mod replicas;
 mod session;
 mod settings;
 mod space;

@@ -104,6 +104,7 @@ async fn notify(pool: &Pool, channel: &str, payloads: BTreeSet<String>) -> Resul
         Statement::new("SELECT count(pg_notify($2, payload)) FROM unnest($1::text[]) payload");
     pool.run_alone(statement.bind_columns(&rows)?.bind(&params![channel])?)
         .await
+        .map(drop)
 }
 
 /// Passes other replicas' notifications to the subscribers in this process, and polls. It never returns.
@@ -152,6 +153,7 @@ async fn listen(
     notifier: &Notifier,
     listening: &AtomicBool,
 ) -> Result<Stopped> {
+    let retired = connector.generation();
     let name = format!("hookhold listener {:08x}", fastrand::u32(..));
     let Connected {
         client,
@@ -183,5 +185,6 @@ async fn listen(
     tokio::select! {
         stopped = subscribe => stopped,
         stopped = forward => stopped,
+        () = retired.cancelled() => Ok(Stopped::Disconnected),
     }
 }

@@ -6,12 +6,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
 use deadpool::managed::{self, Object, PoolError, QueueMode};
 
 use super::connect::Connector;
 use super::session::Session;
 use super::space::Space;
-use super::statement::Statement;
+use super::statement::{Rows, Statement};
 use crate::store::error::{Error, Result};
 use crate::store::sql::params;
 
@@ -21,8 +22,9 @@ const WAIT_FOR_CONNECTION: Duration = Duration::from_secs(20);
 
 /// The lock timeout lets a sender be answered in time. The idle timeout ends the transaction of a replica
 /// that has frozen, and so frees its locks. A commit must reach the disk whatever the server's default is. The
-/// tables refuse a write that does not name their storage format.
-pub const BEGIN_WRITE: &str = "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE;
+/// tables refuse a write that does not name their storage format. `READ WRITE` is left out, because it would override the
+/// `default_transaction_read_only` that fences an old primary.
+pub const BEGIN_WRITE: &str = "BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL lock_timeout = '2500ms'; SET LOCAL idle_in_transaction_session_timeout = '2s'; SET LOCAL hookhold.format = 3;
     SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'";
 const BEGIN_READ: &str = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;
@@ -64,7 +66,8 @@ pub struct Pool {
     pub connections: Connections,
     /// The schema of the store's tables, as a quoted identifier.
     pub schema: Arc<str>,
-    pub space: Option<Space>,
+    /// Set while there is a `max_size`.
+    pub space: Arc<ArcSwapOption<Space>>,
 }
 
 impl Pool {
@@ -89,20 +92,23 @@ impl Pool {
 
     pub async fn begin_write(&self) -> Result<Session> {
         let mut session = self.begin(BEGIN_WRITE, "ROLLBACK").await?;
-        if let Some(space) = &self.space {
-            session.limit_to(space.clone());
+        if let Some(space) = &*self.space.load() {
+            session.limit_to(Space::clone(space));
         }
         Ok(session)
     }
 
     /// Runs a statement that names none of the store's tables, in a transaction of its own.
-    pub async fn run_alone(&self, statement: Statement) -> Result<()> {
+    pub async fn run_alone(&self, statement: Statement) -> Result<Rows> {
         let mut session = Session::new(checkout(&self.connections).await?, None, "ROLLBACK");
-        session.read([Some(statement)]).await.map(drop)
+        session.read([Some(statement)]).await.map(|[rows]| rows)
     }
 
     /// Ends a write that failed. If it waited too long for a lock, its holder may be a frozen replica.
     pub async fn abandon(&self, session: Session) {
+        if session.was_read_only {
+            self.connections.manager().reconnect();
+        }
         let was_blocked = session.was_blocked;
         drop(session);
         if was_blocked

@@ -55,6 +55,8 @@ pub struct Session {
     pub timeout: Duration,
     /// Whether a statement failed because another transaction held a lock that it needed.
     pub was_blocked: bool,
+    /// Whether a statement failed because the server is no longer the primary.
+    pub was_read_only: bool,
 }
 
 impl Session {
@@ -69,6 +71,7 @@ impl Session {
             used_bytes: 0,
             timeout: TIMEOUT,
             was_blocked: false,
+            was_read_only: false,
         }
     }
 
@@ -159,7 +162,8 @@ impl Session {
                 SqlState::T_R_DEADLOCK_DETECTED,
             ];
             let rows = answer.inspect_err(|error| {
-                self.was_blocked = error.code().is_some_and(|code| blocked.contains(code))
+                self.was_blocked = error.code().is_some_and(|code| blocked.contains(code));
+                self.was_read_only = error.code() == Some(&SqlState::READ_ONLY_SQL_TRANSACTION);
             })?;
             match queued {
                 Queued::LeaseCheck(_) if rows.is_empty() => return Err(Error::Fenced),

@@ -105,10 +105,6 @@ impl PostgresSettings {
         let random_order = parameters
             .take("load_balance_hosts")
             .is_some_and(|value| value == "random");
-        let wants_primary = parameters
-            .0
-            .get("target_session_attrs")
-            .is_some_and(|parameter| parameter.value != "any");
         // With a second @, what was read as a parameter may be part of a password, so it must not be named.
         let is_ambiguous = url.matches('@').count() > 1;
         let common = client_parameters(parameters).map_err(|error| {
@@ -126,9 +122,8 @@ impl PostgresSettings {
             let config = format!("{address}{common}").parse::<Config>();
             let mut config = config.map_err(|_| UrlError::InvalidAddress)?;
             config.ssl_mode(ssl_mode);
-            if several || wants_primary {
-                config.target_session_attrs(TargetSessionAttrs::ReadWrite);
-            }
+            // A single name can lead to a standby too, and a connection to it would outlast the failover.
+            config.target_session_attrs(TargetSessionAttrs::ReadWrite);
             if config.get_application_name().is_none() {
                 config.application_name("hookhold");
             }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::statement::{Rows, read_all};
 use crate::store::driver::Growth;
 use crate::store::error::{Error, Result};
-use crate::store::health::{SharedHealth, Usage};
+use crate::store::health::{SharedHealth, Usage, for_history};
 
 const LARGEST_RESERVE: u64 = 8 << 20;
 /// These match the numbers in [`ESTIMATE_USED_BYTES`], which include each row's index entries.
@@ -21,7 +21,7 @@ pub const ESTIMATE_USED_BYTES: &str = "
     SELECT CAST(
         (SELECT coalesce(sum(value * CASE WHEN counter IN ('stored_bytes', 'rejected_bytes') THEN 1.125
                                           WHEN counter = 'stored' THEN 600
-                                          WHEN counter IN ('pending', 'delivered', 'dead', 'canceled') THEN 300
+                                          WHEN counter IN ('pending', 'delivered', 'dead', 'canceled', 'evicted') THEN 300
                                           ELSE 0 END), 0) FROM counters)
         + (SELECT 300 * sum(pg_stat_get_live_tuples(name))
            FROM unnest('{attempts,other_keys,agents,gaps,order_heads,ready_calls,tool_results,audit}'::regclass[]) name)
@@ -31,7 +31,7 @@ pub const ESTIMATE_USED_BYTES: &str = "
 /// Names the tables, so that an application's tables in the same schema are neither counted nor waited for.
 pub const MEASURE_FILES: &str = "
     SELECT CAST(sum(pg_total_relation_size(name)) AS BIGINT)
-    FROM unnest('{events,contents,other_keys,queue,outcomes,attempts,lanes,agents,gaps,order_heads,ready_calls,tool_results,missed_calls,counters,metadata,rejections,audit}'::regclass[]) name";
+    FROM unnest('{events,contents,other_keys,evicted_keys,queue,outcomes,attempts,lanes,agents,gaps,order_heads,ready_calls,tool_results,missed_calls,counters,metadata,rejections,audit}'::regclass[]) name";
 
 pub fn read_bytes(rows: &Rows) -> Result<u64> {
     let bytes = read_all(rows, |row| row.take::<i64>())?.pop().unwrap_or(0);
@@ -70,10 +70,11 @@ impl Space {
             return Ok(());
         }
         // An event that would not fit into an empty store does not show that this one is full.
-        if needed <= self.usable() {
-            *self.refused.lock() = Some(needed);
-            self.publish(used);
+        if needed > self.usable() {
+            return Err(Error::LargerThanMaxSize);
         }
+        *self.refused.lock() = Some(needed);
+        self.publish(used);
         Err(Error::OverMaxSize)
     }
 
@@ -87,6 +88,8 @@ impl Space {
         self.health.set_usage(Usage {
             full: refused.map(|_| Error::OverMaxSize),
             bytes: used,
+            used,
+            excess: (used + refused.unwrap_or(0)).saturating_sub(for_history(self.usable())),
             max_bytes: Some(self.limit),
             usable_bytes: Some(self.usable()),
             nearly_full: used > self.usable() / 5 * 4,

@@ -21,6 +21,9 @@ pub const MISSING: &str = "missing";
 pub const REJECTED: &str = "rejected";
 pub const REJECTED_BYTES: &str = "rejected_bytes";
 
+/// The events of which only the deduplication keys are left. It has no name.
+pub const EVICTED: &str = "evicted";
+
 // Counters for each target. There is also one for each delivery state, under the state's name.
 /// Every delivery that has ever succeeded.
 pub const DELIVERED_TOTAL: &str = "arrived";

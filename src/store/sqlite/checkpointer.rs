@@ -13,7 +13,7 @@ use rusqlite::Connection;
 use crate::store::error::{Error, Result};
 
 pub struct Checkpointer {
-    limit_frames: u64,
+    pub limit_frames: u64,
     running: bool,
     /// This is `None` only while the checkpointer is being dropped.
     thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
@@ -33,7 +33,7 @@ const COPY: &str = "PRAGMA wal_checkpoint(PASSIVE)";
 const MEASURE: &str = "PRAGMA wal_checkpoint(NOOP)";
 
 impl Checkpointer {
-    pub fn start(connection: Connection, limit_frames: u64) -> Result<Self> {
+    pub fn start(connection: Connection) -> Result<Self> {
         let (requests, requested) = mpsc::channel();
         let (finish, finished) = mpsc::channel();
         let work = move || {
@@ -48,7 +48,7 @@ impl Checkpointer {
         let thread =
             thread.map_err(|error| Error::Failed(format!("cannot start a thread: {error}")))?;
         Ok(Self {
-            limit_frames,
+            limit_frames: u64::MAX,
             running: false,
             thread: Some((requests, thread)),
             finished,

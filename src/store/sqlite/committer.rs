@@ -93,7 +93,19 @@ impl Committer {
                 idle = true;
                 continue;
             }
-            self.inbox.receive(wait);
+            self.inbox.receive(if self.inbox.new_limit.is_some() {
+                Duration::ZERO
+            } else {
+                wait
+            });
+            if let Some(settings) = self.inbox.new_limit.take() {
+                if let Err(cause) = self.writer.set_limit(&settings) {
+                    self.report(&cause);
+                }
+                self.context
+                    .health
+                    .set_usage(self.writer.driver.space.usage());
+            }
             if self.inbox.is_empty() {
                 continue;
             }

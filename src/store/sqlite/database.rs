@@ -15,7 +15,7 @@ use super::connection::{self, SqliteConnection, run_now};
 use super::inbox::{Inbox, ScrubRequest, Work};
 use super::key_index::RecentKeys;
 use super::scrub::Scrub;
-use super::settings::SqliteSettings;
+use super::settings::{FILE_NAME, SqliteSettings};
 use super::upgrade::{self, CURRENT_FORMAT};
 use super::writer::Writer;
 use super::{backup, directory};
@@ -23,9 +23,10 @@ use crate::model::{EventId, NewEvent};
 use crate::store::context::Context;
 use crate::store::error::{Error, Result};
 use crate::store::health::SharedHealth;
-use crate::store::insert_queue::{InsertLimit, Inserted};
+use crate::store::insert_queue::{InsertLimit, InsertResult};
 use crate::store::sql::{Connection, Data, OnRow, ReadFn, Reply, Value};
 use crate::store::transaction::WriteFn;
+use crate::time::Timestamp;
 
 const IDLE_READERS_KEPT: usize = 4;
 
@@ -34,6 +35,8 @@ pub struct Database {
     insert_limit: InsertLimit,
     writer_stopped: CancellationToken,
     readers: Arc<Readers>,
+    /// When a relay last ran on this directory, before this one.
+    pub last_ran: Option<Timestamp>,
 }
 
 struct Readers {
@@ -42,8 +45,8 @@ struct Readers {
     keys: Arc<Mutex<RecentKeys>>,
     settings: SqliteSettings,
     health: SharedHealth,
-    /// The directory stays locked until the readers and the writer have all closed their connections.
-    _lock: Arc<File>,
+    /// The directory stays locked until the store is closed, or its readers and its writer have been dropped.
+    lock: Arc<File>,
 }
 
 /// A reading connection, for the length of one snapshot.
@@ -84,6 +87,7 @@ impl Database {
     }
 
     fn start(settings: SqliteSettings, context: Context) -> Result<Self> {
+        let last_ran = directory::last_ran(&settings.dir);
         let lock = Arc::new(directory::acquire(&settings)?);
         let health = context.health.clone();
         let writer = Writer::open(&settings, health.clone()).map_err(|cause| {
@@ -118,12 +122,13 @@ impl Database {
             queue,
             insert_limit: InsertLimit::default(),
             writer_stopped,
+            last_ran,
             readers: Arc::new(Readers {
                 idle: Mutex::new(Some(Vec::new())),
                 keys,
                 settings,
                 health,
-                _lock: lock,
+                lock,
             }),
         })
     }
@@ -157,7 +162,7 @@ impl Database {
         answer.await.unwrap_or(Err(Error::Stopped))
     }
 
-    pub async fn insert(&self, events: Vec<NewEvent>) -> Result<Vec<Inserted>> {
+    pub async fn insert(&self, events: Vec<NewEvent>) -> InsertResult {
         self.insert_limit
             .submit(events, |request| _ = self.queue.send(Work::Insert(request)))
             .await
@@ -183,6 +188,31 @@ impl Database {
         self.readers.idle.lock().take();
         let _ = self.queue.send(Work::Close);
         self.stopped().await;
+        // The relay that replaces this one must not have to wait for every handle to be dropped.
+        let _ = self.readers.lock.unlock();
+    }
+
+    /// Litestream keeps its state in a directory beside the database.
+    pub fn has_litestream(&self) -> bool {
+        self.readers
+            .settings
+            .dir
+            .join(format!(".{FILE_NAME}-litestream"))
+            .exists()
+    }
+
+    pub fn set_max_size(&self, max_size: Option<u64>) {
+        let _ = self.queue.send(Work::SetLimit(SqliteSettings {
+            max_size,
+            ..self.readers.settings.clone()
+        }));
+    }
+
+    /// Sets the time of the lock file, which costs no commit. A crash can only make it seem earlier.
+    pub async fn mark_running(&self, now: Timestamp) {
+        let lock = self.readers.lock.clone();
+        let at = std::time::UNIX_EPOCH + now.since(Timestamp::EPOCH);
+        let _ = tokio::task::spawn_blocking(move || lock.set_modified(at)).await;
     }
 }
 

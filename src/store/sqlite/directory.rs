@@ -7,6 +7,9 @@ use std::path::Path;
 
 use super::settings::{FILE_NAME, SqliteSettings};
 use crate::store::error::{Error, Result};
+use crate::time::Timestamp;
+
+const LOCK_NAME: &str = "hookhold.lock";
 
 /// Starts the name of a directory in which a backup is being made. A relay that is killed leaves it behind.
 pub const SCRATCH_PREFIX: &str = ".backup-";
@@ -58,8 +61,14 @@ pub fn acquire(settings: &SqliteSettings) -> Result<File> {
     Ok(lock)
 }
 
+/// A running relay keeps setting the time of its lock file.
+pub fn last_ran(dir: &Path) -> Option<Timestamp> {
+    let modified = dir.join(LOCK_NAME).metadata().ok()?.modified().ok()?;
+    Some(Timestamp::EPOCH + modified.duration_since(std::time::UNIX_EPOCH).ok()?)
+}
+
 pub fn lock(dir: &Path) -> Result<File> {
-    let lock = open_private(&dir.join("hookhold.lock")).map_err(|error| io_refusal(dir, &error))?;
+    let lock = open_private(&dir.join(LOCK_NAME)).map_err(|error| io_refusal(dir, &error))?;
     match lock.try_lock() {
         Ok(()) => Ok(lock),
         Err(TryLockError::WouldBlock) => Err(refusal(

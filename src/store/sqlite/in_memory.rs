@@ -13,7 +13,7 @@ use super::upgrade::{self, CURRENT_FORMAT};
 use crate::model::NewEvent;
 use crate::store::context::Context;
 use crate::store::error::{Error, Result};
-use crate::store::insert_queue::Inserted;
+use crate::store::insert_queue::InsertResult;
 use crate::store::sql::{Data, ReadFn};
 use crate::store::transaction::{Txn, WriteFn};
 
@@ -109,11 +109,12 @@ impl InMemory {
         self.fail_on(SimulatedFault::AnswersLost).and(Ok(result))
     }
 
-    pub async fn insert(&self, events: Vec<NewEvent>) -> Result<Vec<Inserted>> {
+    pub async fn insert(&self, events: Vec<NewEvent>) -> InsertResult {
         self.write((self.context.insert, events), |txn, (insert, events)| {
             Box::pin(async { insert(txn, &events.iter().collect::<Vec<_>>()).await })
         })
         .await
+        .map_err(Into::into)
     }
 
     pub async fn backup(&self) -> Result<(File, u64)> {

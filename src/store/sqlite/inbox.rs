@@ -11,6 +11,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
 use super::scrub::Scrub;
+use super::settings::SqliteSettings;
 use crate::store::error::Result;
 use crate::store::insert_queue::{self, InsertRequest};
 use crate::store::transaction::Txn;
@@ -19,6 +20,7 @@ pub enum Work {
     Insert(InsertRequest),
     Job(Box<dyn Job>),
     Scrub(ScrubRequest),
+    SetLimit(SqliteSettings),
     Close,
 }
 
@@ -38,6 +40,7 @@ pub struct Inbox {
     inserts: VecDeque<InsertRequest>,
     pub jobs: Vec<Box<dyn Job>>,
     pub scrubs: Vec<ScrubRequest>,
+    pub new_limit: Option<SqliteSettings>,
     pub is_closing: bool,
 }
 
@@ -51,6 +54,7 @@ impl Inbox {
             inserts: VecDeque::new(),
             jobs: Vec::new(),
             scrubs: Vec::new(),
+            new_limit: None,
             is_closing: false,
         };
         (sender, inbox)
@@ -76,6 +80,7 @@ impl Inbox {
                 Work::Insert(request) => self.inserts.push_back(request),
                 Work::Job(job) => self.jobs.push(job),
                 Work::Scrub(request) => self.scrubs.push(request),
+                Work::SetLimit(settings) => self.new_limit = Some(settings),
                 Work::Close => self.is_closing = true,
             }
         }

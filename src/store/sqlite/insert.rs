@@ -95,7 +95,9 @@ impl SqliteDriver {
              WHERE hash = ?4 AND webhook_id = ?1 AND source = ?2 AND verified = ?3
              UNION ALL
              SELECT id, received_at, moved_id FROM other_keys CROSS JOIN events ON id = event
-             WHERE key = ?1 AND other_keys.source = ?2 AND other_keys.verified = ?3",
+             WHERE key = ?1 AND other_keys.source = ?2 AND other_keys.verified = ?3
+             UNION ALL
+             SELECT event, received_at, NULL FROM evicted_keys WHERE key = ?1 AND source = ?2 AND verified = ?3",
             keys.iter()
                 .zip(hashes)
                 .map(|(key, hash)| params![key.key, key.source, key.verified, hash]),

@@ -11,7 +11,7 @@ use super::directory;
 use super::settings::SqliteSettings;
 use crate::store::driver::Growth;
 use crate::store::error::{Error, Result};
-use crate::store::health::Usage;
+use crate::store::health::{Usage, for_history};
 
 const LARGEST_RESERVE: u64 = 8 << 20;
 /// An upper bound on what the tables and indexes of an empty store take.
@@ -20,8 +20,10 @@ const EMPTY_STORE: u64 = 256 << 10;
 const BYTES_PER_EVENT: u64 = 384;
 const BYTES_PER_ROW: u64 = 192;
 
-/// The writer cuts a log that is over twice the reserve back within this time, unless a reader prevents it.
-const LOG_IS_CUT_WITHIN: Duration = Duration::from_secs(2);
+/// Litestream always holds the log. Once that is this long, it lets a checkpoint advance each second.
+const LITESTREAM_LETS_GO_AT: u64 = 5 << 20;
+/// A checkpoint advances within this time, unless a reader prevents it.
+const CHECKPOINT_ADVANCES_WITHIN: Duration = Duration::from_secs(5);
 
 pub fn disk_free(dir: &Path) -> Option<u64> {
     rustix::fs::statvfs(dir)
@@ -36,6 +38,9 @@ pub struct Size {
     /// Pages within the file that hold nothing.
     pub free: u64,
     pub wal: u64,
+    /// The bytes of the write-ahead log that have been copied into the database, and those that have yet to be.
+    pub checkpointed: u64,
+    pub uncheckpointed: u64,
 }
 
 enum Shortage {
@@ -56,7 +61,7 @@ pub struct Space {
     /// What has been admitted since `size` was measured.
     admitted: u64,
     shortage: Option<Shortage>,
-    long_log_since: Option<Instant>,
+    log_held_since: Option<Instant>,
 }
 
 impl Space {
@@ -94,10 +99,12 @@ impl Space {
     }
 
     pub fn set_size(&mut self, size: Size) {
+        let is_held = size.uncheckpointed > self.reserve.max(LITESTREAM_LETS_GO_AT)
+            && size.checkpointed == self.size.checkpointed
+            && size.uncheckpointed >= self.size.uncheckpointed;
+        self.log_held_since = is_held.then(|| self.log_held_since.unwrap_or_else(Instant::now));
         self.size = size;
         self.admitted = 0;
-        let is_long = size.wal > self.reserve * 2;
-        self.long_log_since = is_long.then(|| self.long_log_since.unwrap_or_else(Instant::now));
     }
 
     pub fn admit(&mut self, growth: Growth) -> Result<()> {
@@ -113,13 +120,14 @@ impl Space {
         if needed
             <= self.available(Size {
                 file: EMPTY_STORE,
-                free: 0,
                 wal: self.reserve,
+                ..Size::default()
             })
         {
             self.start_shortage(Shortage::Limit(needed));
+            return Err(Error::OverMaxSize);
         }
-        Err(Error::OverMaxSize)
+        Err(Error::LargerThanMaxSize)
     }
 
     /// New data is written twice: to the write-ahead log, and from there to the database.
@@ -186,7 +194,22 @@ impl Space {
         let usable = self.limit.map(|limit| limit - self.reserve * 2);
         let near_limit = usable.is_some_and(|usable| used > usable / 5 * 4);
         let near_disk =
-            disk_free.is_some_and(|free| free + self.size.free < (used / 4).max(self.reserve * 2));
+            disk_free.is_some_and(|free| free + self.size.free < (used / 4).max(self.reserve * 3));
+        // A write that was refused needs room in the log too.
+        let refused = match self.shortage {
+            Some(Shortage::Limit(needed)) => {
+                needed * 2 + self.size.wal.saturating_sub(self.reserve)
+            }
+            _ => 0,
+        };
+        let over_limit = usable.map_or(0, |usable| {
+            (used + refused).saturating_sub(for_history(usable))
+        });
+        let over_disk = disk_free.map_or(0, |free| {
+            (used / 20)
+                .max(self.reserve * 3)
+                .saturating_sub(free + self.size.free)
+        });
         Usage {
             full: self.shortage.as_ref().map(|shortage| match shortage {
                 Shortage::Disk => Error::DiskFull,
@@ -195,12 +218,14 @@ impl Space {
             bytes: self.size.file,
             wal_bytes: self.size.wal,
             wal_held: self
-                .long_log_since
-                .is_some_and(|since| since.elapsed() > LOG_IS_CUT_WITHIN),
+                .log_held_since
+                .is_some_and(|since| since.elapsed() > CHECKPOINT_ADVANCES_WITHIN),
             max_bytes: self.limit,
             usable_bytes: usable,
             disk_free_bytes: disk_free,
             nearly_full: near_limit || near_disk,
+            used,
+            excess: over_limit.max(over_disk),
         }
     }
 }

@@ -15,6 +15,7 @@ use super::space::{Size, Space};
 use super::upgrade;
 use crate::store::error::{Error, Result};
 use crate::store::health::SharedHealth;
+use crate::store::sql::Row;
 
 /// Most pages are written once and never read again, so a larger cache would only take memory.
 const CACHE_KIB: u64 = 2 << 10;
@@ -77,27 +78,31 @@ impl Writer {
         let page_size: u64 = inner
             .query_row("PRAGMA page_size", [], |row| row.get::<_, u32>(0))?
             .into();
-        let space = Space::new(settings);
-        inner.execute_batch(&format!(
-            "PRAGMA cache_size = -{CACHE_KIB}; PRAGMA journal_size_limit = {}; PRAGMA wal_autocheckpoint = 0;
-             PRAGMA secure_delete = FAST",
-            space.reserve,
-        ))?;
+        inner.execute_batch(&format!("PRAGMA cache_size = -{CACHE_KIB}; PRAGMA wal_autocheckpoint = 0; PRAGMA secure_delete = FAST"))?;
         let connection = SqliteConnection { inner, health };
         let mut writer = Self {
-            checkpointer: Checkpointer::start(connect()?, space.reserve / 8 * 7 / page_size)?,
+            checkpointer: Checkpointer::start(connect()?)?,
             driver: SqliteDriver {
                 keys: KeyIndex::open(&connection)?,
                 connection,
-                space,
+                space: Space::default(),
             },
             page_size,
             file: OpenFile::new(settings.file()),
             wal: OpenFile::new(settings.wal_file()),
             vacuuming: false,
         };
-        writer.measure()?;
+        writer.set_limit(settings)?;
         Ok(writer)
+    }
+
+    /// Applies `max_size`, on which the sizes of the reserve and of the log depend.
+    pub fn set_limit(&mut self, settings: &SqliteSettings) -> Result<()> {
+        self.driver.space = Space::new(settings);
+        let reserve = self.driver.space.reserve;
+        self.checkpointer.limit_frames = reserve / 8 * 7 / self.page_size;
+        self.without_waiting(&format!("PRAGMA journal_size_limit = {reserve}"))?;
+        self.measure()
     }
 
     pub fn run(&self, statement: &str) -> Result<()> {
@@ -174,14 +179,16 @@ impl Writer {
     fn checkpoint_and_vacuum(&mut self, idle: bool) -> Result<bool> {
         self.measure()?;
         let space = &self.driver.space;
-        let Size { file, free, wal } = space.size();
+        let Size {
+            file, free, wal, ..
+        } = space.size();
         let reserve = space.reserve;
         // Under load, the pages that retention frees are about to be used again.
         let tolerated = VACUUM_ABOVE.max(if idle { file / 10 } else { file / 2 });
         self.vacuuming =
             free > 0 && (space.is_short() || free > tolerated || self.vacuuming && idle);
         if self.vacuuming {
-            for _ in 0..if idle { 16 } else { 1 } {
+            for _ in 0..if idle || space.is_short() { 16 } else { 1 } {
                 self.vacuum_step()?;
             }
         }
@@ -227,7 +234,28 @@ impl Writer {
         let file = bytes("PRAGMA page_count")?;
         let free = bytes("PRAGMA freelist_count")?.min(file);
         let wal = self.wal.path.metadata().map_or(0, |wal| wal.len());
-        self.driver.space.set_size(Size { file, free, wal });
+        let frames = |row: &mut Row| {
+            let [_busy, all, copied] = [row.take::<i64>()?, row.take()?, row.take()?];
+            Ok([copied, all - copied]
+                .map(|frames| u64::try_from(frames).unwrap_or(0) * self.page_size))
+        };
+        // The pragma cannot run inside a transaction.
+        let last = self.driver.space.size();
+        let [checkpointed, uncheckpointed] = match self.in_transaction() {
+            true => [last.checkpointed, last.uncheckpointed],
+            false => self
+                .driver
+                .connection
+                .query_one("PRAGMA wal_checkpoint(NOOP)", [], frames)?
+                .unwrap_or_default(),
+        };
+        self.driver.space.set_size(Size {
+            file,
+            free,
+            wal,
+            checkpointed,
+            uncheckpointed,
+        });
         Ok(())
     }
 

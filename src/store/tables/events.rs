@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use sha2::{Digest, Sha256};
 
 use super::deliveries::{self, Table};
 use super::rows::{self, ATTEMPT_COLUMNS};
@@ -304,12 +305,43 @@ pub async fn have_bodies(sql: &mut Sql, wanted: &[(EventId, &Bytes)]) -> Result<
         .all(&statement, &[], |row| Ok((row.take()?, codec::read(row)?)))
         .await?;
     let found: HashMap<EventId, Option<Bytes>> = found.into_iter().collect();
-    let has_body = |(id, body): &(EventId, &Bytes)| {
-        found
+    let others = wanted
+        .iter()
+        .map(|&(id, _)| id)
+        .filter(|id| !found.contains_key(id));
+    let digests = evicted_digests(sql, others.collect()).await?;
+    let has_body = |(id, body): &(EventId, &Bytes)| match found.get(id) {
+        Some(stored) => stored.as_ref().is_none_or(|stored| stored == *body),
+        None => digests
             .get(id)
-            .is_some_and(|stored| stored.as_ref().is_none_or(|stored| stored == *body))
+            .is_some_and(|&digest| digest == ERASED_DIGEST || digest == body_digest(body)),
     };
     Ok(wanted.iter().map(has_body).collect())
+}
+
+pub const ERASED_DIGEST: i64 = 0;
+
+/// What `evicted_keys` keeps in place of a body.
+pub fn body_digest(body: &[u8]) -> i64 {
+    let digest = Sha256::digest(body);
+    digest
+        .first_chunk()
+        .map_or(0, |&bytes| i64::from_be_bytes(bytes))
+        & i64::MAX
+}
+
+async fn evicted_digests(sql: &mut Sql, ids: Vec<EventId>) -> Result<HashMap<EventId, i64>> {
+    if ids.is_empty() {
+        return Ok(HashMap::new());
+    }
+    let statement = format!(
+        "SELECT event, digest FROM evicted_keys WHERE event IN ({}) AND digest IS NOT NULL",
+        id_list(ids)
+    );
+    let found = sql
+        .all(&statement, &[], |row| Ok((row.take()?, row.take()?)))
+        .await?;
+    Ok(found.into_iter().collect())
 }
 
 /// The stored duplicates of these events.

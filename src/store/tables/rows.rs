@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::model::{AgentId, Attempt, EventId, OrderKey, StoredEvent};
+use crate::model::{AgentId, Attempt, Event, EventId, OrderKey, StoredEvent};
 use crate::store::codec::Encoded;
 use crate::store::error::Result;
 use crate::store::rules::dedupe::{Key, Original};
@@ -37,27 +37,43 @@ pub struct EventRow {
 pub fn insert_events<'a>(rows: impl IntoIterator<Item = &'a EventRow>) -> Insert<'a> {
     let values = |row: &'a EventRow| {
         let (stored, event) = (&row.stored, &row.stored.event);
+        // No field is left out of this pattern, so a new one does not compile until it is stored.
+        let Event {
+            source,
+            source_kind,
+            webhook_id,
+            event_type,
+            element_types,
+            agent: _,
+            sequence,
+            verified,
+            backfilled,
+            urgent,
+            headers: _,
+            body,
+        } = &**event;
         named! {
             id: stored.id,
             id_bucket: id_bucket(stored.id),
-            source: &event.source,
-            source_kind: &event.source_kind,
-            webhook_id: &event.webhook_id,
-            type: &event.event_type,
-            element_types: event.element_types.0.as_ref(),
+            source: source,
+            source_kind: source_kind,
+            webhook_id: webhook_id,
+            type: event_type,
+            element_types: element_types.0.as_ref(),
             agent: row.agent,
-            sequence: event.sequence,
+            sequence: *sequence,
             received_at: stored.received_at,
-            size: event.body.len(),
+            size: body.len(),
             encoding: row.body.encoding,
-            verified: event.verified,
-            backfilled: event.backfilled,
-            urgent: event.urgent,
+            verified: *verified,
+            backfilled: *backfilled,
+            urgent: *urgent,
             unrouted: row.unrouted,
             duplicates: row.duplicates,
             duplicate_of: row.duplicate_of.as_ref(),
             superseded_at: stored.superseded_at,
             series_began_at: stored.series_began_at,
+            // An imported event keeps the public id that it had in the other store.
             moved_id: row.imported.then_some(&stored.public_id),
         }
     };

@@ -319,3 +319,32 @@ async fn a_lost_gap_is_dismissed_by_command() {
     assert_eq!(relay.api_get("gaps").await["data"], json!([]));
     assert_eq!(relay.cli(&["dismiss-gaps", "a"]).await.code, 2);
 }
+
+#[tokio::test]
+async fn a_preview_confirms_only_its_own_action_with_its_own_filters() {
+    let relay = Setup::to(&Receiver::stopped()).start().await;
+    relay.accept_many(3).await;
+    let preview = relay
+        .api_post("cancel", json!({ "target": "app", "dry_run": true }))
+        .await["preview"]
+        .clone();
+    for (action, request) in [
+        ("cancel", json!({ "preview": preview })),
+        ("erase", json!({ "target": "app", "preview": preview })),
+        ("cancel", json!({ "target": "app", "preview": "" })),
+    ] {
+        assert_eq!(
+            relay
+                .call("POST", &format!("/api/v1/{action}"), Some(request))
+                .await
+                .status,
+            400
+        );
+    }
+    assert_eq!(
+        relay
+            .api_post("cancel", json!({ "target": "app", "preview": preview }))
+            .await["matched"],
+        3
+    );
+}

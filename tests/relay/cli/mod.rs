@@ -5,3 +5,4 @@ mod first_run;
 mod listen;
 mod listen_target;
 mod rerun;
+mod restart;

@@ -431,3 +431,29 @@ async fn a_data_directory_flag_may_start_with_a_tilde() {
         .await;
     assert!(setup.dir().join("home/data/hookhold.db").exists());
 }
+
+#[tokio::test]
+async fn a_source_or_a_target_in_double_brackets_is_refused_at_its_line() {
+    let setup = crate::support::Setup::without_targets();
+    for (name, keys) in [
+        ("targets.billing", "url = 'http://127.0.0.1:1/'"),
+        ("sources.two", "kind = 'github'"),
+    ] {
+        std::fs::write(
+            setup.dir().join("double.toml"),
+            format!(
+                "# A comment\n[[{name}]]\n{keys}\n[sources.one]\nkind = 'omnara'\nsecrets = ['{}']",
+                crate::support::SECRET
+            ),
+        )
+        .unwrap();
+        let refused = setup.run(&["check", "--config", "double.toml"]).await;
+        assert!(
+            refused.code == 2
+                && refused.stderr.contains(&format!(
+                    "double.toml:2: this must be a table: write [{name}]"
+                )),
+            "{refused:?}"
+        );
+    }
+}

@@ -124,7 +124,7 @@ async fn a_failed_renewal_shows_long_before_expiry_and_is_retried_without_a_rest
     pebble.resume().await;
     let new_root = pebble.root().await;
     eventually("the certificate is renewed", async || {
-        clock.advance(Duration::from_mins(10));
+        clock.advance(Duration::from_hours(1));
         post(&relay, "hooks.test", &new_root).await
     })
     .await;
@@ -154,6 +154,24 @@ async fn each_reason_for_having_no_certificate_is_in_the_status_with_its_remedy(
         let status = relay.cli(&["status"]).await.ok();
         assert!(status.contains("no certificate for hooks.test"), "{status}");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs Pebble and nginx"]
+async fn a_certificate_is_renewed_early_when_the_authority_asks() {
+    let pebble = Pebble::start().await;
+    let root = pebble.root().await;
+    let (authority, config) = pebble.wanting_renewals().await;
+    let setup = Setup::without_targets().with(&config);
+    let relay = setup.start().await;
+    let first = wait_for_certificate(&relay, "hooks.test", &root).await;
+    relay.reload(&setup).await;
+    until("it is renewed", async || {
+        post(&relay, "hooks.test", &root).await.unwrap() != first
+    })
+    .await;
+    let asked = std::fs::read_to_string(authority.dir().join("asked.log")).unwrap();
+    assert_eq!(asked.matches("GET /renewal-info/").count(), 1, "{asked}");
 }
 
 #[tokio::test]

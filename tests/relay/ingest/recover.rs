@@ -65,7 +65,9 @@ async fn an_hour_with_the_wrong_secret_is_recovered_after_a_restart(store: Store
         0
     );
     let expected = json!({ "recovered": 2, "duplicates": 2, "still_refused": 3 });
-    let mut counted = relay.api_post("recover", json!({ "dry_run": true })).await;
+    let mut counted = relay
+        .api_post("recover", json!({ "source": "omnara", "dry_run": true }))
+        .await;
     let preview = counted.as_object_mut().unwrap().remove("preview").unwrap();
     assert_eq!(counted, expected);
     assert_eq!(

@@ -367,14 +367,22 @@ fn every_query_of_the_grafana_dashboard_parses() {
 #[test]
 #[ignore = "needs systemd-analyze"]
 fn systemd_finds_no_fault_in_the_unit() {
-    // `systemd-analyze` requires the program to exist.
-    let text = read("deploy/systemd/hookhold.service")
-        .replace("/usr/local/bin/hookhold", env!("CARGO_BIN_EXE_hookhold"));
     let dir = tempfile::tempdir().unwrap();
-    let unit = dir.path().join("hookhold.service");
-    std::fs::write(&unit, text).unwrap();
+    let mut verify = Command::new("systemd-analyze");
+    verify.arg("verify");
+    for unit in files("deploy", &["service", "socket"]) {
+        // `systemd-analyze` requires the program to exist.
+        let program = concat!("=", env!("CARGO_BIN_EXE_hookhold"), " ");
+        let text = read(&unit)
+            .replace("=/usr/local/bin/hookhold ", program)
+            .replace("=litestream ", program);
+        let copy = dir.path().join(unit.file_name().unwrap());
+        std::fs::write(&copy, text).unwrap();
+        verify.arg(copy);
+    }
+    assert_eq!(verify.get_args().len(), 5);
     // An unknown key causes only a warning, so the output is checked as well as the exit status.
-    let printed = assert_succeeds(Command::new("systemd-analyze").arg("verify").arg(&unit));
+    let printed = assert_succeeds(&mut verify);
     assert!(!printed.contains("hookhold"), "{printed}");
 }
 
@@ -468,4 +476,62 @@ fn compose_accepts_its_file() {
             .env("HOOKHOLD_ADMIN_TOKEN", "a-token"),
     );
     assert_eq!(printed, "");
+}
+
+#[test]
+#[ignore = "needs docker-compose"]
+fn compose_starts_the_relay_only_after_litestream_has_restored() {
+    let variables = [
+        "OMNARA_WEBHOOK_SECRET",
+        "HOOKHOLD_ADMIN_TOKEN",
+        "LITESTREAM_URL",
+        "AWS_ACCESS_KEY_ID",
+        "AWS_SECRET_ACCESS_KEY",
+    ];
+    let printed = assert_succeeds(
+        Command::new("docker-compose")
+            .args("-f compose.yaml -f ../litestream/compose.yaml config --format json".split(' '))
+            .current_dir(root().join("deploy/compose"))
+            .envs(variables.map(|name| (name, "set"))),
+    );
+    let services = &serde_json::from_str::<Value>(&printed).unwrap()["services"];
+    assert!(services["relay"]["depends_on"]["litestream"].is_object());
+    assert_eq!(
+        services["litestream"]["depends_on"]["restore"]["condition"],
+        "service_completed_successfully"
+    );
+    assert!(
+        Path::new(
+            services["restore"]["volumes"][0]["source"]
+                .as_str()
+                .unwrap()
+        )
+        .is_file()
+    );
+}
+
+#[test]
+#[ignore = "needs kustomize"]
+fn the_litestream_component_restores_before_the_relay_starts() {
+    let dir = tempfile::tempdir().unwrap();
+    assert_succeeds(
+        Command::new("cp")
+            .arg("-r")
+            .arg(root().join("deploy"))
+            .arg(dir.path()),
+    );
+    for shape in ["sidecar", "standalone"] {
+        let layout = dir.path().join("deploy/kubernetes").join(shape);
+        let file = layout.join("kustomization.yaml");
+        std::fs::write(&file, read(&file).replace("# components:", "components:")).unwrap();
+        let built = assert_succeeds(Command::new("kustomize").arg("build").arg(layout));
+        let started = built.split_once("initContainers:").unwrap().1;
+        let place = |text| started.find(text).unwrap_or(usize::MAX);
+        assert!(
+            place("name: restore") < place("- replicate")
+                && place("- replicate") < place("/hookhold:"),
+            "{built}"
+        );
+        assert_eq!(built.matches("name: litestream-").count(), 2, "{built}");
+    }
 }

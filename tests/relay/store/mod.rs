@@ -3,6 +3,9 @@
 mod cluster_failures;
 mod damage;
 pub mod disk;
+mod eviction;
+mod failover;
+mod litestream;
 mod migrate;
 mod postgres;
 mod postgres_connections;

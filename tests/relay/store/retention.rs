@@ -94,7 +94,7 @@ async fn retention_frees_disk_space() {
     let setup = Setup::to(&app);
     let relay = setup.start().await;
     relay
-        .accept_all(&(0..200).map(|_| padded(100_000)).collect::<Vec<_>>())
+        .accept_all(&(0..260).map(|_| padded(100_000)).collect::<Vec<_>>())
         .await;
     relay.drain().await;
     assert!(bytes_on_disk(&setup, "hookhold.db") > 20_000_000);

@@ -20,6 +20,7 @@ pub mod senders;
 pub mod server;
 mod signed;
 pub mod sse;
+pub mod steady;
 pub mod webdriver;
 mod webhook;
 

@@ -10,6 +10,7 @@ use tokio::net::{TcpSocket, TcpStream};
 
 use super::port::reserve_port;
 use super::process::Process;
+use super::server::Server;
 use super::{https, until};
 
 pub struct Pebble {
@@ -95,6 +96,37 @@ impl Pebble {
             self.validated,
             self.directory,
             self.dir.path().join("cert.pem").display()
+        )
+    }
+
+    /// This version of Pebble has no renewal information, so nginx serves a directory that adds it, with a window that has passed.
+    /// Returns the server, whose `asked.log` lists the requests for it, and the config that uses it.
+    pub async fn wanting_renewals(&self) -> (Server, String) {
+        let server = Server::reserve();
+        let (address, pebble, dir) = (server.address, self.directory, self.dir.path().display());
+        let directory = json!({
+            "newNonce": format!("https://{pebble}/nonce-plz"), "newAccount": format!("https://{pebble}/sign-me-up"),
+            "newOrder": format!("https://{pebble}/order-plz"), "renewalInfo": format!("https://{address}/renewal-info"),
+        });
+        let window = json!({ "suggestedWindow": { "start": "2020-01-01T00:00:00Z", "end": "2020-01-02T00:00:00Z" } });
+        let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+            .map(|name| format!("{name}_temp_path {name};"))
+            .concat();
+        server.write("nginx.conf", &format!(
+            "daemon off; pid nginx.pid; events {{}} http {{ {temporary} access_log off; server {{
+                listen {address} ssl; ssl_certificate {dir}/cert.pem; ssl_certificate_key {dir}/key.pem;
+                location /dir {{ return 200 '{directory}'; }}
+                location /renewal-info/ {{ access_log asked.log; add_header Retry-After 21600; return 200 '{window}'; }}
+            }} }}"
+        ));
+        let config = self
+            .config()
+            .replace(&pebble.to_string(), &address.to_string());
+        (
+            server
+                .run("nginx", &["-p", ".", "-e", "stderr", "-c", "nginx.conf"])
+                .await,
+            config,
         )
     }
 

@@ -52,6 +52,34 @@ impl Postgres {
         server
     }
 
+    /// Starts a copy of this server, as a standby is once it has been promoted.
+    pub fn promoted_copy(&self) -> Self {
+        let copy = Self {
+            dir: tempfile::tempdir().unwrap(),
+            port: super::port::reserve_port(),
+        };
+        chown_to_server(copy.dir.path());
+        copy.run(
+            "pg_basebackup",
+            &[
+                "--no-sync",
+                "--checkpoint=fast",
+                "--pgdata=data",
+                "--dbname",
+                &self.url(),
+            ],
+        );
+        copy.control("start");
+        copy
+    }
+
+    pub fn restart_as_standby(&self) {
+        let signal = self.dir.path().join("data/standby.signal");
+        std::fs::write(&signal, "").unwrap();
+        chown_to_server(&signal);
+        self.control("restart");
+    }
+
     pub fn address(&self) -> SocketAddr {
         self.port.1
     }

@@ -22,7 +22,7 @@ pub fn delayed(server: SocketAddr, delay: Duration) -> SocketAddr {
     address
 }
 
-fn connect(client: TcpStream, server: SocketAddr, delay: Duration) -> io::Result<()> {
+pub fn connect(client: TcpStream, server: SocketAddr, delay: Duration) -> io::Result<()> {
     let server = TcpStream::connect(server)?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;

@@ -92,6 +92,12 @@ impl Setup {
         self.start_as(&mut hookhold(self.dir(), &["serve"])).await
     }
 
+    pub async fn replace(&self) -> Result<Relay, String> {
+        self.write();
+        self.try_start_as(&mut hookhold(self.dir(), &["serve", "--replace"]))
+            .await
+    }
+
     /// Starts the relay in a private mount namespace, after running this shell script in it.
     pub async fn start_with_mounts(&self, script: &str) -> Relay {
         self.write();
@@ -366,7 +372,6 @@ impl Relay {
         super::until("the relay has reloaded", async || reloads() > before).await;
     }
 
-    #[cfg(target_os = "linux")]
     pub async fn wait_for_exit(&mut self) {
         if let Running::Binary(process) = &mut self.running {
             process.exit_code().await;

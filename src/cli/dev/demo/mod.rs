@@ -167,7 +167,7 @@ fn serve(handler: impl Handler) -> Result<SocketAddr> {
     let listener = server::bind((Ipv4Addr::LOCALHOST, 0).into())?;
     let address = listener.local_addr()?;
     let server = Server {
-        listener,
+        listener: tokio::net::TcpListener::from_std(listener)?,
         connections: 256,
         certificate: None,
         long_answers: false,

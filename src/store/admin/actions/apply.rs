@@ -142,7 +142,12 @@ pub async fn apply_action(backend: &Backend, request: Arc<ActionRequest>) -> Res
     let result = apply_batches(backend, &request).await;
     let continues =
         request.more_follows && result.as_ref().is_ok_and(|result| result.rest.is_some());
-    if matches!(request.action, Action::Replay { .. }) && !request.dry_run && !continues {
+    if matches!(
+        request.action,
+        Action::Replay { .. } | Action::RouteMissed { .. }
+    ) && !request.dry_run
+        && !continues
+    {
         lift_barriers(backend, request.bulk_id).await?;
     }
     result
@@ -178,7 +183,9 @@ async fn apply_batches(backend: &Backend, request: &Arc<ActionRequest>) -> Resul
         let steps = Arc::new(steps);
         // A later batch can contain an earlier sequence of the same agent, which must be sent first.
         let barrier = match request.action {
-            Action::Replay { .. } if result.rest.is_some() => Barrier::Start(request.bulk_id),
+            Action::Replay { .. } | Action::RouteMissed { .. } if result.rest.is_some() => {
+                Barrier::Start(request.bulk_id)
+            }
             _ => Barrier::Keep,
         };
         let applied = if request.dry_run || steps.is_empty() {

@@ -17,6 +17,10 @@ pub enum Action {
         new_id: bool,
         to: Option<String>,
     },
+    /// Gives each event to the targets, or to the target `to`, whose filters take it and that never had it.
+    RouteMissed {
+        to: Option<String>,
+    },
 }
 
 pub struct Planner<'a> {
@@ -53,6 +57,26 @@ impl Planner<'_> {
         };
         let (new_id, to) = match self.action {
             Action::Replay { new_id, to } => (new_id, to),
+            Action::RouteMissed { to } => {
+                let mut destinations = self.router.destinations(event, record.received_at);
+                destinations.retain(|destination| {
+                    record.duplicate_of.is_none()
+                        && record.delivery_to(&destination.target).is_none()
+                        && to.as_ref().is_none_or(|to| **to == *destination.target)
+                });
+                let route = |destination: Destination| {
+                    let target = destination.target.clone();
+                    step(
+                        &target,
+                        StepKind::Replay {
+                            destination,
+                            routing: Routing::Matched,
+                            new_id: false,
+                        },
+                    )
+                };
+                return destinations.into_iter().map(route).collect();
+            }
             Action::Cancel => {
                 let open = self
                     .selected(record)

@@ -91,10 +91,19 @@ pub async fn erase(backend: &Backend, request: EraseRequest) -> Result<Erased> {
     Ok(result)
 }
 
-/// Returns false if another reader keeps the old bytes in the write-ahead log for now.
-pub async fn scrub(backend: &Backend) -> Result<bool> {
+/// Whether the erased bytes are still in the store's files.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scrubbed {
+    Gone,
+    /// Another reader keeps them in the write-ahead log for now.
+    HeldByReader,
+    /// Litestream never lets the log be emptied, and has a copy of its own.
+    HeldByLitestream,
+}
+
+pub async fn scrub(backend: &Backend) -> Result<Scrubbed> {
     let Some(database) = backend.sqlite() else {
-        return Ok(true);
+        return Ok(Scrubbed::Gone);
     };
     let mut step = Scrub::Rebuild;
     let mut deadline = backend.clock.uptime() + LOG_WAIT;
@@ -102,12 +111,18 @@ pub async fn scrub(backend: &Backend) -> Result<bool> {
         step = next;
         if step != Scrub::EmptyLog {
             deadline = backend.clock.uptime() + LOG_WAIT;
+        } else if database.has_litestream() {
+            break;
         } else if backend.clock.uptime() >= deadline {
-            return Ok(false);
+            return Ok(Scrubbed::HeldByReader);
         }
         backend.clock.sleep(LOG_POLL).await;
     }
-    Ok(true)
+    Ok(if database.has_litestream() {
+        Scrubbed::HeldByLitestream
+    } else {
+        Scrubbed::Gone
+    })
 }
 
 impl Admin {
@@ -116,8 +131,8 @@ impl Admin {
         erase(&self.backend, request).await
     }
 
-    /// Clears what was erased out of SQLite's files. Returns false if another reader prevents that for now.
-    pub async fn scrub(&self) -> Result<bool> {
+    /// Clears what was erased out of SQLite's files.
+    pub async fn scrub(&self) -> Result<Scrubbed> {
         scrub(&self.backend).await
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::expired::{self, AgentAge, SMALL_ROWS_BATCH};
+use super::expired::{self, AgentAge, EventAge, SMALL_ROWS_BATCH};
 use crate::model::{AgentId, EventId};
 use crate::store::agents::backfill::advance_horizon;
 use crate::store::error::Result;
@@ -23,6 +23,12 @@ pub async fn prune_events(
     txn.db.lock_events(ids)?;
     let mut events = expired::events_among(txn.sql(), ids, cutoff).await?;
     events.retain(|event| event.expired);
+    delete_events(txn, &events).await?;
+    Ok(events.len())
+}
+
+/// The events must be locked, and have no pending delivery.
+pub async fn delete_events(txn: &mut Txn<'_>, events: &[EventAge]) -> Result<()> {
     let list = id_list(events.iter().map(|event| event.id));
     let statement =
         format!("DELETE FROM outcomes WHERE event IN ({list}) RETURNING target, state, size");
@@ -46,14 +52,14 @@ pub async fn prune_events(
     if let Some(newest) = events.iter().map(|event| event.id).max() {
         txn.db.on_events_deleted(newest)?;
     }
-    for event in &events {
+    for event in events {
         txn.counters.count_event(&event.source, event.size, -1);
         if event.unrouted {
             txn.counters
                 .count_unrouted(&event.source, event.is_duplicate, -1);
         }
     }
-    Ok(events.len())
+    Ok(())
 }
 
 pub struct TimelinesToPrune {

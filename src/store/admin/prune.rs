@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 
-use super::delete::{self, CallsToPrune, TimelinesToPrune};
-use super::expired::{self, EventAge, SMALL_ROWS_BATCH};
 use crate::model::{AgentId, EventId, count_within};
 use crate::store::admin::handle::Admin;
 use crate::store::backend::Backend;
 use crate::store::error::Result;
 use crate::store::lease::ReplicaLease;
+use crate::store::removal::delete::{self, CallsToPrune, TimelinesToPrune};
+use crate::store::removal::evict;
+use crate::store::removal::expired::{self, EventAge, SMALL_ROWS_BATCH};
 use crate::store::sql::Sql;
 use crate::time::Timestamp;
 
@@ -150,6 +151,20 @@ pub async fn prune_calls(
 }
 
 impl Admin {
+    /// Evicts events if the store is close to its limit, so that no sender has to wait for that.
+    pub async fn make_room(&self) -> Result<bool> {
+        evict::make_room(&self.backend).await
+    }
+
+    /// Forgets the keys of the evicted events that were received by the cutoff. Returns the number of those events.
+    pub async fn prune_evicted_keys(&self, cutoff: Timestamp) -> Result<usize> {
+        let mut removed = 0;
+        while let batch @ 1.. = evict::forget_keys(&self.backend, SMALL_ROWS_BATCH, cutoff).await? {
+            removed += batch;
+        }
+        Ok(removed)
+    }
+
     /// Removes one batch of the events after `after` that finished by the cutoff. An event with a pending
     /// or dead delivery is never removed.
     pub async fn prune_events(

@@ -1,0 +1,179 @@
+//! The `serve` command, which runs the relay as a process: SIGHUP reloads it, and SIGTERM or SIGINT stops it.
+
+mod handover;
+mod signals;
+mod systemd;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::args::{DEFAULT_CONFIG, LogFormat, Serve};
+use super::banner::Banner;
+use super::error::AlreadyLogged;
+use crate::config::{Config, Secrets};
+use crate::error::Error;
+use crate::http::otlp;
+use crate::relay::{Relay, Sockets};
+use crate::store::Location;
+use crate::telemetry;
+use crate::time::Clock;
+use futures_util::FutureExt;
+use handover::{Predecessor, Successor};
+use signals::Signals;
+
+/// How long a relay waits for its successor before it tries to take the store back. A successor that is upgrading the store
+/// has the lock by then, and keeps it.
+const SUCCESSOR_STARTS_WITHIN: Duration = Duration::from_secs(3);
+/// A successor that has failed lets go of the store as it exits, which is within this many tries.
+const RESUME_TRIES: u32 = 50;
+const RESUME_EVERY: Duration = Duration::from_millis(100);
+
+pub async fn run(args: Serve) -> Result<()> {
+    let json = args.log_format == LogFormat::Json;
+    let _logs = telemetry::start_logs(args.log_level, json);
+    // Every connection needs a file descriptor, and the default soft limit is often only 1,024.
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    let _ = setrlimit(Resource::Nofile, limit);
+
+    let mut signals = Signals::listen()?;
+    let mut interrupts = signal(SignalKind::interrupt())?;
+    let served = async {
+        let config = load(&args)?;
+        if let Some(exporter) = otlp::exporter() {
+            telemetry::start_traces(exporter);
+        }
+        let banner = Banner::new(&config);
+        let (relay, sockets) = start(config, args.replace).await?;
+        let control = handover::Listener::bind(&relay.config());
+        banner.print(&relay, &args, json);
+        systemd::notify_ready();
+        let interrupted_twice = async { (interrupts.recv().await, interrupts.recv().await) };
+        tokio::select! {
+            stopped = serve(relay, sockets, control, &mut signals) => stopped,
+            _ = interrupted_twice => Err(Error::failed("interrupted twice: deliveries that were in flight will be sent again after the next start")),
+        }
+    };
+    let result = served.await;
+    if let Some(tracer) = telemetry::tracer() {
+        tokio::task::spawn_blocking(|| tracer.stop()).await?;
+    }
+    result.map_err(|error| {
+        if json {
+            tracing::error!("{error}");
+            return AlreadyLogged(error).into();
+        }
+        error.into()
+    })
+}
+
+async fn start(config: Config, replace: bool) -> Result<(Relay, Sockets), Error> {
+    let found = match replace {
+        true => Predecessor::find(&config).await?,
+        false => None,
+    };
+    let Some((mut predecessor, inherited)) = found else {
+        return Relay::start_on(systemd::sockets(&config)?, config, Clock::default()).await;
+    };
+    let sockets = inherited.complete(&config)?;
+    // Replicas share PostgreSQL, so there the two relays overlap.
+    if let Location::Sqlite(_) = config.fixed.store {
+        tracing::info!(
+            "waiting for the running relay to finish its deliveries and release the store"
+        );
+        predecessor.ask_for_store().await;
+    }
+    let started = Relay::start_on(sockets.copy()?, config, Clock::default()).await?;
+    predecessor.confirm().await;
+    Ok(started)
+}
+
+/// Returns once a signal has stopped the relay, or another has replaced it.
+async fn serve(
+    mut relay: Relay,
+    sockets: Sockets,
+    control: handover::Listener,
+    signals: &mut Signals,
+) -> Result<(), Error> {
+    loop {
+        let next = async {
+            tokio::select! {
+                () = signals.until_stop(|| relay.reload_on_signal()) => None,
+                successor = control.next_successor(&sockets) => Some(successor),
+            }
+        };
+        let Some(successor) = relay.watch_until(next).await? else {
+            drop(sockets);
+            control.remove();
+            // A second signal skips the rest of the shutdown delay.
+            let delay = async {
+                tokio::select! {
+                    () = relay.wait_shutdown_delay() => {}
+                    () = signals.until_stop(|| {}) => {}
+                }
+            };
+            relay.stop(delay).await;
+            return Ok(());
+        };
+        tracing::info!("handing over to a new relay");
+        relay.stop(async {}).await;
+        let config = relay.config();
+        drop(relay);
+        let resumed = tokio::select! {
+            resumed = resume_unless_replaced(successor, config, &sockets) => resumed?,
+            () = signals.until_stop(|| {}) => None,
+        };
+        match resumed {
+            Some(resumed) => relay = resumed,
+            None => return Ok(()),
+        }
+        tracing::warn!("the new relay did not start, so this one is serving again");
+    }
+}
+
+async fn resume_unless_replaced(
+    mut successor: Successor,
+    config: Config,
+    sockets: &Sockets,
+) -> Result<Option<Relay>, Error> {
+    successor.release_store().await;
+    let mut failures = 0;
+    loop {
+        match tokio::time::timeout(SUCCESSOR_STARTS_WITHIN, successor.has_started()).await {
+            Ok(true) => return Ok(None),
+            Ok(false) => failures += 1,
+            Err(_) => {}
+        }
+        match Relay::start_on(sockets.copy()?, config.clone(), Clock::default())
+            .boxed()
+            .await
+        {
+            Ok((relay, _)) => return Ok(Some(relay)),
+            Err(cause) if failures >= RESUME_TRIES => return Err(cause),
+            Err(_) => tokio::time::sleep(RESUME_EVERY).await,
+        }
+    }
+}
+
+fn load(args: &Serve) -> Result<Config, Error> {
+    let config = match (&args.forward, &args.config) {
+        (Some(url), _) => Config::forwarding(url, args.poll, &args.overrides, true),
+        (None, None) if !Path::new(DEFAULT_CONFIG).exists() => Err(Error::misconfigured(
+            "there is no hookhold.toml here. Give --forward URL to run without one, or write one with `hookhold init`",
+        )),
+        (None, file) => Config::load_with(
+            file.as_deref().unwrap_or(Path::new(DEFAULT_CONFIG)),
+            &args.overrides,
+            Secrets::Read,
+        ),
+    }?;
+    config
+        .warnings
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
+    Ok(config)
+}

@@ -1,0 +1,5 @@
+//! Removes events and bookkeeping, for retention and to make room.
+
+pub mod delete;
+pub mod evict;
+pub mod expired;
