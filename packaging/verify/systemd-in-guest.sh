@@ -39,8 +39,10 @@ refuses_nothing() {
   pid=$(property MainPID)
   rm -f /var/tmp/stop
   : >/var/tmp/sent
-  send_steadily "load$((++round))" &
-  send_steadily "load$((++round))" &
+  for _ in 1 2; do
+    senders=$((senders + 1))
+    send_steadily "load$senders" &
+  done
   eventually has_sent 4
   expect "$@"
   expect "that restarts the relay" eventually has_restarted_since "$pid"
@@ -52,7 +54,7 @@ refuses_nothing() {
 }
 
 first_boot() {
-  round=0
+  senders=0
   expect "the guest has no kill program" test ! -e /bin/kill
   expect "the package installs" dpkg -i /verify/hookhold.deb
   expect "the relay answers as soon as it has been installed" hookhold status

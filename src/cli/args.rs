@@ -69,13 +69,13 @@ pub enum Command {
     Replay(Replay),
     /// Cancel pending or dead deliveries
     #[command(after_help = examples(&["cancel hh_19b5a7c31f200002a", "cancel --state dead --target app --until 7d"]))]
-    Cancel(Bulk),
+    Cancel(BulkArgs),
     /// Make canceled deliveries pending or dead again, as they were before
     #[command(after_help = examples(&["undo-cancel hh_19b5a7c31f200002a", "undo-cancel --target app --type model_output"]))]
-    UndoCancel(Bulk),
+    UndoCancel(BulkArgs),
     /// Remove the bodies, headers and stored answers of events for good
     #[command(after_help = examples(&["erase hh_19b5a7c31f200002a", "erase --contains jo@example.com --dry-run"]))]
-    Erase(Bulk),
+    Erase(BulkArgs),
     #[command(flatten)]
     Action(ActionCommand),
     /// List who changed something or exported data, newest first
@@ -328,7 +328,7 @@ pub struct Resume {
 }
 
 #[derive(clap::Args)]
-pub struct Bulk {
+pub struct BulkArgs {
     /// Event ids or webhook-ids
     #[arg(value_name = "ID")]
     pub ids: Vec<String>,
@@ -359,7 +359,7 @@ pub struct Replay {
     #[arg(long, conflicts_with = "new_id")]
     pub missed: bool,
     #[command(flatten)]
-    pub bulk: Bulk,
+    pub bulk: BulkArgs,
 }
 
 #[derive(clap::Args)]

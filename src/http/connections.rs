@@ -23,6 +23,7 @@ const MAX_UNSENT_IN_TOTAL: usize = 2048;
 /// HTTP/2 peers can also begin requests faster than handlers start, and each one holds memory until then. The
 /// same rule applies to those, with a total that is more than ingest's memory budget lets stall.
 const MAX_BEGUN_IN_TOTAL: usize = 6144;
+const QUICK_REQUEST: Duration = Duration::from_millis(100);
 const LONG_IDLE: Duration = Duration::from_secs(10);
 
 /// The other end of one connection.
@@ -173,7 +174,40 @@ pub(super) struct Slot {
     peers: Arc<Mutex<HashMap<u64, Arc<Peer>>>>,
 }
 
+/// A view of the connections that are open.
+pub(super) struct Peers(Arc<Mutex<HashMap<u64, Arc<Peer>>>>);
+
+impl Peers {
+    /// Returns at a moment when no slow request is in progress. Those that last for longer than `longest` are cut off.
+    pub async fn outlast_slow_requests(&self, longest: Duration) {
+        let deadline = Instant::now() + longest;
+        let mut since = Instant::now();
+        loop {
+            let mut earlier: Vec<_> = self.0.lock().values().cloned().collect();
+            earlier.retain(|peer| {
+                let activity = peer.activity();
+                activity.in_progress > 0 && activity.active_at <= since
+            });
+            let now = Instant::now();
+            if now >= deadline {
+                return earlier.iter().for_each(|peer| peer.close());
+            } else if !earlier.is_empty() {
+                tokio::time::sleep(QUICK_REQUEST / 10).await;
+            } else if now - since < QUICK_REQUEST {
+                return;
+            } else {
+                // Another slow request may have begun meanwhile.
+                since = now;
+            }
+        }
+    }
+}
+
 impl ConnectionTable {
+    pub fn peers(&self) -> Peers {
+        Peers(self.peers.clone())
+    }
+
     pub fn insert(&mut self, address: SocketAddr, limit: usize) -> Slot {
         let mut peers = self.peers.lock();
         if peers.len() >= limit {

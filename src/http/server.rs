@@ -33,6 +33,8 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 /// When the listener stops, a connection that was active within this time may have a request on its way. Closing it would
 /// fail that request, so it is left open for the rest of this time, and its next response closes it.
 const LINGER: Duration = Duration::from_millis(500);
+/// How long the ingest listener stays open for the sake of a slow request. Once it has closed, every other sender waits for that one.
+const LONGEST_DRAIN: Duration = Duration::from_secs(10);
 const BACKLOG: u32 = 4096;
 
 pub type Certificate = Arc<ArcSwap<rustls::ServerConfig>>;
@@ -71,7 +73,26 @@ pub trait Handler: Clone + Send + Sync + 'static {
 impl Server {
     /// Returns after `stop`, once the requests that had begun are answered.
     pub async fn serve(self, handler: impl Handler, stop: CancellationToken) {
+        self.serve_until_closed(handler, stop, CancellationToken::new())
+            .await;
+    }
+
+    /// As [`Self::serve`]. It cancels `closed` when it stops accepting connections.
+    pub async fn serve_until_closed(
+        self,
+        handler: impl Handler,
+        stop: CancellationToken,
+        closed: CancellationToken,
+    ) {
         let mut table = ConnectionTable::default();
+        let peers = table.peers();
+        let mut drained = pin!(async {
+            stop.cancelled().await;
+            if !self.long_answers {
+                peers.outlast_slow_requests(LONGEST_DRAIN).await;
+            }
+        });
+        let _close_if_dropped = closed.clone().drop_guard();
         let connections = TaskTracker::new();
         // Half of the descriptors are left for targets and the store.
         let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
@@ -85,7 +106,7 @@ impl Server {
             let accepted_connection = Connection {
                 handler: handler.clone(),
                 peer: slot.peer.clone(),
-                stop: stop.child_token(),
+                stop: closed.child_token(),
                 long_answers: self.long_answers,
             };
             let tls = self
@@ -103,7 +124,12 @@ impl Server {
                 slot.peer.evicted.run_until_cancelled(serve).await;
             });
         };
-        while let Some(accepted) = stop.run_until_cancelled(self.listener.accept()).await {
+        loop {
+            let accepted = tokio::select! {
+                biased;
+                () = &mut drained => break,
+                accepted = self.listener.accept() => accepted,
+            };
             match accepted {
                 Ok((stream, address)) => serve(stream, address),
                 // The usual cause is a lack of file descriptors, which ends when other connections close.
@@ -122,6 +148,7 @@ impl Server {
                 }
             }
         }
+        closed.cancel();
         connections.close();
         connections.wait().await;
     }

@@ -1,5 +1,6 @@
 //! Records the times in which no relay was listening, because some senders never try again.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -65,7 +66,7 @@ impl Record {
 
 impl Ops {
     /// Records the downtime before this start, and then that the relay is running, until `stop`.
-    pub async fn track_downtime(&self, listening: Listening, stop: CancellationToken) {
+    pub async fn track_downtime(self: Arc<Self>, listening: Listening, stop: CancellationToken) {
         let record = async {
             while self.record_start(listening).await.is_err() {
                 tokio::time::sleep(MARK_EVERY).await;

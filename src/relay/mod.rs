@@ -15,6 +15,8 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::acme::Renewal;
 use crate::alert;
@@ -219,18 +221,20 @@ impl Relay {
                 relay_stop
             );
         });
-        let ops = self.ops.clone();
-        workers.spawn("recording downtime", |stop| async move {
-            ops.track_downtime(listening, stop).await
-        });
         let ingest_server = Server {
             listener: ingest,
             connections: ingest::CONNECTIONS,
             certificate: self.settings.certificate.clone(),
             long_answers: false,
         };
-        workers.spawn("ingest", |stop| {
-            ingest_server.serve(self.ingest.clone(), stop)
+        let (ops, ingest) = (self.ops.clone(), self.ingest.clone());
+        workers.spawn("ingest", |stop| async move {
+            let closed = CancellationToken::new();
+            // A task of its own keeps each accepted connection from polling this work too.
+            let tracking =
+                AbortOnDropHandle::new(tokio::spawn(ops.track_downtime(listening, closed.clone())));
+            ingest_server.serve_until_closed(ingest, stop, closed).await;
+            let _ = tracking.await;
         });
         let ingest = self.ingest.clone();
         workers.spawn("keeping refused requests", |stop| async move {
@@ -269,7 +273,8 @@ impl Relay {
     /// It returns an error at once if a worker dies, so that a broken relay does not appear to be running.
     pub async fn run_until(&self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         self.watch_until(shutdown).await?;
-        self.stop(self.wait_shutdown_delay()).await;
+        tokio::join!(self.wait_shutdown_delay(), self.stop_sending());
+        self.stop().await;
         Ok(())
     }
 
@@ -292,10 +297,14 @@ impl Relay {
         self.settings.in_use()
     }
 
-    /// Starts no new delivery, and accepts events until those in flight have ended and `delay` has passed.
-    pub(crate) async fn stop(&self, delay: impl Future<Output = ()>) {
-        tokio::join!(delay, self.sending.stop_together());
-        self.serving.stop_in_order().await;
+    /// Starts no new delivery, and returns when those in flight have ended. Events are still accepted.
+    pub(crate) async fn stop_sending(&self) {
+        self.sending.stop_together().await;
+    }
+
+    /// Closes the listeners, waits for any deliveries that are still in flight, and closes the store.
+    pub(crate) async fn stop(&self) {
+        tokio::join!(self.serving.stop_in_order(), self.stop_sending());
         self.log_stopped().await;
         let _ = tokio::time::timeout(CLOSE_TIMEOUT, self.store.close()).await;
     }

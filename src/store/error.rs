@@ -4,11 +4,9 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
-    #[error("the disk is full: free some space, or deliver or cancel the backlog")]
+    #[error("the disk is full: free some space")]
     DiskFull,
-    #[error(
-        "the store has reached max_size: raise it and reload, or deliver or cancel the backlog"
-    )]
+    #[error("the store has reached max_size: raise it and reload")]
     OverMaxSize,
     #[error("this would not fit within max_size even if the store were empty: raise it and reload")]
     LargerThanMaxSize,

@@ -27,6 +27,8 @@ pub struct Usage {
     pub used: u64,
     /// How much of that must go, to leave room for the events that are about to arrive.
     pub excess: u64,
+    /// How much of it must go before the write that was refused can fit at all.
+    pub lacking: u64,
 }
 
 /// The part of a limit that history may fill.
@@ -40,7 +42,9 @@ pub struct Health {
     pub usage: Usage,
     /// Whether the store is nearly full of anything at all.
     pub is_tight: bool,
-    is_mostly_undelivered: bool,
+    /// Whether some events were pending or dead when the store was last tight.
+    pub has_backlog: bool,
+    has_little_history: bool,
     /// Whether making room has failed since the store became full.
     is_refusing: bool,
     /// Why the last write failed, until a probe shows that writes work again.
@@ -83,7 +87,7 @@ impl SharedHealth {
         let mut health = self.0.lock().clone();
         let usage = &mut health.usage;
         health.is_tight = usage.nearly_full || usage.full.is_some();
-        usage.nearly_full &= health.is_mostly_undelivered;
+        usage.nearly_full &= health.has_little_history;
         usage.full.take_if(|_| !health.is_refusing);
         health
     }
@@ -93,16 +97,19 @@ impl SharedHealth {
         self.0.lock().usage.clone()
     }
 
-    pub fn set_mostly_undelivered(&self, is_so: bool) {
-        self.0.lock().is_mostly_undelivered = is_so;
+    /// Takes the size of the undelivered bodies, and of all bodies.
+    pub fn set_contents(&self, held: u64, stored: u64) {
+        let mut health = self.0.lock();
+        health.has_backlog = held > 0;
+        health.has_little_history = held * 5 >= stored * 4;
     }
 
     pub fn is_refusing(&self) -> bool {
         self.0.lock().is_refusing
     }
 
-    pub fn set_refusing(&self, is_so: bool) {
-        self.0.lock().is_refusing = is_so;
+    pub fn on_refused(&self) {
+        self.0.lock().is_refusing = true;
     }
 
     /// Nothing more is evicted until the backend has measured again.

@@ -42,7 +42,7 @@ mod upgrade_log;
 
 pub use admin::actions::apply::ActionRequest;
 pub use admin::actions::coverage::Coverage;
-pub use admin::actions::plan::Action;
+pub use admin::actions::plan::DeliveryAction;
 pub use admin::audit::AuditEntry;
 pub use admin::erase::batches::{EraseRequest, Scrubbed};
 pub use admin::overview::{SourceCounts, TargetCounts};
@@ -82,5 +82,8 @@ pub use rules::order::BulkId;
 pub use rules::tool_call::StartedRun;
 #[cfg(test)]
 pub use sqlite::SimulatedFault;
-pub use sqlite::{SqliteSettings, create_private_dir, salvage, undelivered_in, verify_backup};
+pub use sqlite::{
+    SqliteSettings, check_can_open, create_private_dir, is_in_use, salvage, undelivered_in,
+    verify_backup,
+};
 pub use tables::events::{DeliveryRecord, EventRecord};

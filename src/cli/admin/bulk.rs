@@ -7,11 +7,11 @@ use std::io::{IsTerminal, Write, stderr, stdin};
 
 use anyhow::{Result, bail, ensure};
 
-use crate::cli::args::{self, Bulk};
+use crate::cli::args::{self, BulkArgs};
 use crate::cli::client::{Api, path_segment, print_json};
 use crate::cli::error::usage_error;
 use crate::cli::output::{COUNT_TEMPLATE, outln, progress_bar, sanitize, sanitize_lines, spinner};
-use crate::ops::actions::Bulk as Kind;
+use crate::ops::actions::Bulk;
 use crate::ops::requests::Selection;
 use crate::ops::views::{Event, LaneState, Matched, Status};
 use crate::text::counted;
@@ -25,12 +25,12 @@ const NOT_ERASED: &str = "Erasing does not reach backups, what targets and liste
                           agent stay.";
 
 /// The verb, and its forms for a progress bar and for a result.
-fn words(kind: Kind) -> [&'static str; 3] {
+fn words(kind: Bulk) -> [&'static str; 3] {
     match kind {
-        Kind::Replay => ["replay", "Replaying", "Replayed"],
-        Kind::Cancel => ["cancel", "Canceling", "Canceled"],
-        Kind::UndoCancel => ["restore", "Restoring", "Restored"],
-        Kind::Erase => ["erase", "Erasing", "Erased"],
+        Bulk::Replay => ["replay", "Replaying", "Replayed"],
+        Bulk::Cancel => ["cancel", "Canceling", "Canceled"],
+        Bulk::UndoCancel => ["restore", "Restoring", "Restored"],
+        Bulk::Erase => ["erase", "Erasing", "Erased"],
     }
 }
 
@@ -44,7 +44,7 @@ pub async fn replay(
     }: args::Replay,
 ) -> Result<()> {
     let mut action = BulkAction::count(
-        Kind::Replay,
+        Bulk::Replay,
         bulk,
         Selection {
             new_id,
@@ -80,8 +80,8 @@ pub async fn replay(
     action.warn_of_stopped_targets().await
 }
 
-pub async fn cancel(bulk: Bulk) -> Result<()> {
-    let mut action = BulkAction::count(Kind::Cancel, bulk, Selection::default()).await?;
+pub async fn cancel(bulk: BulkArgs) -> Result<()> {
+    let mut action = BulkAction::count(Bulk::Cancel, bulk, Selection::default()).await?;
     if action.found.matched > 1 {
         let events = counted(action.found.matched, "event");
         action
@@ -94,8 +94,8 @@ pub async fn cancel(bulk: Bulk) -> Result<()> {
     action.run().await
 }
 
-pub async fn undo_cancel(bulk: Bulk) -> Result<()> {
-    let mut action = BulkAction::count(Kind::UndoCancel, bulk, Selection::default()).await?;
+pub async fn undo_cancel(bulk: BulkArgs) -> Result<()> {
+    let mut action = BulkAction::count(Bulk::UndoCancel, bulk, Selection::default()).await?;
     if action.found.matched > 1 {
         let events = counted(action.found.matched, "event");
         action
@@ -108,8 +108,8 @@ pub async fn undo_cancel(bulk: Bulk) -> Result<()> {
     action.run().await
 }
 
-pub async fn erase(bulk: Bulk) -> Result<()> {
-    let mut action = BulkAction::count(Kind::Erase, bulk, Selection::default()).await?;
+pub async fn erase(bulk: BulkArgs) -> Result<()> {
+    let mut action = BulkAction::count(Bulk::Erase, bulk, Selection::default()).await?;
     let total = action.found.matched + action.found.refused_requests.unwrap_or(0);
     if total > usize::from(!stdin().is_terminal()) {
         let events = action.describe_found();
@@ -136,15 +136,15 @@ pub async fn erase(bulk: Bulk) -> Result<()> {
 /// An action whose events have been counted.
 struct BulkAction {
     api: Api,
-    kind: Kind,
+    kind: Bulk,
     selection: Selection,
     yes: bool,
     found: Matched,
 }
 
 impl BulkAction {
-    async fn count(kind: Kind, bulk: Bulk, options: Selection) -> Result<Self> {
-        let Bulk {
+    async fn count(kind: Bulk, bulk: BulkArgs, options: Selection) -> Result<Self> {
+        let BulkArgs {
             ids,
             all,
             dry_run,
@@ -154,7 +154,7 @@ impl BulkAction {
         } = bulk;
         if !filters.any() && options.to.is_none() && ids.is_empty() && !all && !dry_run {
             let [verb, ..] = words(kind);
-            let example = if kind == Kind::UndoCancel {
+            let example = if kind == Bulk::UndoCancel {
                 "--target app"
             } else {
                 "--state dead"
@@ -165,7 +165,7 @@ impl BulkAction {
         }
         let selection = Selection {
             ids: Some(ids).filter(|ids| !ids.is_empty()),
-            all: all && kind != Kind::Erase,
+            all: all && kind != Bulk::Erase,
             dry_run,
             new_id: options.new_id,
             missed: options.missed,
@@ -229,7 +229,7 @@ impl BulkAction {
             1 => sanitize(name),
             _ => format!("{} ({count})", sanitize(name)),
         };
-        if targets.is_empty() || self.kind != Kind::Replay {
+        if targets.is_empty() || self.kind != Bulk::Replay {
             return String::new();
         }
         format!(
@@ -282,7 +282,7 @@ impl BulkAction {
             let remaining = total - handled(&done);
             self.selection.limit = Some(EVENTS_PER_REQUEST.min(remaining));
             self.selection.more_follows =
-                matches!(self.kind, Kind::Replay | Kind::Erase) && remaining > EVENTS_PER_REQUEST;
+                matches!(self.kind, Bulk::Replay | Bulk::Erase) && remaining > EVENTS_PER_REQUEST;
             let batch = self
                 .api
                 .post::<Matched>(route, &self.selection)
@@ -372,7 +372,7 @@ impl BulkAction {
                 "{skipped} of the ids matched nothing to {verb}: see `hookhold show ID`."
             )?;
         } else if nothing
-            && self.kind == Kind::Replay
+            && self.kind == Bulk::Replay
             && self.selection.state.as_deref() == Some("unrouted")
         {
             writeln!(

@@ -4,7 +4,7 @@
 //!
 //! ```text
 //! running relay                      new relay
-//!   SOCKETS, with both listeners ─▶
+//!   SOCKETS, with its listeners  ─▶
 //!                                ◀─  RELEASE       on SQLite only
 //!   RELEASED, once it has stopped ─▶
 //!                                ◀─  STARTED       or it exits, and the running relay goes on
@@ -13,8 +13,8 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{SocketAddr, TcpListener};
-use std::os::fd::AsFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -23,6 +23,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 use rustix::process::geteuid;
+use sha2::{Digest, Sha256};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{UnixListener, UnixStream};
 
@@ -38,15 +39,22 @@ const RELEASED: u8 = 3;
 const STARTED: u8 = 4;
 const ANSWERS_WITHIN: Duration = Duration::from_secs(5);
 
-/// A relay on PostgreSQL has no data directory, so it is known by its ingest address.
-fn path(config: &Config) -> Option<PathBuf> {
-    match (&config.fixed.store, config.fixed.ingest) {
-        (Location::Sqlite(settings), _) => Some(settings.dir.join("hookhold.sock")),
-        (Location::Postgres(_), address) if address.port() == 0 => None,
-        (Location::Postgres(_), address) => Some(
-            std::env::temp_dir().join(format!("hookhold-{}-{address}.sock", geteuid().as_raw())),
-        ),
-    }
+/// The socket is named for the store's lock file. A relay on PostgreSQL has none, and is known by its ingest address.
+/// It is not in the data directory, where it would trip the programs that copy or read every file.
+fn path(config: &Config) -> io::Result<PathBuf> {
+    let relay = match &config.fixed.store {
+        Location::Sqlite(settings) => {
+            let lock = settings.lock_file().metadata()?;
+            format!("{}-{}", lock.dev(), lock.ino())
+        }
+        Location::Postgres(_) if config.fixed.ingest.port() != 0 => config.fixed.ingest.to_string(),
+        Location::Postgres(settings) => hex::encode(&Sha256::digest(settings.describe())[..8]),
+    };
+    // On Linux, a name that starts with NUL needs no file, and ends with its process.
+    Ok(match cfg!(target_os = "linux") {
+        true => format!("\0hookhold-{relay}").into(),
+        false => std::env::temp_dir().join(format!("hookhold-{relay}.sock")),
+    })
 }
 
 fn require_same_user(stream: &UnixStream) -> io::Result<()> {
@@ -57,35 +65,30 @@ fn require_same_user(stream: &UnixStream) -> io::Result<()> {
 }
 
 /// Where the running relay waits for a successor. It has no socket under systemd, which restarts the relay itself.
-pub struct Listener(Option<(UnixListener, PathBuf)>);
+pub struct Listener(Option<UnixListener>);
 
 impl Listener {
-    /// The relay has the store's lock or the ingest address by now, so a socket at this path is no longer in use.
+    /// The relay has the store's lock or the ingest address by now, so a file at this path is no longer in use.
     pub fn bind(config: &Config) -> Self {
-        let bind = |path: PathBuf| {
-            let _ = std::fs::remove_file(&path);
-            let bound = UnixListener::bind(&path).and_then(|listener| {
-                std::fs::set_permissions(&path, PermissionsExt::from_mode(0o600)).map(|()| listener)
-            });
-            let listener = bound.inspect_err(|cause| tracing::info!(%cause, path = %path.display(), "`serve --replace` will not work, because its socket cannot be made"));
-            Some((listener.ok()?, path))
-        };
-        Self(
-            path(config)
-                .filter(|_| !systemd::is_supervising())
-                .and_then(bind),
-        )
-    }
-
-    pub fn remove(self) {
-        if let Some((_, path)) = self.0 {
-            let _ = std::fs::remove_file(path);
+        if systemd::is_supervising() {
+            return Self(None);
         }
+        let bound = path(config).and_then(|path| {
+            let _ = std::fs::remove_file(&path);
+            UnixListener::bind(path)
+        });
+        Self(
+            bound
+                .inspect_err(
+                    |cause| tracing::info!(%cause, "`serve --replace` will not find this relay"),
+                )
+                .ok(),
+        )
     }
 
     /// Returns once a new relay needs this one to stop.
     pub async fn next_successor(&self, sockets: &Sockets) -> Successor {
-        let Some((listener, _)) = &self.0 else {
+        let Some(listener) = &self.0 else {
             return std::future::pending().await;
         };
         loop {
@@ -104,9 +107,13 @@ impl Listener {
 async fn greet(listener: &UnixListener, sockets: &Sockets) -> io::Result<Successor> {
     let (mut stream, _) = listener.accept().await?;
     require_same_user(&stream)?;
-    let descriptors = [sockets.ingest.as_fd(), sockets.admin.as_fd()];
+    let descriptors = [
+        sockets.ingest.as_fd(),
+        sockets.admin.as_fd(),
+        listener.as_fd(),
+    ];
     let send = || {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&descriptors));
         Ok(sendmsg(
@@ -129,7 +136,7 @@ async fn greet(listener: &UnixListener, sockets: &Sockets) -> io::Result<Success
 /// The new relay, as the running one sees it.
 pub struct Successor {
     stream: UnixStream,
-    has_started: bool,
+    pub has_started: bool,
 }
 
 impl Successor {
@@ -137,8 +144,8 @@ impl Successor {
         let _ = self.stream.write_u8(RELEASED).await;
     }
 
-    /// Waits until it has started, or has exited.
-    pub async fn has_started(&mut self) -> bool {
+    /// Returns false if it exits instead.
+    pub async fn wait_for_start(&mut self) -> bool {
         self.has_started
             || self
                 .stream
@@ -149,23 +156,27 @@ impl Successor {
 }
 
 /// The running relay, as the new one sees it.
-pub struct Predecessor(UnixStream);
+pub struct Predecessor {
+    stream: UnixStream,
+    control: UnixListener,
+}
 
 impl Predecessor {
     /// Returns `None` if no relay is running. A socket is inherited only if the config still gives its address.
     pub async fn find(config: &Config) -> Result<Option<(Self, Inherited)>, Error> {
-        let Some(path) = path(config) else {
-            return Err(Error::misconfigured(
-                "--replace finds a relay on PostgreSQL by its ingest address, so that cannot have port 0",
-            ));
-        };
         let connect = async {
-            let stream = UnixStream::connect(&path).await?;
+            let stream = UnixStream::connect(path(config)?).await?;
             require_same_user(&stream)?;
             let sockets = tokio::time::timeout(ANSWERS_WITHIN, receive_sockets(&stream)).await??;
-            io::Result::Ok((stream, sockets))
+            let [ingest, admin, control] =
+                sockets.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
+            io::Result::Ok((
+                stream,
+                [ingest, admin],
+                UnixListener::from_std(control.into())?,
+            ))
         };
-        let (stream, sockets) = match connect.await {
+        let (stream, sockets, control) = match connect.await {
             Ok(connected) => connected,
             Err(cause) => {
                 let remedy = match cause.kind() {
@@ -173,16 +184,15 @@ impl Predecessor {
                     io::ErrorKind::PermissionDenied => {
                         "Only the user that it runs as can replace it"
                     }
-                    io::ErrorKind::InvalidInput => "Give the data directory a shorter path",
+
                     _ => "It may be stopping, or another relay may be replacing it: try again",
                 };
                 return Err(Error::failed(format!(
-                    "cannot replace the relay at {}: {cause}. {remedy}",
-                    path.display()
+                    "cannot replace the running relay: {cause}. {remedy}"
                 )));
             }
         };
-        let mut sockets = sockets.into_iter();
+        let mut sockets = sockets.into_iter().map(TcpListener::from);
         let mut next_if_at = |wanted: SocketAddr| {
             let is_wanted = |address: SocketAddr| {
                 address.ip() == wanted.ip() && [0, address.port()].contains(&wanted.port())
@@ -195,23 +205,25 @@ impl Predecessor {
             ingest: next_if_at(config.fixed.ingest),
             admin: next_if_at(config.fixed.admin),
         };
-        Ok(Some((Self(stream), inherited)))
+        Ok(Some((Self { stream, control }, inherited)))
     }
 
     /// Returns once the relay has closed the store, or has exited, which releases the store too.
     pub async fn ask_for_store(&mut self) {
-        let _ = self.0.write_u8(RELEASE).await;
-        let _ = self.0.read_u8().await;
+        let _ = self.stream.write_u8(RELEASE).await;
+        let _ = self.stream.read_u8().await;
     }
 
-    pub async fn confirm(mut self) {
-        let _ = self.0.write_u8(STARTED).await;
+    /// The next successor comes to the same socket.
+    pub async fn confirm(mut self) -> Listener {
+        let _ = self.stream.write_u8(STARTED).await;
+        Listener(Some(self.control))
     }
 }
 
-async fn receive_sockets(stream: &UnixStream) -> io::Result<Vec<TcpListener>> {
+async fn receive_sockets(stream: &UnixStream) -> io::Result<Vec<OwnedFd>> {
     let receive = || {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         recvmsg(
             stream,
@@ -220,9 +232,7 @@ async fn receive_sockets(stream: &UnixStream) -> io::Result<Vec<TcpListener>> {
             RecvFlags::empty(),
         )?;
         match control.drain().next() {
-            Some(RecvAncillaryMessage::ScmRights(descriptors)) => {
-                Ok(descriptors.map(TcpListener::from).collect())
-            }
+            Some(RecvAncillaryMessage::ScmRights(descriptors)) => Ok(descriptors.collect()),
             _ => Err(io::ErrorKind::UnexpectedEof.into()),
         }
     };

@@ -18,7 +18,7 @@ use crate::config::{Config, Secrets};
 use crate::error::Error;
 use crate::http::otlp;
 use crate::relay::{Relay, Sockets};
-use crate::store::Location;
+use crate::store::{self, Location};
 use crate::telemetry;
 use crate::time::Clock;
 use futures_util::FutureExt;
@@ -28,9 +28,9 @@ use signals::Signals;
 /// How long a relay waits for its successor before it tries to take the store back. A successor that is upgrading the store
 /// has the lock by then, and keeps it.
 const SUCCESSOR_STARTS_WITHIN: Duration = Duration::from_secs(3);
-/// A successor that has failed lets go of the store as it exits, which is within this many tries.
-const RESUME_TRIES: u32 = 50;
-const RESUME_EVERY: Duration = Duration::from_millis(100);
+/// A relay that is exiting lets go of the store within this many tries.
+const STORE_TRIES: u32 = 100;
+const TRY_STORE_EVERY: Duration = Duration::from_millis(100);
 
 pub async fn run(args: Serve) -> Result<()> {
     let json = args.log_format == LogFormat::Json;
@@ -48,8 +48,13 @@ pub async fn run(args: Serve) -> Result<()> {
             telemetry::start_traces(exporter);
         }
         let banner = Banner::new(&config);
-        let (relay, sockets) = start(config, args.replace).await?;
-        let control = handover::Listener::bind(&relay.config());
+        let (relay, sockets, control) = match args.replace {
+            false => start(config).await?,
+            true => tokio::select! {
+                started = replace(config) => started?,
+                () = signals.until_stop(|| {}) => return Err(Error::failed("interrupted, so the relay that was running goes on")),
+            },
+        };
         banner.print(&relay, &args, json);
         systemd::notify_ready();
         let interrupted_twice = async { (interrupts.recv().await, interrupts.recv().await) };
@@ -71,25 +76,84 @@ pub async fn run(args: Serve) -> Result<()> {
     })
 }
 
-async fn start(config: Config, replace: bool) -> Result<(Relay, Sockets), Error> {
-    let found = match replace {
-        true => Predecessor::find(&config).await?,
-        false => None,
-    };
-    let Some((mut predecessor, inherited)) = found else {
-        return Relay::start_on(systemd::sockets(&config)?, config, Clock::default()).await;
+async fn start(config: Config) -> Result<(Relay, Sockets, handover::Listener), Error> {
+    let (relay, sockets) =
+        Relay::start_on(systemd::sockets(&config)?, config, Clock::default()).await?;
+    let control = handover::Listener::bind(&relay.config());
+    Ok((relay, sockets, control))
+}
+
+async fn replace(config: Config) -> Result<(Relay, Sockets, handover::Listener), Error> {
+    let Some((mut predecessor, inherited)) = Predecessor::find(&config).await? else {
+        wait_for_store(&config).await?;
+        return start(config).await;
     };
     let sockets = inherited.complete(&config)?;
     // Replicas share PostgreSQL, so there the two relays overlap.
-    if let Location::Sqlite(_) = config.fixed.store {
+    if let Location::Sqlite(settings) = &config.fixed.store {
+        store::check_can_open(settings).map_err(Error::failed)?;
         tracing::info!(
             "waiting for the running relay to finish its deliveries and release the store"
         );
         predecessor.ask_for_store().await;
+        wait_for_store(&config).await?;
     }
-    let started = Relay::start_on(sockets.copy()?, config, Clock::default()).await?;
-    predecessor.confirm().await;
-    Ok(started)
+    let (relay, sockets) = Relay::start_on(sockets.copy()?, config, Clock::default()).await?;
+    Ok((relay, sockets, predecessor.confirm().await))
+}
+
+/// A relay that is taking the last steps of its shutdown no longer answers, but is about to release the store.
+async fn wait_for_store(config: &Config) -> Result<(), Error> {
+    let Location::Sqlite(settings) = &config.fixed.store else {
+        return Ok(());
+    };
+    for _ in 0..STORE_TRIES {
+        if !store::is_in_use(settings) {
+            return Ok(());
+        }
+        tokio::time::sleep(TRY_STORE_EVERY).await;
+    }
+    Err(Error::failed(format!(
+        "the relay on {} does not hand over. Version 0.2.0 cannot, nor can one under systemd or in another container: stop it first",
+        settings.dir.display()
+    )))
+}
+
+/// Stops the relay for a signal. A successor that comes while its deliveries end still gets the sockets.
+async fn shut_down(
+    relay: Relay,
+    sockets: Sockets,
+    control: handover::Listener,
+    signals: &mut Signals,
+) {
+    // A second signal skips the rest of the shutdown delay.
+    let delay = async {
+        tokio::select! {
+            () = relay.wait_shutdown_delay() => {}
+            () = signals.until_stop(|| {}) => {}
+        }
+    };
+    let successor = tokio::select! {
+        _ = async { tokio::join!(delay, relay.stop_sending()) } => None,
+        successor = control.next_successor(&sockets) => Some(successor),
+    };
+    drop((sockets, control));
+    match successor {
+        Some(mut successor) => {
+            make_way(&relay, &successor).await;
+            successor.release_store().await;
+        }
+        None => relay.stop().await,
+    }
+}
+
+/// A successor that has started accepts events already, and may have upgraded the store, so this relay stops accepting at once.
+async fn make_way(relay: &Relay, successor: &Successor) {
+    tracing::info!("handing over to a new relay");
+    if !successor.has_started {
+        relay.stop_sending().await;
+    }
+    relay.stop().await;
 }
 
 /// Returns once a signal has stopped the relay, or another has replaced it.
@@ -107,20 +171,10 @@ async fn serve(
             }
         };
         let Some(successor) = relay.watch_until(next).await? else {
-            drop(sockets);
-            control.remove();
-            // A second signal skips the rest of the shutdown delay.
-            let delay = async {
-                tokio::select! {
-                    () = relay.wait_shutdown_delay() => {}
-                    () = signals.until_stop(|| {}) => {}
-                }
-            };
-            relay.stop(delay).await;
+            shut_down(relay, sockets, control, signals).await;
             return Ok(());
         };
-        tracing::info!("handing over to a new relay");
-        relay.stop(async {}).await;
+        make_way(&relay, &successor).await;
         let config = relay.config();
         drop(relay);
         let resumed = tokio::select! {
@@ -143,7 +197,7 @@ async fn resume_unless_replaced(
     successor.release_store().await;
     let mut failures = 0;
     loop {
-        match tokio::time::timeout(SUCCESSOR_STARTS_WITHIN, successor.has_started()).await {
+        match tokio::time::timeout(SUCCESSOR_STARTS_WITHIN, successor.wait_for_start()).await {
             Ok(true) => return Ok(None),
             Ok(false) => failures += 1,
             Err(_) => {}
@@ -153,8 +207,8 @@ async fn resume_unless_replaced(
             .await
         {
             Ok((relay, _)) => return Ok(Some(relay)),
-            Err(cause) if failures >= RESUME_TRIES => return Err(cause),
-            Err(_) => tokio::time::sleep(RESUME_EVERY).await,
+            Err(cause) if failures >= STORE_TRIES => return Err(cause),
+            Err(_) => tokio::time::sleep(TRY_STORE_EVERY).await,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::task::{Context, Poll, Waker};
 use super::scenario::{Config, EventPlan};
 use crate::model::{Event, EventId, NewEvent};
 use crate::route::Router;
-use crate::store::{self, Action, ActionRequest, EventFilter};
+use crate::store::{self, ActionRequest, DeliveryAction, EventFilter};
 use crate::time::Timestamp;
 
 /// Runs all of an operation's transactions at once.
@@ -51,12 +51,12 @@ pub fn new_event(index: usize, plan: &EventPlan, config: &Config) -> NewEvent {
 pub fn cancel_or_replay(event: usize, replay: bool, config: &Config) -> ActionRequest {
     ActionRequest {
         action: if replay {
-            Action::Replay {
+            DeliveryAction::Replay {
                 new_id: false,
                 to: None,
             }
         } else {
-            Action::Cancel
+            DeliveryAction::Cancel
         },
         filter: EventFilter {
             ids: Some(vec![event.to_string()]),

@@ -11,7 +11,7 @@ use crate::ops::handle::Ops;
 use crate::ops::preview::Preview;
 use crate::ops::requests::{Selection, non_blank};
 use crate::ops::views::Matched;
-use crate::store::{Action, ActionRequest};
+use crate::store::{ActionRequest, DeliveryAction};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Bulk {
@@ -82,15 +82,15 @@ impl Ops {
             let scope = self.scope(selection, preview.as_ref(), at).await?;
             let action = match action {
                 Bulk::Erase => return self.erase(caller, selection, scope).await,
-                Bulk::Replay if selection.missed => Action::RouteMissed {
+                Bulk::Replay if selection.missed => DeliveryAction::RouteMissed {
                     to: selection.to.clone(),
                 },
-                Bulk::Replay => Action::Replay {
+                Bulk::Replay => DeliveryAction::Replay {
                     new_id: selection.new_id,
                     to: selection.to.clone(),
                 },
-                Bulk::Cancel => Action::Cancel,
-                Bulk::UndoCancel => Action::UndoCancel,
+                Bulk::Cancel => DeliveryAction::Cancel,
+                Bulk::UndoCancel => DeliveryAction::UndoCancel,
             };
             self.change_deliveries(caller, action, selection, scope)
                 .await
@@ -134,14 +134,14 @@ impl Ops {
     async fn change_deliveries(
         &self,
         caller: &Caller,
-        action: Action,
+        action: DeliveryAction,
         selection: &Selection,
         scope: Scope,
     ) -> Result<Matched> {
         let name = match action {
-            Action::Replay { .. } | Action::RouteMissed { .. } => "replay",
-            Action::Cancel => "cancel",
-            Action::UndoCancel => "undo_cancel",
+            DeliveryAction::Replay { .. } | DeliveryAction::RouteMissed { .. } => "replay",
+            DeliveryAction::Cancel => "cancel",
+            DeliveryAction::UndoCancel => "undo_cancel",
         };
         let settings = self.ingest.settings();
         let request = Arc::new(ActionRequest {

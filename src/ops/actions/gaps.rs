@@ -64,7 +64,7 @@ impl Action for DismissGaps {
         let rest = Some(self.ids.len().saturating_sub(output.dismissed)).filter(|&rest| rest > 0);
         let caveat = rest.map(|rest| {
             format!(
-                "{} stayed or could not be found: `hookhold gaps` lists those that are lost.",
+                "{} may still be filled, or could not be found.",
                 counted(rest, "gap")
             )
         });

@@ -177,7 +177,7 @@ pub fn of_relay(facts: &RelaySnapshot, now: Timestamp) -> Vec<Condition> {
 
 fn of_store(facts: &RelaySnapshot) -> Vec<Condition> {
     let usage = &facts.store.usage;
-    let free_space = "Raise max_size and run `hookhold reload`, free some disk space, or deliver or cancel the backlog.";
+    let free_space = &*how_to_free_space(&facts.store);
     let mut conditions = Vec::new();
     if let Some(cause) = facts
         .store
@@ -210,7 +210,7 @@ fn of_store(facts: &RelaySnapshot) -> Vec<Condition> {
         }
     }
     if facts.store.is_short_of_space() {
-        let summary = "The store is nearly full of undelivered events. Once it is full, all new events are refused";
+        let summary = "The store is nearly full, and has little history to remove. Once it is full, all new events are refused";
         conditions.push(Condition::warning(
             DiagnosticCode::StoreNearlyFull,
             summary,
@@ -226,6 +226,28 @@ fn of_store(facts: &RelaySnapshot) -> Vec<Condition> {
         conditions.push(Condition::warning(DiagnosticCode::WalHeld, summary, remedy));
     }
     conditions
+}
+
+/// It names only what would help.
+fn how_to_free_space(store: &Health) -> String {
+    let usage = &store.usage;
+    let is_limit_nearer = usage.usable_bytes.is_some_and(|usable| {
+        usage
+            .disk_free_bytes
+            .is_none_or(|free| usable.saturating_sub(usage.used) <= free)
+    });
+    let mut remedy = match is_limit_nearer {
+        true => "Raise max_size, and run `hookhold reload`.",
+        false => "Free some disk space.",
+    }
+    .to_owned();
+    if store.has_backlog {
+        remedy += " Or deliver or cancel the pending and dead events.";
+    }
+    if usage.wal_bytes > usage.used {
+        remedy += " Most of the space is the write-ahead log, so close any program that is reading hookhold.db.";
+    }
+    remedy
 }
 
 fn of_certificate(report: &acme::Report, now: Timestamp) -> Option<Condition> {

@@ -2,7 +2,7 @@
 
 use super::support::{APP, DEAD, Fixture, HOUR, SOURCE, event, named, replay};
 use crate::model::{Event, State, Transition};
-use crate::store::{Action, ActionRequest, Error, EventFilter, StateFilter};
+use crate::store::{ActionRequest, DeliveryAction, Error, EventFilter, StateFilter};
 use crate::template;
 
 super::on_both_backends!(
@@ -14,8 +14,8 @@ super::on_both_backends!(
     a_replay_to_new_targets_keeps_to_max_size,
 );
 
-fn to(target: &str) -> Action {
-    Action::Replay {
+fn to(target: &str) -> DeliveryAction {
+    DeliveryAction::Replay {
         new_id: false,
         to: Some(target.into()),
     }
@@ -28,7 +28,7 @@ async fn cancel_and_replay_count_what_they_change(store: Fixture) {
     store.finish(&due[100..150], DEAD).await;
     let dry_run = ActionRequest {
         dry_run: true,
-        ..store.request(Action::Cancel, EventFilter::default())
+        ..store.request(DeliveryAction::Cancel, EventFilter::default())
     };
     assert_eq!(
         store
@@ -43,14 +43,14 @@ async fn cancel_and_replay_count_what_they_change(store: Fixture) {
 
     assert_eq!(
         store
-            .act(Action::Cancel, EventFilter::default())
+            .act(DeliveryAction::Cancel, EventFilter::default())
             .await
             .events,
         600
     );
     assert_eq!(
         store
-            .act(Action::Cancel, EventFilter::default())
+            .act(DeliveryAction::Cancel, EventFilter::default())
             .await
             .events,
         0
@@ -78,7 +78,8 @@ async fn cancel_and_replay_count_what_they_change(store: Fixture) {
 async fn a_cancel_does_not_count_a_request_that_then_succeeds(store: Fixture) {
     store.add(["a", "b", "c"].map(event)).await;
     let in_flight = store.due().await;
-    let request = std::sync::Arc::new(store.request(Action::Cancel, EventFilter::default()));
+    let request =
+        std::sync::Arc::new(store.request(DeliveryAction::Cancel, EventFilter::default()));
     let mut result = store.admin.apply_action(request.clone()).await.unwrap();
     let completions = vec![store.completion(&in_flight[0], Transition::Delivered)];
     let state = Some(crate::store::SavedLane {
@@ -110,7 +111,7 @@ async fn a_replay_resets_the_backoff_and_can_give_a_new_id(store: Fixture) {
     store.finish(&store.due().await, store.retry_in(HOUR)).await;
     store
         .act(
-            Action::Replay {
+            DeliveryAction::Replay {
                 new_id: true,
                 to: None,
             },

@@ -6,7 +6,9 @@ use super::support::{
     APP, BY_AGENT, DEAD, Fixture, HOUR, SOURCE, event, named, names, replay, step,
 };
 use crate::model::{DedupeKeys, Event, EventId, NewEvent, State};
-use crate::store::{Action, ActionRequest, Direction, EventFilter, StateFilter, Submission};
+use crate::store::{
+    ActionRequest, DeliveryAction, Direction, EventFilter, StateFilter, Submission,
+};
 
 super::on_both_backends!(
     a_confirmed_action_leaves_out_what_died_after_its_dry_run,
@@ -41,7 +43,7 @@ async fn a_confirmed_action_leaves_out_what_died_after_its_dry_run(store: Fixtur
         state: Some(StateFilter::Delivery(State::Dead)),
         ..EventFilter::default()
     };
-    let request = || store.request(Action::Cancel, dead.clone());
+    let request = || store.request(DeliveryAction::Cancel, dead.clone());
     let dry_run = ActionRequest {
         dry_run: true,
         ..request()
@@ -88,7 +90,7 @@ async fn a_restore_returns_a_canceled_delivery_to_its_state_its_id_and_its_place
     store.add([step("a", 1), step("a", 2)]).await;
     store
         .act(
-            Action::Replay {
+            DeliveryAction::Replay {
                 new_id: true,
                 to: None,
             },
@@ -96,10 +98,12 @@ async fn a_restore_returns_a_canceled_delivery_to_its_state_its_id_and_its_place
         )
         .await;
     let new_id = store.row("a1").await.new_id;
-    store.act(Action::Cancel, named(&["dead", "a1"])).await;
+    store
+        .act(DeliveryAction::Cancel, named(&["dead", "a1"]))
+        .await;
 
     for (id, restored) in [("dead", 1), ("a1", 1), ("dead", 0), ("a2", 0)] {
-        let result = store.act(Action::UndoCancel, named(&[id])).await;
+        let result = store.act(DeliveryAction::UndoCancel, named(&[id])).await;
         assert_eq!(result.deliveries, restored, "{id}");
     }
     assert_eq!(store.counts().await, [2, 0, 1, 0]);

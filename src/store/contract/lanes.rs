@@ -8,7 +8,8 @@ use tokio_util::sync::CancellationToken;
 use super::support::{APP, DEAD, Fixture, HOUR, UNLIMITED, event, named, names, replay};
 use crate::model::{EarlyRetry, Event, EventId, RetryState, State, Transition};
 use crate::store::{
-    Action, CompletionBatch, FetchMode, FetchRequest, LaneLease, LaneTask, Limit, Probe, SavedLane,
+    CompletionBatch, DeliveryAction, FetchMode, FetchRequest, LaneLease, LaneTask, Limit, Probe,
+    SavedLane,
 };
 
 super::on_both_backends!(
@@ -189,7 +190,7 @@ async fn a_request_that_ends_after_a_cancel_or_a_replay_is_still_recorded(store:
         .add(["succeeds", "fails", "replayed"].map(event))
         .await;
     let sent = store.due().await;
-    store.act(Action::Cancel, Default::default()).await;
+    store.act(DeliveryAction::Cancel, Default::default()).await;
     store.act(replay(), named(&["replayed"])).await;
     let request = FetchRequest {
         mode: FetchMode::Control,

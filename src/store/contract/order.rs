@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::support::{APP, BY_AGENT, DEAD, Fixture, HOUR, event, named, names, replay, step};
 use crate::model::{Event, EventId};
 use crate::route::Ordering;
-use crate::store::{Action, ActionRequest, EventFilter, LaneTask};
+use crate::store::{ActionRequest, DeliveryAction, EventFilter, LaneTask};
 
 super::on_both_backends!(
     a_head_waits_at_a_gap_until_it_is_filled_or_the_wait_ends,
@@ -70,7 +70,7 @@ async fn canceling_a_head_lets_the_next_go(mut store: Fixture) {
     store
         .add([1, 2, 3].map(|sequence| step("a", sequence)))
         .await;
-    store.act(Action::Cancel, named(&["a1"])).await;
+    store.act(DeliveryAction::Cancel, named(&["a1"])).await;
     assert_eq!(names(&store.due().await), ["a2"]);
     store.act(replay(), named(&["a1"])).await;
     assert_eq!(store.drain().await, ["a1", "a2", "a3"]);
@@ -131,7 +131,7 @@ async fn a_replay_in_several_batches_sends_nothing_until_its_last(mut store: Fix
     store.route.ordering = BY_AGENT;
     let request = || {
         store.request(
-            Action::Replay {
+            DeliveryAction::Replay {
                 new_id: false,
                 to: Some("ordered".into()),
             },

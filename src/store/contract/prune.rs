@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::support::{DEAD, Fixture, HOUR, SOURCE, event, named, step};
 use crate::model::{AgentId, EventId, Transition};
-use crate::store::{Action, ReplicaLease, Swept};
+use crate::store::{DeliveryAction, ReplicaLease, Swept};
 
 super::on_both_backends!(
     only_finished_events_are_pruned_and_their_keys_go_with_them,
@@ -49,7 +49,9 @@ async fn only_finished_events_are_pruned_and_their_keys_go_with_them(store: Fixt
     let due = store.due().await;
     store.finish(&due[..1], Transition::Delivered).await;
     store.finish(&due[1..2], DEAD).await;
-    store.act(Action::Cancel, named(&["canceled"])).await;
+    store
+        .act(DeliveryAction::Cancel, named(&["canceled"]))
+        .await;
     assert_eq!(
         (prune_events(&store).await, store.counts().await),
         (2, [1, 0, 1, 0])

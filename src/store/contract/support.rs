@@ -12,7 +12,7 @@ use crate::route::{Ordering, Route, Router};
 use crate::store::admin::actions::apply::ActionResult;
 use crate::store::rules::delivery::DeliveryRow;
 use crate::store::{
-    Action, ActionRequest, CompletionBatch, EventFilter, FetchMode, FetchRequest, Fetched,
+    ActionRequest, CompletionBatch, DeliveryAction, EventFilter, FetchMode, FetchRequest, Fetched,
     Inserted, LaneLease, LaneTask, Limit, Location, PostgresSettings, SqliteSettings, Store,
 };
 use crate::time::{Clock, Timestamp};
@@ -75,8 +75,8 @@ pub fn names(deliveries: &[Delivery]) -> Vec<&str> {
         .collect()
 }
 
-pub fn replay() -> Action {
-    Action::Replay {
+pub fn replay() -> DeliveryAction {
+    DeliveryAction::Replay {
         new_id: false,
         to: None,
     }
@@ -271,7 +271,7 @@ impl Fixture {
         }
     }
 
-    pub fn request(&self, action: Action, filter: EventFilter) -> ActionRequest {
+    pub fn request(&self, action: DeliveryAction, filter: EventFilter) -> ActionRequest {
         let within = EventId::FIRST..=EventId::LAST;
         ActionRequest {
             action,
@@ -287,7 +287,7 @@ impl Fixture {
         }
     }
 
-    pub async fn act(&self, action: Action, filter: EventFilter) -> ActionResult {
+    pub async fn act(&self, action: DeliveryAction, filter: EventFilter) -> ActionResult {
         self.admin
             .apply_action(self.request(action, filter).into())
             .await

@@ -5,7 +5,7 @@ use crate::model::{
     Attempt, EventId, GiveUp, Miss, Posted, RetryState, RunEnd, RunId, ToolResult, Transition,
 };
 use crate::omnara::webhook::{completed_key, ready_key};
-use crate::store::{Action, DeliveryId, Expiry, NewRun, StartedRun, Submitted};
+use crate::store::{DeliveryAction, DeliveryId, Expiry, NewRun, StartedRun, Submitted};
 
 super::on_both_backends!(
     a_call_starts_again_only_if_it_did_not_run_or_is_allowed_more_runs,
@@ -183,7 +183,7 @@ async fn a_run_is_abandoned_only_if_it_is_still_silent_and_a_late_answer_counts(
 
 async fn an_answer_is_kept_until_it_is_posted_and_no_replay_runs_its_call_again(store: Fixture) {
     let call = run_call(&store, "call", answered()).await;
-    for action in [replay(), Action::Cancel, replay()] {
+    for action in [replay(), DeliveryAction::Cancel, replay()] {
         store.act(action, named(&["call"])).await;
         assert!(store.due().await.is_empty());
     }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::support::{APP, BY_AGENT, DEAD, Fixture, HOUR, event, named, names, replay, step};
 use crate::model::{EventId, LeaseAction, Receipt, Transition};
 use crate::store::{
-    Action, Claim, ClaimRequest, CompletionBatch, EraseRequest, LeaseUpdate, Limit, SavedLane,
+    Claim, ClaimRequest, CompletionBatch, DeliveryAction, EraseRequest, LeaseUpdate, Limit,
+    SavedLane,
 };
 
 super::on_both_backends!(
@@ -129,7 +130,7 @@ async fn an_ack_counts_after_a_cancel_but_not_after_a_replay(store: Fixture) {
     store.add([event("canceled"), event("replayed")]).await;
     let receipts = lease(&store).await;
     store
-        .act(Action::Cancel, named(&["canceled", "replayed"]))
+        .act(DeliveryAction::Cancel, named(&["canceled", "replayed"]))
         .await;
     store.act(replay(), named(&["replayed"])).await;
     assert_eq!(ack(&store, &receipts).await, 1);
@@ -174,7 +175,7 @@ async fn a_claim_takes_nothing_that_is_canceled_or_paused(store: Fixture) {
     store.admin.set_paused(APP.into(), true).await.unwrap();
     assert_eq!(lease(&store).await, []);
     store.admin.set_paused(APP.into(), false).await.unwrap();
-    store.act(Action::Cancel, named(&["a"])).await;
+    store.act(DeliveryAction::Cancel, named(&["a"])).await;
     let receipts = lease(&store).await;
     assert_eq!(
         receipts

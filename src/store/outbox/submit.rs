@@ -32,7 +32,7 @@ impl Outbox {
             let has_removed = Box::pin(make_room(backend)).await.unwrap_or(false);
             let is_late = first_refused.get_or_insert_with(Instant::now).elapsed() > LONGEST_WAIT;
             if is_late || !has_removed && backend.health.is_refusing() {
-                backend.health.set_refusing(true);
+                backend.health.on_refused();
                 return Err(cause);
             }
             // Another request has made the room, or SQLite has yet to give it back to the disk.

@@ -67,6 +67,7 @@ impl Space {
     pub fn admit(&self, used: u64, growth: Growth) -> Result<()> {
         let needed = growth.bytes(BYTES_PER_EVENT, BYTES_PER_ROW);
         if needed == 0 || used + needed <= self.usable() {
+            self.refused.lock().take_if(|refused| needed >= *refused);
             return Ok(());
         }
         // An event that would not fit into an empty store does not show that this one is full.
@@ -85,11 +86,13 @@ impl Space {
     pub fn publish(&self, used: u64) {
         let mut refused = self.refused.lock();
         refused.take_if(|needed| used + *needed <= self.usable());
+        let lacking = refused.map_or(0, |needed| (used + needed).saturating_sub(self.usable()));
         self.health.set_usage(Usage {
             full: refused.map(|_| Error::OverMaxSize),
             bytes: used,
             used,
-            excess: (used + refused.unwrap_or(0)).saturating_sub(for_history(self.usable())),
+            excess: used.saturating_sub(for_history(self.usable())).max(lacking),
+            lacking,
             max_bytes: Some(self.limit),
             usable_bytes: Some(self.usable()),
             nearly_full: used > self.usable() / 5 * 4,

@@ -74,7 +74,7 @@ pub async fn make_room(backend: &Backend) -> Result<bool> {
     let totals = backend.read((), |sql, ()| totals(sql).boxed()).await?;
     backend
         .health
-        .set_mostly_undelivered(totals.held_bytes * 5 >= totals.body_bytes * 4);
+        .set_contents(totals.held_bytes, totals.body_bytes);
     if usage.excess == 0 {
         return Ok(false);
     }
@@ -89,6 +89,9 @@ pub async fn make_room(backend: &Backend) -> Result<bool> {
         let stored = (event.size as u64 + EVENT_BYTES) as f64 * stored_per_byte;
         (stored as u64).saturating_sub(KEY_BYTES).max(KEY_BYTES)
     };
+    // A key that is dropped can cause a second delivery, so it goes only if that is what lets a refused event in.
+    let only_keys_can_help =
+        |key_bytes, wanted| wanted == usage.excess && (1..=key_bytes).contains(&usage.lacking);
     let mut wanted = usage.excess;
     while wanted > 0 {
         let has_room_for_keys = key_bytes < usage.used / 2;
@@ -100,7 +103,7 @@ pub async fn make_room(backend: &Backend) -> Result<bool> {
             evict(backend, &events).await?;
             key_bytes += events.len() as u64 * KEY_BYTES;
             events.iter().map(frees).sum()
-        } else if key_bytes > 0 && (!has_room_for_keys || usage.full.is_some()) {
+        } else if key_bytes > 0 && (!has_room_for_keys || only_keys_can_help(key_bytes, wanted)) {
             let count = (wanted.div_ceil(KEY_BYTES) as usize).min(SMALL_ROWS_BATCH);
             forget_keys(backend, count, ANY_TIME).await?;
             let freed = key_bytes.min(count as u64 * KEY_BYTES);
@@ -112,9 +115,10 @@ pub async fn make_room(backend: &Backend) -> Result<bool> {
         wanted = wanted.saturating_sub(freed);
     }
     let has_removed = wanted < usage.excess;
-    match has_removed {
-        true => backend.health.on_room_made(),
-        false => backend.health.set_refusing(usage.full.is_some()),
+    if has_removed {
+        backend.health.on_room_made();
+    } else if usage.lacking > 0 {
+        backend.health.on_refused();
     }
     Ok(has_removed)
 }

@@ -15,7 +15,7 @@ use super::connection::{self, SqliteConnection, run_now};
 use super::inbox::{Inbox, ScrubRequest, Work};
 use super::key_index::RecentKeys;
 use super::scrub::Scrub;
-use super::settings::{FILE_NAME, SqliteSettings};
+use super::settings::SqliteSettings;
 use super::upgrade::{self, CURRENT_FORMAT};
 use super::writer::Writer;
 use super::{backup, directory};
@@ -192,13 +192,8 @@ impl Database {
         let _ = self.readers.lock.unlock();
     }
 
-    /// Litestream keeps its state in a directory beside the database.
     pub fn has_litestream(&self) -> bool {
-        self.readers
-            .settings
-            .dir
-            .join(format!(".{FILE_NAME}-litestream"))
-            .exists()
+        directory::has_litestream(&self.readers.settings.dir)
     }
 
     pub fn set_max_size(&self, max_size: Option<u64>) {
@@ -260,4 +255,17 @@ pub fn undelivered_in(dir: &Path) -> Option<i64> {
         )
     };
     count().unwrap_or(Some(0))
+}
+
+/// Finds what it can of the reasons why the store could not be opened, while another relay still has it. It changes nothing.
+pub fn check_can_open(settings: &SqliteSettings) -> Result<()> {
+    directory::check_filesystem(settings)?;
+    let checked = connection::open(&settings.file(), OpenFlags::SQLITE_OPEN_READ_WRITE)
+        .and_then(|connection| upgrade::format_of(&connection));
+    checked.map(drop).map_err(|cause| {
+        Error::Failed(format!(
+            "cannot open {}: {cause}",
+            settings.file().display()
+        ))
+    })
 }

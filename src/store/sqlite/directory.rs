@@ -5,11 +5,9 @@ use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use super::settings::{FILE_NAME, SqliteSettings};
+use super::settings::{FILE_NAME, LOCK_NAME, SqliteSettings};
 use crate::store::error::{Error, Result};
 use crate::time::Timestamp;
-
-const LOCK_NAME: &str = "hookhold.lock";
 
 /// Starts the name of a directory in which a backup is being made. A relay that is killed leaves it behind.
 pub const SCRATCH_PREFIX: &str = ".backup-";
@@ -59,6 +57,17 @@ pub fn acquire(settings: &SqliteSettings) -> Result<File> {
         .and_then(|()| sync_files(settings))
         .map_err(|error| io_refusal(dir, &error))?;
     Ok(lock)
+}
+
+/// Litestream keeps its state in a directory beside the database.
+pub fn has_litestream(dir: &Path) -> bool {
+    dir.join(format!(".{FILE_NAME}-litestream")).exists()
+}
+
+/// Whether a relay has the directory's lock.
+pub fn is_in_use(settings: &SqliteSettings) -> bool {
+    File::open(settings.lock_file())
+        .is_ok_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock)))
 }
 
 /// A running relay keeps setting the time of its lock file.
@@ -146,7 +155,7 @@ enum Unreliable {
     Forwarding(&'static str),
 }
 
-fn check_filesystem(settings: &SqliteSettings) -> Result<()> {
+pub fn check_filesystem(settings: &SqliteSettings) -> Result<()> {
     match filesystem_magic(&settings.dir).and_then(unreliable_filesystem) {
         _ if settings.allow_network_filesystem => {}
         Some(Unreliable::Network(name)) => {

@@ -25,8 +25,8 @@ mod upgrade;
 mod writer;
 
 pub use backup::verify_backup;
-pub use database::{Database, undelivered_in};
-pub use directory::create_private_dir;
+pub use database::{Database, check_can_open, undelivered_in};
+pub use directory::{create_private_dir, is_in_use};
 #[cfg(test)]
 pub use in_memory::{InMemory, SimulatedFault};
 pub use salvage::salvage;

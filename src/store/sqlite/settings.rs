@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 pub const FILE_NAME: &str = "hookhold.db";
+pub const LOCK_NAME: &str = "hookhold.lock";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct SqliteSettings {
@@ -22,6 +23,10 @@ impl SqliteSettings {
 
     pub fn file(&self) -> PathBuf {
         self.dir.join(FILE_NAME)
+    }
+
+    pub fn lock_file(&self) -> PathBuf {
+        self.dir.join(LOCK_NAME)
     }
 
     pub fn wal_file(&self) -> PathBuf {

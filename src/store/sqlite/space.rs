@@ -114,6 +114,11 @@ impl Space {
         }
         if self.admitted + needed <= self.available(self.size) {
             self.admitted += needed;
+            if let Some(Shortage::Limit(refused)) = &mut self.shortage
+                && needed >= *refused
+            {
+                *refused = 0;
+            }
             return Ok(());
         }
         // An event that would not fit into an empty store does not show that this one is full.
@@ -137,7 +142,15 @@ impl Space {
         };
         let left = limit.saturating_sub(self.reserve + size.file - size.free);
         left.saturating_sub(self.reserve)
-            .min(left.saturating_sub(size.wal) / 2)
+            .min(left.saturating_sub(self.counted_log(size)) / 2)
+    }
+
+    /// Litestream decides when the log is emptied, and lets it grow to 500 MB. That is no reason to refuse or to evict events.
+    fn counted_log(&self, size: Size) -> u64 {
+        match size.wal > self.reserve && directory::has_litestream(&self.dir) {
+            true => self.reserve,
+            false => size.wal,
+        }
     }
 
     pub fn keeps_history(&self) -> bool {
@@ -195,21 +208,26 @@ impl Space {
         let near_limit = usable.is_some_and(|usable| used > usable / 5 * 4);
         let near_disk =
             disk_free.is_some_and(|free| free + self.size.free < (used / 4).max(self.reserve * 3));
-        // A write that was refused needs room in the log too.
-        let refused = match self.shortage {
-            Some(Shortage::Limit(needed)) => {
-                needed * 2 + self.size.wal.saturating_sub(self.reserve)
-            }
-            _ => 0,
+        let left_on_disk = disk_free.map_or(u64::MAX, |free| free + self.size.free);
+        let over_disk = (used / 20)
+            .max(self.reserve * 3)
+            .saturating_sub(left_on_disk);
+        let over_limit = usable.map_or(0, |usable| used.saturating_sub(for_history(usable)));
+        // The write that was refused goes into the log first, and so needs its size twice.
+        let over_with = |needed: u64, log: u64| {
+            (used + needed * 2 + log).saturating_sub(usable.unwrap_or(u64::MAX))
         };
-        let over_limit = usable.map_or(0, |usable| {
-            (used + refused).saturating_sub(for_history(usable))
-        });
-        let over_disk = disk_free.map_or(0, |free| {
-            (used / 20)
-                .max(self.reserve * 3)
-                .saturating_sub(free + self.size.free)
-        });
+        let (lacking, lacking_with_log) = match self.shortage {
+            Some(Shortage::Limit(needed)) => (
+                over_with(needed, 0),
+                over_with(
+                    needed,
+                    self.counted_log(self.size).saturating_sub(self.reserve),
+                ),
+            ),
+            Some(Shortage::Disk) => ((self.reserve * 2).saturating_sub(left_on_disk), 0),
+            None => (0, 0),
+        };
         Usage {
             full: self.shortage.as_ref().map(|shortage| match shortage {
                 Shortage::Disk => Error::DiskFull,
@@ -225,7 +243,8 @@ impl Space {
             disk_free_bytes: disk_free,
             nearly_full: near_limit || near_disk,
             used,
-            excess: over_limit.max(over_disk),
+            excess: over_limit.max(over_disk).max(lacking_with_log),
+            lacking,
         }
     }
 }

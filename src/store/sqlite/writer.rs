@@ -115,7 +115,7 @@ impl Writer {
 
     pub fn begin(&mut self) -> Result<()> {
         self.run("BEGIN IMMEDIATE")?;
-        if self.driver.space.is_limited() {
+        if self.driver.space.is_limited() || self.driver.space.is_short() {
             self.measure()
         } else {
             Ok(())

@@ -81,7 +81,7 @@ async fn an_alert_is_signed_and_is_not_repeated_after_a_restart(store: Store) {
 }
 
 async fn a_full_store_is_reported(store: Store) {
-    let app = Receiver::start();
+    let app = Receiver::stopped();
     let pager = Receiver::start();
     let relay = alerting(&app, &pager)
         .on(&store)

@@ -259,20 +259,20 @@ async fn reload_says_what_changed_or_why_not() {
     )
     .unwrap();
     let second = format!(
-        "targets.second.url = '{}/T0P5ECRET'\nstore.max_size = '1GB'",
+        "targets.second.url = '{}/T0P5ECRET'\nstore.dir = 'elsewhere'",
         app.url()
     );
     let changed = setup.clone().with(&second);
     changed.write();
-    let expected = "Reloaded.\n  added store.max_size\n  added targets.second\n  changed sources.omnara.secrets\n\
-                    These take effect only after a restart: store.max_size\n";
+    let expected = "Reloaded.\n  added store.dir\n  added targets.second\n  changed sources.omnara.secrets\n\
+                    These take effect only after a restart: store.dir\n";
     assert_eq!(relay.cli(&["reload"]).await.ok(), expected);
     relay.diagnostic("restart_needed").await;
     let targets = &relay.api_get("status").await["targets"];
     assert_ne!(targets["app"]["address"], targets["second"]["address"]);
     assert!(!relay.cli(&["status"]).await.ok().contains("T0P5ECRET"));
 
-    relay.reload(&changed.without("store.max_size")).await;
+    relay.reload(&changed.without("store.dir")).await;
     relay.wait_until_well().await;
 }
 

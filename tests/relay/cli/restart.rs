@@ -105,21 +105,31 @@ async fn a_successor_that_cannot_start_leaves_the_relay_serving(store: Store) {
         assert!(log.contains(cause), "{log}");
     }
     if let Store::Sqlite = store {
-        // This one asks for the store, and dies once it has been released.
-        use std::io::{Read, Write};
-        let mut successor = std::os::unix::net::UnixStream::connect(
-            setup.database().with_file_name("hookhold.sock"),
-        )
-        .unwrap();
-        let converse = move || {
-            successor
-                .write_all(&[2])
-                .and_then(|()| successor.read_exact(&mut [0; 2]))
-        };
-        tokio::task::spawn_blocking(converse)
-            .await
-            .unwrap()
-            .unwrap();
+        let database = rusqlite::Connection::open(setup.database()).unwrap();
+        database.execute_batch("PRAGMA user_version = 99").unwrap();
+        assert!(
+            setup
+                .replace()
+                .await
+                .err()
+                .unwrap()
+                .contains("newer version")
+        );
+        assert!(!relay.log().contains("handing over"));
+        database.execute_batch("PRAGMA user_version = 3").unwrap();
+
+        // This one finds out only after the store has been released to it.
+        setup.write();
+        let stray = setup
+            .database()
+            .with_file_name(".backup-that-cannot-be-removed");
+        std::fs::write(&stray, "").unwrap();
+        let mut successor = Process::spawn(
+            &mut hookhold(setup.dir(), &["serve", "--replace"]),
+            setup.dir().join("log"),
+        );
+        assert_eq!(successor.exit_code().await, Some(1), "{}", successor.log());
+        std::fs::remove_file(stray).unwrap();
         until("it serves again", async || {
             relay.log().contains("serving again")
         })
@@ -134,6 +144,98 @@ async fn a_successor_that_cannot_start_leaves_the_relay_serving(store: Store) {
     successor.drain().await;
     assert_eq!(app.delivered_ids(), acknowledged);
     successor.stop().await;
+}
+
+/// Starts a relay whose app answers only as the gate allows, and a load that has a delivery in flight.
+async fn with_slow_handler() -> (Receiver, Arc<Semaphore>, Setup, Relay, SteadyLoad) {
+    let app = Receiver::start();
+    let gate = Arc::new(Semaphore::new(0));
+    let reply = Reply::from(200).gated_by(&gate);
+    app.reply(move |_| reply.clone());
+    let setup = Setup::to(&app);
+    let relay = setup.start().await;
+    let load = SteadyLoad::start(relay.ingest).await;
+    app.wait_for_requests(1).await;
+    (app, gate, setup, relay, load)
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_successor_that_is_interrupted_while_it_waits_leaves_the_relay_serving() {
+    let (app, gate, setup, relay, load) = with_slow_handler().await;
+    let mut successor = Process::spawn(
+        &mut hookhold(setup.dir(), &["serve", "--replace"]),
+        setup.dir().join("log"),
+    );
+    until("it hands over", async || {
+        relay.log().contains("handing over")
+    })
+    .await;
+    rustix::process::kill_process(successor.pid(), Signal::INT).unwrap();
+    assert_eq!(successor.exit_code().await, Some(1));
+    gate.add_permits(1 << 20);
+    until("it serves again", async || {
+        relay.log().contains("serving again")
+    })
+    .await;
+    let acknowledged = load.finish().await;
+    relay.drain().await;
+    assert_eq!(app.delivered_ids(), acknowledged);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_relay_that_is_stopping_still_hands_over() {
+    let (app, gate, setup, relay, load) = with_slow_handler().await;
+    relay.signal(Signal::TERM);
+    relay.diagnostic("stopping").await;
+    let release = async {
+        until("it hands over", async || {
+            relay.log().contains("handing over")
+        })
+        .await;
+        gate.add_permits(1 << 20);
+    };
+    let (successor, ()) = tokio::join!(setup.replace(), release);
+    let acknowledged = load.finish().await;
+    successor.unwrap().drain().await;
+    assert_eq!(app.delivered_ids(), acknowledged);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_slow_upload_is_finished_and_delays_no_other_sender() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    let setup = Setup::without_targets();
+    let relay = setup.start().await;
+    let request = Webhook::unique().request(now());
+    let mut head = format!(
+        "POST /webhooks/omnara HTTP/1.1\r\nhost: relay\r\nexpect: 100-continue\r\ncontent-length: {}\r\n",
+        request.body().len()
+    );
+    for (name, value) in request.headers() {
+        head += &format!("{name}: {}\r\n", value.to_str().unwrap());
+    }
+    let mut slow = tokio::net::TcpStream::connect(relay.ingest).await.unwrap();
+    slow.write_all((head + "\r\n").as_bytes()).await.unwrap();
+    slow.read_exact(&mut [0; b"HTTP/1.1 100 Continue\r\n\r\n".len()])
+        .await
+        .unwrap();
+    let load = SteadyLoad::start(relay.ingest).await;
+    let upload = async {
+        until("it hands over", async || {
+            relay.log().contains("handing over")
+        })
+        .await;
+        load.wait_for_more(200).await;
+        slow.write_all(request.body()).await.unwrap();
+        let mut status = [0; 12];
+        slow.read_exact(&mut status).await.unwrap();
+        assert_eq!(&status, b"HTTP/1.1 200");
+    };
+    let (successor, ()) = tokio::join!(setup.replace(), upload);
+    load.finish().await;
+    assert_eq!(
+        successor.unwrap().api_get("status").await["downtime"],
+        json!([])
+    );
 }
 
 #[tokio::test]

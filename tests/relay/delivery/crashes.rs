@@ -164,12 +164,10 @@ async fn sigterm_does_not_wait_for_ever_on_a_target_or_a_sender() {
 }
 
 #[tokio::test]
-async fn during_the_shutdown_delay_it_is_not_ready_but_still_accepts_and_delivers() {
+async fn during_the_shutdown_delay_it_is_not_ready_but_still_accepts() {
     let app = Receiver::start();
-    let relay = Setup::to(&app)
-        .with("ingest.shutdown_delay = '1h'")
-        .start()
-        .await;
+    let setup = Setup::to(&app).with("ingest.shutdown_delay = '1h'");
+    let relay = setup.start().await;
     for listener in [relay.ingest, relay.admin] {
         assert_eq!(get(listener, "/readyz").await.status, 200);
     }
@@ -182,7 +180,8 @@ async fn during_the_shutdown_delay_it_is_not_ready_but_still_accepts_and_deliver
         assert_eq!(get(listener, "/healthz").await.status, 200);
     }
     relay.accept_many(1).await;
-    app.wait_for_delivered(1).await;
     // A second signal skips the rest of the delay.
-    assert!(relay.stop().await.contains("pending=0"));
+    assert!(relay.stop().await.contains("pending=1"));
+    let _relay = setup.start().await;
+    app.wait_for_delivered(1).await;
 }

@@ -122,7 +122,7 @@ async fn a_token_is_verified_again_and_never_shown(store: Store) {
 }
 
 async fn junk_takes_neither_the_space_of_events_nor_that_of_another_source(store: Store) {
-    let app = Receiver::start();
+    let app = Receiver::stopped();
     let second = format!(
         "sources.second = {{ kind = 'omnara', secrets = ['{SECRET}'] }}\ntargets.app.sources = ['*']"
     );

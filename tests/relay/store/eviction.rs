@@ -173,3 +173,51 @@ async fn history_gives_way_on_a_small_disk_too() {
     assert_eq!(app.request_count(), 40 * 32);
     relay.diagnostic("history_shortened").await;
 }
+
+#[tokio::test]
+#[ignore = "needs unshare, and leave to mount"]
+async fn when_another_program_fills_the_disk_only_as_much_history_goes_as_must() {
+    let relay = Setup::without_targets()
+        .start_with_mounts("mkdir hookhold-data && mount -t tmpfs -o size=100m small hookhold-data")
+        .await;
+    relay
+        .accept_all(&(0..1000).map(|_| padded(50_000)).collect::<Vec<_>>())
+        .await;
+    relay.wait_for("/store/wal_bytes", 0).await;
+    let filler = format!("/proc/{}/cwd/hookhold-data/filler", relay.pid());
+    assert!(std::fs::write(filler, vec![1; 100 << 20]).is_err());
+    for _ in 0..20 {
+        relay.accept(&padded(50_000)).await;
+    }
+    let status = relay.api_get("status").await;
+    assert!(
+        (300..900).contains(&status["sources"]["omnara"]["stored"].as_u64().unwrap()),
+        "{status}"
+    );
+}
+
+#[tokio::test]
+async fn neither_a_large_event_nor_a_held_log_costs_the_deduplication_keys() {
+    let setup = Setup::without_targets().with("store.max_size = '20MB'");
+    let relay = setup.start().await;
+    let history: Vec<_> = (0..100).map(|_| padded(50_000)).collect();
+    relay.accept_all(&history).await;
+    let large = relay.accept(&padded(6_000_000)).await;
+    relay.wait_for("/store/wal_bytes", 0).await;
+    relay.api_get(&format!("events/{large}")).await;
+
+    let reader = rusqlite::Connection::open(setup.database()).unwrap();
+    reader.execute_batch("BEGIN").unwrap();
+    reader
+        .query_row("SELECT count(*) FROM events", [], |_| Ok(()))
+        .unwrap();
+    fill(&relay).await;
+    let remedy = relay.diagnostic("store_full").await["remedy"].to_string();
+    assert!(
+        remedy.contains("write-ahead log") && !remedy.contains("cancel"),
+        "{remedy}"
+    );
+    drop(reader);
+    until("it is ready", async || is_ready(&relay).await).await;
+    assert_eq!(relay.post(&history[0]).await.json()["duplicate"], true);
+}

@@ -123,7 +123,7 @@ fn lose_disk(relay: Relay, litestream: Process, setup: &Setup) {
 async fn every_event_is_restored_after_an_upgrade_load_retention_and_an_erase() {
     let bucket = Bucket::start().await;
     let mut app = Receiver::start();
-    let setup = Setup::to(&app);
+    let setup = Setup::to(&app).with("store.max_size = '80MB'");
     std::fs::create_dir(setup.database().parent().unwrap()).unwrap();
     std::fs::write(setup.database(), include_bytes!("../fixtures/format-2.db")).unwrap();
     let old = rusqlite::Connection::open(setup.database()).unwrap();
@@ -163,7 +163,8 @@ async fn every_event_is_restored_after_an_upgrade_load_retention_and_an_erase() 
     relay.accept(&last).await;
     bucket.wait_for(&last.id).await;
     pending.insert(last.id.clone());
-    assert!(!(old_relay.log() + &relay.log()).contains("wal_held"));
+    let logs = old_relay.log() + &relay.log();
+    assert!(!logs.contains("wal_held") && !logs.contains("history_shortened"));
     let identify = |events: Vec<Value>| {
         events
             .iter()

@@ -203,7 +203,10 @@ async fn a_shutdown_waits_half_a_minute_for_tools_and_then_fails_their_calls() {
     let (ingest, admin) = (relay.ingest, relay.admin);
     let is_closed = async |address| tokio::net::TcpStream::connect(address).await.is_err();
     let pass_time = async {
-        until("the relay is stopping", async || is_closed(ingest).await).await;
+        until("the relay is stopping", async || {
+            http::get(ingest, "/readyz").await.status == 503
+        })
+        .await;
         clock.advance(Duration::from_secs(22));
         gate.add_permits(1);
         let status = async || http::get(admin, "/api/v1/status").await.json();

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 
 use super::coverage::Coverage;
-use super::plan::{Action, Planner};
+use super::plan::{DeliveryAction, Planner};
 use super::steps::{self, Step, StepKind};
 use crate::model::{Event, EventId, State, StoredEvent, count_within};
 use crate::route::Router;
@@ -30,7 +30,7 @@ const IN_FLIGHT_WAIT: Duration = Duration::from_secs(2);
 const IN_FLIGHT_POLL: Duration = Duration::from_millis(10);
 
 pub struct ActionRequest {
-    pub action: Action,
+    pub action: DeliveryAction,
     pub filter: EventFilter,
     pub router: Router,
     /// Events that arrive after the first batch is planned are left alone, even if they are in this range.
@@ -144,7 +144,7 @@ pub async fn apply_action(backend: &Backend, request: Arc<ActionRequest>) -> Res
         request.more_follows && result.as_ref().is_ok_and(|result| result.rest.is_some());
     if matches!(
         request.action,
-        Action::Replay { .. } | Action::RouteMissed { .. }
+        DeliveryAction::Replay { .. } | DeliveryAction::RouteMissed { .. }
     ) && !request.dry_run
         && !continues
     {
@@ -183,7 +183,9 @@ async fn apply_batches(backend: &Backend, request: &Arc<ActionRequest>) -> Resul
         let steps = Arc::new(steps);
         // A later batch can contain an earlier sequence of the same agent, which must be sent first.
         let barrier = match request.action {
-            Action::Replay { .. } | Action::RouteMissed { .. } if result.rest.is_some() => {
+            DeliveryAction::Replay { .. } | DeliveryAction::RouteMissed { .. }
+                if result.rest.is_some() =>
+            {
                 Barrier::Start(request.bulk_id)
             }
             _ => Barrier::Keep,

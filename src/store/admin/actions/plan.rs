@@ -9,7 +9,7 @@ use crate::store::tables::events::EventRecord;
 use crate::time::Timestamp;
 
 #[derive(Clone, Debug)]
-pub enum Action {
+pub enum DeliveryAction {
     Cancel,
     UndoCancel,
     /// Applies today's filters to each delivery, unless it is being given to the target `to`.
@@ -25,7 +25,7 @@ pub enum Action {
 
 pub struct Planner<'a> {
     pub filter: &'a EventFilter,
-    pub action: &'a Action,
+    pub action: &'a DeliveryAction,
     pub router: &'a Router,
     pub died_by: Option<Timestamp>,
 }
@@ -33,7 +33,7 @@ pub struct Planner<'a> {
 impl Planner<'_> {
     /// Whether planning needs the event's body.
     pub fn needs_body(&self, event: &EventRecord) -> bool {
-        !matches!(self.action, Action::Cancel)
+        !matches!(self.action, DeliveryAction::Cancel)
             && (event.deliveries.is_empty()
                 || event.event_type == UNKNOWN_TYPE
                 || self
@@ -56,8 +56,8 @@ impl Planner<'_> {
             kind,
         };
         let (new_id, to) = match self.action {
-            Action::Replay { new_id, to } => (new_id, to),
-            Action::RouteMissed { to } => {
+            DeliveryAction::Replay { new_id, to } => (new_id, to),
+            DeliveryAction::RouteMissed { to } => {
                 let mut destinations = self.router.destinations(event, record.received_at);
                 destinations.retain(|destination| {
                     record.duplicate_of.is_none()
@@ -77,7 +77,7 @@ impl Planner<'_> {
                 };
                 return destinations.into_iter().map(route).collect();
             }
-            Action::Cancel => {
+            DeliveryAction::Cancel => {
                 let open = self
                     .selected(record)
                     .filter(|row| matches!(row.state.group(), State::Pending | State::Dead));
@@ -90,7 +90,7 @@ impl Planner<'_> {
                 };
                 return open.map(cancel).collect();
             }
-            Action::UndoCancel => {
+            DeliveryAction::UndoCancel => {
                 let undo = |row: &DeliveryRow| {
                     let route = self.router.route_to(&row.id.target);
                     let order =
