@@ -10,6 +10,11 @@ property() {
   systemctl show --value --property "$1" hookhold
 }
 
+# It changes whenever the socket is closed and opened again.
+socket_run() {
+  systemctl show --value --property InvocationID hookhold.socket
+}
+
 has_restarted_since() {
   [[ $(property MainPID) != "$1" ]] && systemctl is-active hookhold
 }
@@ -90,16 +95,18 @@ first_boot() {
 
   pid=$(property MainPID)
   local socket
-  socket=$(systemctl show --value --property InvocationID hookhold.socket)
+  socket=$(socket_run)
   kill -KILL "$pid"
   expect "a sender is answered although the relay has just been killed" send_event after-kill
-  expect "the socket stayed open" test "$(systemctl show --value --property InvocationID hookhold.socket)" = "$socket"
+  expect "the socket stayed open" test "$(socket_run)" = "$socket"
   expect "systemd restarts a killed relay" eventually has_restarted_since "$pid"
   refuses_nothing "restart succeeds" systemctl restart hookhold
   refuses_nothing "the package installs over itself" dpkg -i /verify/hookhold.deb
+  expect "the socket stayed open through both" test "$(socket_run)" = "$socket"
 
   sed 's/^\[store\]/ingest.listen = "127.0.0.1:9090"\n&/' /var/tmp/valid.toml >"$config"
   expect "start fails when the config and the socket disagree" fails systemctl restart hookhold
+  expect "that closes the socket" eventually fails systemctl is-active hookhold.socket
   expect "the package installs over that config" dpkg -i /verify/hookhold.deb
   expect "that moves the socket" eventually send_event after-move
   rm -r /etc/systemd/system/hookhold.socket.d

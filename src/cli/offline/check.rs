@@ -18,6 +18,7 @@ use crate::cli::output::{outln, sanitize, sanitize_lines};
 use crate::config::{Config, Overrides, Secrets};
 use crate::model::{Delivery, Event, EventId, StoredEvent, UNKNOWN_TYPE};
 use crate::route::Route;
+use crate::settings::values::DEFAULT_INGEST;
 use crate::source::{Authentication, Parsed, Request, guess_content_type};
 use crate::time::Clock;
 
@@ -36,10 +37,15 @@ pub fn run(args: &Check) -> Result<()> {
             writeln!(std::io::stderr(), "note: {note}")?;
         }
         if args.no_secrets {
-            return Ok(outln!(
+            outln!(
                 "{} is valid. Its secrets were not read.",
                 args.config.display()
-            )?);
+            )?;
+            // The Debian package gives its socket this address.
+            if config.fixed.ingest != DEFAULT_INGEST {
+                outln!("It accepts webhooks at {}", config.fixed.ingest)?;
+            }
+            return Ok(());
         }
         let summary = Banner::new(&config).summary(config.fixed.ingest, config.fixed.admin);
         return Ok(outln!("{} is valid\n{summary}", args.config.display())?);
