@@ -6,22 +6,38 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{
+    Deserialize, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor,
+};
 use serde_json::value::RawValue;
+
+type Found<'a, const N: usize> = [Option<&'a RawValue>; N];
 
 /// Returns the named fields of `json`, or `None` if it is not one valid object. If a key is repeated, its
 /// last value is used.
-pub fn fields<'a, const N: usize>(
+pub fn fields<'a, const N: usize>(json: &'a str, names: [&str; N]) -> Option<Found<'a, N>> {
+    let mut found = [None; N];
+    Wanted::new(&names, &mut found).read(json)?;
+    Some(found)
+}
+
+/// The [`fields`] of `json`, and the `inner` fields of the object in its field `parent`.
+pub fn fields_and_inner<'a, const N: usize, const M: usize>(
     json: &'a str,
     names: [&str; N],
-) -> Option<[Option<&'a RawValue>; N]> {
-    let mut found = [None; N];
-    for_each_field(json, |key, value| {
-        if let Some(at) = names.iter().position(|name| *name == key) {
-            found[at] = Some(value);
-        }
-    })?;
-    Some(found)
+    parent: &str,
+    inner: [&str; M],
+) -> Option<(Found<'a, N>, Found<'a, M>)> {
+    let (mut found, mut found_inner) = ([None; N], [None; M]);
+    let mut in_parent = Wanted::new(&inner, &mut found_inner);
+    let mut outer = Wanted::new(&names, &mut found);
+    outer.inner = Some((parent, &mut in_parent));
+    if outer.read(json).is_some() {
+        return in_parent.is_present.then_some((found, found_inner));
+    }
+    // One pass stops at a `parent` that is not an object, although a repeat of that key may be one.
+    let [last] = fields(json, [parent])?;
+    fields(json, names).zip(fields(last?.get(), inner))
 }
 
 /// Decodes UTF-8, replacing invalid sequences. It validates first, because that is many times faster than the
@@ -116,6 +132,73 @@ impl<'de, F: FnMut(usize, &'de RawValue)> Visitor<'de> for Elements<F> {
 
 pub fn integer(value: Option<&RawValue>) -> Option<i64> {
     value?.get().parse().ok()
+}
+
+/// The fields to keep of one object. The others are skipped, because serde_json reads a raw value twice.
+struct Wanted<'w, 'i, 'de> {
+    names: &'w [&'w str],
+    found: &'w mut [Option<&'de RawValue>],
+    inner: Option<(&'w str, &'w mut Wanted<'i, 'i, 'de>)>,
+    is_present: bool,
+    /// A key has a control character. Reading it as `Text` did not check that this was escaped.
+    needs_validating: bool,
+}
+
+impl<'w, 'de> Wanted<'w, '_, 'de> {
+    fn new(names: &'w [&'w str], found: &'w mut [Option<&'de RawValue>]) -> Self {
+        Self {
+            names,
+            found,
+            inner: None,
+            is_present: false,
+            needs_validating: false,
+        }
+    }
+
+    fn read(&mut self, json: &'de str) -> Option<()> {
+        let mut parser = serde_json::Deserializer::from_str(json);
+        self.deserialize(&mut parser).ok()?;
+        if self.needs_validating {
+            validate(json).ok()?;
+        }
+        parser.end().ok()
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for &mut Wanted<'_, '_, 'de> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<(), D::Error> {
+        parser.deserialize_map(self)
+    }
+}
+
+impl<'de> Visitor<'de> for &mut Wanted<'_, '_, 'de> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        self.is_present = true;
+        self.found.fill(None);
+        while let Some(Text(key)) = map.next_key()? {
+            self.needs_validating |= key.bytes().any(|byte| byte < b' ');
+            match (
+                &mut self.inner,
+                self.names.iter().position(|name| *name == key),
+            ) {
+                (Some((parent, inner)), _) if *parent == key => {
+                    map.next_value_seed(&mut **inner)?;
+                    self.needs_validating |= inner.needs_validating;
+                }
+                (_, Some(at)) => self.found[at] = Some(map.next_value()?),
+                _ => _ = map.next_value::<IgnoredAny>()?,
+            }
+        }
+        Ok(())
+    }
 }
 
 struct Entries<F>(F);

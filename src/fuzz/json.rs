@@ -24,6 +24,19 @@ pub fn check(input: &[u8]) {
         assert_eq!(json::string(Some(value)).is_some(), is_string);
     }
 
+    fn texts(found: [Option<&RawValue>; 3]) -> [Option<&str>; 3] {
+        found.map(|value| value.map(RawValue::get))
+    }
+    let [parent, others @ ..] = NAMES;
+    let in_two_passes = fields.and_then(|[parent, outer @ ..]| {
+        Some([outer, json::fields(parent?.get(), others)?].map(texts))
+    });
+    let at_once = json::fields_and_inner(&text, others, parent, others);
+    assert_eq!(
+        at_once.map(|(outer, inner)| [outer, inner].map(texts)),
+        in_two_passes
+    );
+
     // The full parser refuses some valid JSON, such as `1e999`, and gives one key of its own a special meaning.
     let Ok(whole) = serde_json::from_str::<Value>(&text) else {
         return;

@@ -58,8 +58,6 @@ pub fn series_key(call: &str) -> String {
 impl<'a> Webhook<'a> {
     /// Returns `None` unless `body` is a JSON object with a string `event` and an object `data`.
     pub fn parse(body: &'a str) -> Option<Self> {
-        let [event_type, data] = json::fields(body, ["event", "data"])?;
-        let event_type = json::string(event_type)?;
         let names = [
             "agent_id",
             "sequence",
@@ -68,7 +66,9 @@ impl<'a> Webhook<'a> {
             "name",
             "interaction_update",
         ];
-        let [agent, sequence, call, state, name, interaction] = json::fields(data?.get(), names)?;
+        let ([event_type], [agent, sequence, call, state, name, interaction]) =
+            json::fields_and_inner(body, ["event"], "data", names)?;
+        let event_type = json::string(event_type)?;
         let agent = id(agent);
         let on_timeline = TIMELINE_TYPES.contains(&&*event_type) && agent.is_some();
         let call = call.filter(|_| event_type == TOOL_CALL_UPDATE);
