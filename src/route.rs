@@ -352,7 +352,7 @@ impl Router {
 
     pub fn destinations(&self, event: &Event, received_at: Timestamp) -> Vec<Destination> {
         let candidate = Candidate::new(event, received_at);
-        let mut destinations = Vec::new();
+        let mut destinations = Vec::with_capacity(1);
         let mut running_the_call = Vec::<&Route>::new();
         for route in self.routes.iter() {
             let is_offered = route.takes_source(&event.source) && route.trusts(event.verified);

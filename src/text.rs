@@ -22,8 +22,10 @@ pub fn line(text: &str, max_chars: usize) -> String {
         c if is_unprintable(c) => char::REPLACEMENT_CHARACTER,
         c => c,
     };
-    let mut line: String = text.chars().take(max_chars).map(sanitize).collect();
-    if text.chars().nth(max_chars).is_some() {
+    let mut chars = text.chars();
+    let mut line = String::with_capacity(text.len().min(max_chars));
+    line.extend(chars.by_ref().take(max_chars).map(sanitize));
+    if chars.next().is_some() {
         line.pop();
         line.push('…');
     }

@@ -1,10 +1,12 @@
 //! The state that all requests to the public listener share, and whether the relay is ready to accept events.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::rejection_writer::{KeepPolicy, RejectionWriter};
@@ -60,6 +62,8 @@ pub struct Ingest {
     storing: tokio::sync::RwLock<()>,
     pub(super) decompressing: Arc<tokio::sync::Semaphore>,
     pub(super) ack_duration: metrics::Histogram,
+    /// Each source's counter is kept, because the recorder allocates for each lookup.
+    accepted: Mutex<BTreeMap<Arc<str>, metrics::Counter>>,
 }
 
 impl Ingest {
@@ -82,6 +86,7 @@ impl Ingest {
             storing: Default::default(),
             decompressing: tokio::sync::Semaphore::new(MAX_CONCURRENT_DECOMPRESSIONS).into(),
             ack_duration: metrics::histogram!("hookhold_ack_duration_seconds"),
+            accepted: Default::default(),
         })
     }
 
@@ -167,6 +172,14 @@ impl Ingest {
             "/readyz" => Some(response::probe(self.unready().is_none())),
             _ => None,
         }
+    }
+
+    pub(super) fn count_accepted(&self, source: &Arc<str>, events: usize) {
+        let register =
+            || metrics::counter!("hookhold_events_accepted_total", "source" => source.clone());
+        let mut counters = self.accepted.lock();
+        let counter = counters.entry(source.clone()).or_insert_with(register);
+        counter.increment(events as u64);
     }
 
     pub(super) async fn insert_unless_closed(

@@ -143,11 +143,9 @@ impl Ingest {
         let mut accepted = accepted.map_err(|cause| Refusal::new(Code::Unavailable, cause))?;
         self.ack_duration.record(started.elapsed());
         let duplicates = accepted.iter().filter(|event| event.duplicate).count();
-        let name = || source.name.clone();
-        metrics::counter!("hookhold_events_accepted_total", "source" => name())
-            .increment((accepted.len() - duplicates) as u64);
+        self.count_accepted(&source.name, accepted.len() - duplicates);
         if duplicates > 0 {
-            metrics::counter!("hookhold_events_duplicate_total", "source" => name())
+            metrics::counter!("hookhold_events_duplicate_total", "source" => source.name.clone())
                 .increment(duplicates as u64);
         }
         if let Some((live, inserted)) = live.zip(accepted.first_mut()) {

@@ -37,7 +37,8 @@ pub fn accepted(ack: Ack, events: &[Inserted]) -> IngestResponse {
                 },
             ],
         ) => {
-            format!(r#"{{"id":"{public_id}","duplicate":{duplicate}}}"#)
+            let duplicate = if *duplicate { "true" } else { "false" };
+            [r#"{"id":""#, public_id, r#"","duplicate":"#, duplicate, "}"].concat()
         }
         _ => json!({ "accepted": events.len() }).to_string(),
     };

@@ -1,6 +1,6 @@
 //! The ids of events and agents, and the webhook ids that the relay makes.
 
-use std::fmt;
+use std::fmt::{self, Write};
 
 use sha2::{Digest, Sha256};
 
@@ -32,7 +32,9 @@ impl EventId {
     /// The id that users see. The time of receipt makes it unique across stores, and the row's id lets
     /// the store find the event without another index.
     pub fn to_public(self, received_at: Timestamp) -> String {
-        format!("hh_{:011x}{:06x}", received_at.as_millis(), self.0)
+        let mut id = String::with_capacity(24);
+        let _ = write!(id, "hh_{:011x}{:06x}", received_at.as_millis(), self.0);
+        id
     }
 
     /// The row that a public id points to. The caller must still compare the whole id with that row's.
@@ -61,7 +63,7 @@ pub fn usable_webhook_id(id: &[u8]) -> String {
         .iter()
         .all(|&byte| byte.is_ascii_graphic() && byte != b'.');
     if plain && (1..=LONGEST_WEBHOOK_ID).contains(&id.len()) {
-        String::from_utf8_lossy(id).into_owned()
+        crate::json::text(id).into_owned()
     } else {
         derived_webhook_id(id)
     }

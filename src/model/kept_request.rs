@@ -50,6 +50,7 @@ impl KeptRequest {
             HeaderUse::Credential => CREDENTIAL_MARK,
             HeaderUse::Local => LOCAL_MARK,
         };
+        self.0.reserve(mark.len() + name.len() + value.len() + 2);
         self.0.extend([mark, name, ":", value, "\n"]);
     }
 
@@ -109,7 +110,8 @@ fn lines(headers: &str) -> impl Iterator<Item = (&str, &str)> {
 }
 
 fn line<'a>(headers: &'a str, wanted: &str) -> Option<&'a str> {
-    lines(headers).find_map(|(name, value)| (name == wanted).then_some(value))
+    let value = |line: &'a str| line.strip_prefix(wanted)?.strip_prefix(':');
+    headers.lines().find_map(value)
 }
 
 /// A stored body with the headers that say how to read it.

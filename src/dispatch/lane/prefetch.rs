@@ -185,7 +185,7 @@ impl PrefetchBuffer {
     /// Takes the deliveries for the next request.
     pub fn take_group(&mut self, limit: BatchLimit) -> Group {
         let group = self.resends.pop_front().unwrap_or_else(|| {
-            let mut deliveries = Vec::new();
+            let mut deliveries = Vec::with_capacity(1);
             // A request has a bracket or a comma on each side of each body.
             let mut bytes = 1;
             while deliveries.len() < limit.count {
