@@ -205,7 +205,7 @@ pub(super) use named;
 /// Rows to insert into one table. It leaves out the columns that are NULL in every row, so that the usual row costs
 /// only as much as the values that it has.
 pub struct Insert<'a> {
-    /// The statement up to its values.
+    /// The statement between `INSERT` and its values.
     pub into: String,
     /// The statement after its values.
     pub on_conflict: &'a str,
@@ -219,22 +219,35 @@ impl<'a> Insert<'a> {
         table: &str,
         rows: impl IntoIterator<Item = [Named<'a>; N]>,
     ) -> Self {
+        const { assert!(N <= u64::BITS as usize) };
         let rows = rows.into_iter();
         let mut names = [None; N];
-        let mut values = Vec::with_capacity(rows.size_hint().0 * N);
+        // For each row, a bit for each column that is not NULL. `present` has the values of those.
+        let mut filled = Vec::with_capacity(rows.size_hint().0);
+        let mut present = Vec::new();
         for row in rows {
-            for (used, (name, value)) in names.iter_mut().zip(row) {
+            let mut bits = 0_u64;
+            for (at, &(name, value)) in row.iter().enumerate() {
                 if !matches!(value, Value::Null) {
-                    *used = Some(name);
+                    names[at] = Some(name);
+                    bits |= 1 << at;
+                    present.push(value);
                 }
-                values.push(value);
             }
+            filled.push(bits);
         }
-        let mut columns = names.iter().cycle();
-        values.retain(|_| columns.next().is_some_and(Option::is_some));
+        let columns: Vec<_> = (0..N).filter(|&at| names[at].is_some()).collect();
+        let mut present = present.into_iter();
+        let mut values = Vec::with_capacity(filled.len() * columns.len());
+        for bits in filled {
+            values.extend(columns.iter().map(|at| match bits >> at & 1 {
+                0 => Value::Null,
+                _ => present.next().unwrap_or(Value::Null),
+            }));
+        }
         let names: Vec<_> = names.into_iter().flatten().collect();
         Self {
-            into: ["INSERT INTO ", table, " (", &names.join(", "), ")"].concat(),
+            into: ["INTO ", table, " (", &names.join(", "), ")"].concat(),
             on_conflict: "",
             width: names.len(),
             values,

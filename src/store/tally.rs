@@ -66,14 +66,31 @@ impl<'a> Subject<&'a str> {
         }
     }
 
-    fn series(&self, target: &'a str, at: Timestamp) -> Series<&'a str> {
+    fn series(&self, target: &'a str, at: Timestamp) -> Series<Label<'a>> {
+        let event_type = &self.event_type[..self.event_type.floor_char_boundary(LONGEST_TYPE)];
         Series {
             start: start_of(MINUTE, at),
-            source: self.source,
-            event_type: &self.event_type[..self.event_type.floor_char_boundary(LONGEST_TYPE)],
-            tenant: self.tenant,
-            target,
+            source: Label::new(self.source),
+            event_type: Label::new(event_type),
+            tenant: Label::new(self.tenant),
+            target: Label::new(target),
         }
+    }
+}
+
+/// A name that is `None` if it is empty. An empty string points at no memory, which makes glibc's `memcmp` many times slower.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Label<'a>(Option<&'a str>);
+
+impl<'a> Label<'a> {
+    fn new(name: &'a str) -> Self {
+        Self((!name.is_empty()).then_some(name))
+    }
+}
+
+impl AsRef<str> for Label<'_> {
+    fn as_ref(&self) -> &str {
+        self.0.unwrap_or_default()
     }
 }
 
@@ -127,7 +144,7 @@ impl Move {
         &'a self,
         event: &Subject<&'a str>,
         now: Timestamp,
-        rows: &mut BTreeMap<Series<&'a str>, Counts>,
+        rows: &mut BTreeMap<Series<Label<'a>>, Counts>,
     ) {
         if self.from.is_none() {
             let counts = rows

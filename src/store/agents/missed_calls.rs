@@ -77,7 +77,7 @@ async fn newest(
         WHERE NOT EXISTS (SELECT 1 FROM other_keys WHERE key = ended_by) ORDER BY id DESC";
     let read = |row: &mut Row| {
         Ok(MissedCall {
-            event: rows::read_original(row)?.public_id,
+            event: rows::read_original(row)?.public_id(),
             tool: row.take()?,
             missed_at: row.take()?,
         })

@@ -116,7 +116,7 @@ async fn overdue(sql: &mut Sql, target: &str, silent_since: Timestamp) -> Result
         ) longest JOIN events ON id = event";
     let read = |row: &mut Row| {
         Ok(Overdue {
-            longest_silent: rows::read_original(row)?.public_id,
+            longest_silent: rows::read_original(row)?.public_id(),
             heard_at: row.take()?,
             count: row.take()?,
         })

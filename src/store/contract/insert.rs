@@ -21,6 +21,8 @@ super::on_both_backends!(
     gaps_open_split_and_close,
     a_commit_notifies_the_lane_with_its_deliveries,
     at_max_size_a_request_is_refused_whole_and_smaller_ones_still_fit,
+    a_refused_request_leaves_nothing_of_its_agent,
+    each_agent_of_each_source_keeps_its_own_timeline,
 );
 
 fn duplicates(results: &[Inserted]) -> Vec<bool> {
@@ -346,6 +348,51 @@ async fn at_max_size_a_request_is_refused_whole_and_smaller_ones_still_fit(store
 }
 
 /// On SQLite, the ids are in memory, in the table, or part way from one to the other, depending on the round.
+async fn highest_of(store: &Fixture, source: &str, agents: &[String]) -> Vec<i64> {
+    let progress = store.agents.progress(source.into(), agents.to_vec()).await;
+    progress
+        .unwrap()
+        .iter()
+        .map(|agent| agent.highest)
+        .collect()
+}
+
+async fn a_refused_request_leaves_nothing_of_its_agent(store: Fixture) {
+    let store = store.reopen_with_limit(2 << 20).await;
+    let refused = |agent| {
+        let events = (1..=2000).map(|n| Event {
+            body: vec![b'x'; 1500].into(),
+            ..step(agent, n)
+        });
+        store
+            .outbox
+            .insert(events.map(|event| store.routed(event)).collect())
+    };
+    assert!(refused("alone").await.is_err());
+    store.add([step("alone", 1)]).await;
+    // Requests that share a commit are tried again one at a time, so this one is undone while the other stays.
+    let (beside, _) = tokio::join!(refused("beside"), store.add([event("other")]));
+    assert!(beside.is_err());
+    store.add([step("beside", 1)]).await;
+    let agents = ["alone", "beside"].map(String::from);
+    assert_eq!(highest_of(&store, SOURCE, &agents).await, [1, 1]);
+}
+
+async fn each_agent_of_each_source_keeps_its_own_timeline(store: Fixture) {
+    let agents: Vec<_> = (0..1600).map(|n| format!("agent-{n}-")).collect();
+    for (source, sequence) in [(SOURCE, 1), ("other", 7), (SOURCE, 2), (SOURCE, 3)] {
+        let events = agents.iter().map(|agent| Event {
+            source: source.into(),
+            ..step(agent, sequence)
+        });
+        assert_eq!(duplicates(&store.add(events).await), [false; 1600]);
+    }
+    assert_eq!(highest_of(&store, SOURCE, &agents).await, [3; 1600]);
+    assert_eq!(highest_of(&store, "other", &agents).await, [7; 1600]);
+    let gaps = store.agents.gaps(vec![SOURCE.into()], None, 10).await;
+    assert!(gaps.unwrap().is_empty());
+}
+
 async fn every_webhook_id_is_found_across_sweeps_restarts_and_retention(mut store: Fixture) {
     let events =
         |numbers: std::ops::Range<usize>| numbers.map(|number| event(&format!("id-{number}")));

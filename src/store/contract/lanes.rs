@@ -17,6 +17,7 @@ super::on_both_backends!(
     a_fetch_keeps_to_its_limits_and_skips_what_the_lane_holds,
     a_probe_ignores_backoff_but_not_retry_after,
     a_paused_target_has_nothing_to_fetch,
+    a_batch_of_completions_changes_only_its_own_deliveries,
     a_completion_is_applied_once_and_the_first_and_latest_attempts_are_kept,
     a_request_that_ends_after_a_cancel_or_a_replay_is_still_recorded,
     an_early_retry_covers_the_failures_before_the_recovery,
@@ -141,6 +142,36 @@ async fn a_probe_ignores_backoff_but_not_retry_after(store: Fixture) {
             "{probe:?}"
         );
     }
+}
+
+async fn a_batch_of_completions_changes_only_its_own_deliveries(mut store: Fixture) {
+    let to_both = |n: usize| {
+        let mut new = store.routed(Event {
+            urgent: n.is_multiple_of(3),
+            ..event(&n.to_string())
+        });
+        let mut second = new.destinations[0].clone();
+        second.target = "second".into();
+        new.destinations.push(second);
+        new
+    };
+    store
+        .outbox
+        .insert((0..43).map(to_both).collect())
+        .await
+        .unwrap();
+    let is_left = |id: &str| ["0", "5", "7", "8", "42"].contains(&id);
+    let mut finished = store.due().await;
+    finished.retain(|delivery| !is_left(delivery.webhook_id()));
+    store.finish(&finished, Transition::Delivered).await;
+    for n in 0..43_usize {
+        let row = store.row(&n.to_string()).await;
+        let expected = (is_left(&n.to_string()), n.is_multiple_of(3));
+        assert_eq!((row.state.is_pending(), row.urgent), expected, "{n}");
+    }
+    assert_eq!(store.counts().await, [5, 38, 0, 0]);
+    store.route.target = "second".into();
+    assert_eq!(store.counts().await, [43, 0, 0, 0]);
 }
 
 async fn a_paused_target_has_nothing_to_fetch(store: Fixture) {

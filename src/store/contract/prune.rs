@@ -126,6 +126,16 @@ async fn old_gaps_and_idle_agents_are_pruned_behind_a_horizon(store: Fixture) {
         !store.add([step("pending", 3)]).await[0].duplicate,
         "an event of a pruned gap is still accepted"
     );
+
+    store.add([step("many-gaps", 2)]).await;
+    let returned = store
+        .agents
+        .progress(SOURCE.into(), vec!["many-gaps".into()]);
+    assert_eq!(
+        returned.await.unwrap()[0].highest,
+        2,
+        "a pruned agent begins anew"
+    );
 }
 
 async fn tool_calls_are_remembered_until_they_are_pruned(store: Fixture) {

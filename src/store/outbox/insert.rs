@@ -152,6 +152,7 @@ impl<'a> InsertBatch<'a> {
             batch.timelines[agent].load_gap(gap);
         }
         batch.index.keys.reserve(events.len());
+        batch.index.positions.reserve(lookup.sequences.len());
         for (key, original) in context.originals {
             batch.index.keys.entry(lookup.keys[key]).or_insert(original);
         }
@@ -283,13 +284,11 @@ impl<'a> InsertBatch<'a> {
             event,
             self.timeline_index(event).map(|at| &self.timelines[at]),
         );
-        if let Some(Original { id, public_id, .. }) =
-            self.index.record_duplicate(new, position, txn.now)
-        {
+        if let Some(original) = self.index.record_duplicate(new, position, txn.now) {
             txn.counters.add(counters::DUPLICATES, &event.source, 1);
             return Ok(Inserted {
-                id,
-                public_id,
+                id: original.id,
+                public_id: original.public_id(),
                 duplicate: true,
                 live: None,
             });
@@ -313,8 +312,8 @@ impl<'a> InsertBatch<'a> {
             .ok_or_else(|| Error::unexpected("number of ids"))?;
         let original = Original {
             id,
-            public_id: id.to_public(txn.now),
             received_at: txn.now,
+            moved_id: None,
         };
         self.index.record_original(new, position, &original);
         let agent = timeline.map(|timeline| {
@@ -327,7 +326,7 @@ impl<'a> InsertBatch<'a> {
         let row = EventRow {
             stored: Arc::new(StoredEvent {
                 id,
-                public_id: original.public_id.clone(),
+                public_id: original.public_id(),
                 received_at: txn.now,
                 superseded_at: self.index.superseded_at(new),
                 series_began_at: self.index.join_series(new, &original),

@@ -45,7 +45,7 @@ impl Statement {
         }
         let arrays = placeholder_list(1, rows.width);
         let text = format!(
-            "{} SELECT * FROM unnest({arrays}) {}",
+            "INSERT {} SELECT * FROM unnest({arrays}) {}",
             rows.into, rows.on_conflict
         );
         let statement = Self {

@@ -77,8 +77,17 @@ impl<'a> Position<'a> {
 #[derive(Clone, Debug)]
 pub struct Original {
     pub id: EventId,
-    pub public_id: String,
     pub received_at: Timestamp,
+    /// Its public id, if it began in another store.
+    pub moved_id: Option<String>,
+}
+
+impl Original {
+    pub fn public_id(&self) -> String {
+        self.moved_id
+            .clone()
+            .unwrap_or_else(|| self.id.to_public(self.received_at))
+    }
 }
 
 /// The originals of the keys and positions that one batch mentions, and what the batch adds to them.

@@ -5,7 +5,8 @@
 //! passes half of its limit, this thread copies what is there. The writer then copies the few frames that it
 //! added meanwhile. If the log reaches its limit first, the writer waits for this thread, which bounds the log.
 
-use std::sync::mpsc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use rusqlite::Connection;
@@ -14,6 +15,8 @@ use crate::store::error::{Error, Result};
 
 pub struct Checkpointer {
     pub limit_frames: u64,
+    /// The length of the log, which SQLite reports after each commit that writes to it. Reading it sets it to 0.
+    frames: Arc<AtomicU64>,
     running: bool,
     /// This is `None` only while the checkpointer is being dropped.
     thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
@@ -37,7 +40,14 @@ pub fn frames_in_log(connection: &Connection) -> u64 {
 }
 
 impl Checkpointer {
-    pub fn start(connection: Connection) -> Result<Self> {
+    /// `connection` is for the thread.
+    pub fn start(connection: Connection, writer: &mut Connection) -> Result<Self> {
+        let frames = Arc::<AtomicU64>::default();
+        let reported = frames.clone();
+        writer.wal_hook(Some(move |_: &mut _, frames: i32| {
+            reported.store(frames.unsigned_abs().into(), Relaxed);
+            Ok(())
+        }))?;
         let (requests, requested) = mpsc::channel();
         let (finish, finished) = mpsc::channel();
         let work = move || {
@@ -53,6 +63,7 @@ impl Checkpointer {
             thread.map_err(|error| Error::Failed(format!("cannot start a thread: {error}")))?;
         Ok(Self {
             limit_frames: u64::MAX,
+            frames,
             running: false,
             thread: Some((requests, thread)),
             finished,
@@ -61,7 +72,7 @@ impl Checkpointer {
 
     /// The writer calls this after each commit, with its own connection.
     pub fn after_commit(&mut self, writer: &Connection) {
-        let frames = frames_in_log(writer);
+        let frames = self.frames.swap(0, Relaxed);
         if !self.running && frames >= self.limit_frames / 2 {
             self.running = self
                 .thread

@@ -205,18 +205,38 @@ impl Committer {
                 let alone = |request| Box::new(Inserts::new(insert, vec![request])) as _;
                 self.commit_separately(inserts.requests.into_iter().map(alone).collect());
             }
-            _ => {
-                let committed = committed.inspect_err(|cause| self.report(cause));
-                // Waking a task from another thread can take a system call, so one task answers all the callers.
-                self.runtime.spawn(async move {
-                    Box::new(inserts).finish(committed.clone());
-                    for job in jobs {
-                        job.finish(committed.clone());
-                    }
-                });
-            }
+            _ => self.answer(inserts, jobs, committed),
         }
         requests
+    }
+
+    /// Waking a task from another thread can take a system call, so one task answers all the callers. It is queued before the
+    /// lanes are woken, so that acks go ahead of deliveries, but no caller returns before its notifications have been sent.
+    fn answer(
+        &self,
+        inserts: Inserts,
+        jobs: Vec<Box<dyn Job>>,
+        committed: Result<Vec<PendingNotifications>>,
+    ) {
+        let (send_result, result) = oneshot::channel();
+        self.runtime.spawn(async move {
+            let result = result.await.unwrap_or(Err(Error::Stopped));
+            Box::new(inserts).finish(result.clone());
+            for job in jobs {
+                job.finish(result.clone());
+            }
+        });
+        let _ = send_result.send(
+            self.publish(committed)
+                .inspect_err(|cause| self.report(cause)),
+        );
+    }
+
+    fn publish(&self, committed: Result<Vec<PendingNotifications>>) -> Result<()> {
+        for pending in committed? {
+            self.context.notifier.publish(pending);
+        }
+        Ok(())
     }
 
     /// Runs each job under a savepoint of its own, so that those that fail do not fail the others, and the
@@ -235,7 +255,7 @@ impl Committer {
                     // Some errors make SQLite roll back the whole transaction.
                     Err(cause) if !committer.writer.in_transaction() => return Err(cause),
                     Err(cause) => {
-                        committer.writer.run("ROLLBACK TO job")?;
+                        committer.writer.roll_back_to("job")?;
                         *result = Err(cause);
                     }
                 }
@@ -243,6 +263,7 @@ impl Committer {
             }
             Ok(notifications)
         });
+        let committed = self.publish(committed);
         for (job, result) in jobs.into_iter().zip(results) {
             job.finish(
                 result
@@ -255,16 +276,13 @@ impl Committer {
     fn in_transaction(
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<Vec<PendingNotifications>>,
-    ) -> Result<()> {
+    ) -> Result<Vec<PendingNotifications>> {
         let started = Instant::now();
         let worked = self.writer.begin().and_then(|()| work(self));
-        let committed =
-            worked.and_then(|notifications| self.writer.commit().map(|()| notifications));
-        for pending in committed.inspect_err(|cause| self.writer.roll_back(Some(cause)))? {
-            self.context.notifier.publish(pending);
-        }
-        self.context.commit_durations.record(started.elapsed());
-        Ok(())
+        worked
+            .and_then(|notifications| self.writer.commit().map(|()| notifications))
+            .inspect(|_| self.context.commit_durations.record(started.elapsed()))
+            .inspect_err(|cause| self.writer.roll_back(Some(cause)))
     }
 
     fn report(&self, cause: &Error) {

@@ -18,6 +18,8 @@ pub const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A longer statement has a long list of ids, so it takes much memory and is never run again.
 const LONGEST_CACHED_STATEMENT: usize = 1280;
 
+const ROWS_PER_INSERT: usize = 8;
+
 pub fn open(file: &Path, access: OpenFlags) -> Result<rusqlite::Connection> {
     let connection =
         rusqlite::Connection::open_with_flags(file, access | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
@@ -135,23 +137,35 @@ impl SqliteConnection {
         Ok(())
     }
 
-    /// Inserts the rows one at a time, with one statement.
+    /// Inserts several rows with each statement, which saves SQLite the search for the place of each. Rows with a blob go one
+    /// at a time, because SQLite copies all the values of a statement.
     pub fn insert(&self, rows: &Insert) -> Result<()> {
         let Some(more) = rows.width.checked_sub(1) else {
             return Ok(());
         };
-        let text = [
-            &rows.into,
-            " VALUES (?",
-            &", ?".repeat(more),
-            ") ",
-            rows.on_conflict,
-        ]
-        .concat();
-        let mut statement = self.inner.prepare_cached(&text)?;
-        for row in rows.values.chunks(rows.width) {
-            bind(&mut statement, row.iter().copied())?;
-            statement.raw_execute()?;
+        let row = ["(?", &", ?".repeat(more), ")"].concat();
+        let has_blob = rows
+            .values
+            .iter()
+            .any(|value| matches!(value, Value::Blob(_)));
+        let mut rest = &rows.values[..];
+        for count in [if has_blob { 1 } else { ROWS_PER_INSERT }, 1] {
+            let chunks = rest.chunks_exact(count * rows.width);
+            rest = chunks.remainder();
+            if chunks.len() == 0 {
+                continue;
+            }
+            let values = vec![&*row; count].join(", ");
+            // The caller rolls back after an error. `OR FAIL` spares SQLite a journal for undoing just this statement.
+            let text = format!(
+                "INSERT OR FAIL {} VALUES {values} {}",
+                rows.into, rows.on_conflict
+            );
+            let mut statement = self.inner.prepare_cached(&text)?;
+            for chunk in chunks {
+                bind(&mut statement, chunk.iter().copied())?;
+                statement.raw_execute()?;
+            }
         }
         Ok(())
     }

@@ -9,9 +9,36 @@ use crate::model::EventId;
 use crate::store::driver::{DeliveryDriver, LockedDelivery};
 use crate::store::error::Result;
 use crate::store::rules::delivery::{AttemptRow, DeliveryId, DeliveryRow};
-use crate::store::sql::DbFuture;
-use crate::store::tables::deliveries::{self, Table, id_values};
+use crate::store::sql::{DbFuture, Value, params};
+use crate::store::tables::deliveries::{self, Table};
 use crate::store::tables::rows;
+
+/// Selects the rows of one of the [`runs`].
+fn from_run(table: Table) -> &'static str {
+    match table {
+        Table::Queue => "FROM queue WHERE target = ?1 AND event BETWEEN ?2 AND ?3",
+        Table::Outcomes => "FROM outcomes WHERE target = ?1 AND event = ?2 AND event = ?3",
+    }
+}
+
+/// The target, the first event and the last event of each run of deliveries that lie next to each other in the table. A lane
+/// finishes most deliveries in such runs. `outcomes` is sorted by event first, so each of its runs has one row.
+fn runs<'a>(
+    table: Table,
+    ids: impl IntoIterator<Item = &'a DeliveryId>,
+) -> impl Iterator<Item = [Value<'a>; 3]> {
+    let mut ids = ids.into_iter().peekable();
+    std::iter::from_fn(move || {
+        let DeliveryId { event, target } = ids.next()?;
+        let mut last = *event;
+        while let Some(next) = ids
+            .next_if(|id| table == Table::Queue && id.event == last.next() && id.target == *target)
+        {
+            last = next.event;
+        }
+        Some(params![target, *event, last])
+    })
+}
 
 impl SqliteDriver {
     pub fn find_deliveries<'a>(
@@ -20,17 +47,11 @@ impl SqliteDriver {
         ids: impl IntoIterator<Item = &'a DeliveryId>,
     ) -> Result<Vec<DeliveryRow>> {
         static FIND: LazyLock<[String; 2]> = LazyLock::new(|| {
-            Table::ALL.map(|table| {
-                format!(
-                    "SELECT {} FROM {} WHERE event = ? AND target = ?",
-                    table.columns(),
-                    table.name()
-                )
-            })
+            Table::ALL.map(|table| format!("SELECT {} {}", table.columns(), from_run(table)))
         });
         let found = self.connection.query_each(
             &FIND[table as usize],
-            ids.into_iter().map(id_values),
+            runs(table, ids),
             deliveries::read,
         )?;
         Ok(found.into_iter().map(|(_, row)| row).collect())
@@ -68,12 +89,9 @@ impl DeliveryDriver for SqliteDriver {
     }
 
     fn delete_deliveries(&mut self, table: Table, ids: &[&DeliveryId]) -> Result<()> {
-        let statement = match table {
-            Table::Queue => "DELETE FROM queue WHERE event = ? AND target = ?",
-            Table::Outcomes => "DELETE FROM outcomes WHERE event = ? AND target = ?",
-        };
+        let statement = ["DELETE ", from_run(table)].concat();
         self.connection
-            .execute_each(statement, ids.iter().copied().map(id_values))
+            .execute_each(&statement, runs(table, ids.iter().copied()))
     }
 
     fn insert_attempts(&mut self, rows: &[AttemptRow]) -> Result<()> {

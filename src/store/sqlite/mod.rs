@@ -3,6 +3,7 @@
 //! One thread does all the writing. It takes everything that is waiting, commits it together, and only then
 //! answers the callers. Reads use their own connections, and a second thread does most of the checkpointing.
 
+mod agent_cache;
 pub mod backup;
 mod checkpointer;
 mod committer;

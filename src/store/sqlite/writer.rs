@@ -52,6 +52,17 @@ struct FileId {
 }
 
 fn identity(path: &Path) -> Option<FileId> {
+    // Asking for a file's times makes Linux give its next write a new time, which a sync may then have to store.
+    #[cfg(target_os = "linux")]
+    {
+        use rustix::fs::{AtFlags, CWD, StatxFlags, makedev, statx};
+        if let Ok(file) = statx(CWD, path, AtFlags::empty(), StatxFlags::INO) {
+            return Some(FileId {
+                device: makedev(file.stx_dev_major, file.stx_dev_minor),
+                inode: file.stx_ino,
+            });
+        }
+    }
     path.metadata().ok().map(|file| FileId {
         device: file.dev(),
         inode: file.ino(),
@@ -89,16 +100,18 @@ impl Writer {
             .query_row("PRAGMA page_size", [], |row| row.get::<_, u32>(0))?
             .into();
         inner.execute_batch(&format!("PRAGMA cache_size = -{CACHE_KIB}; PRAGMA wal_autocheckpoint = 0; PRAGMA secure_delete = FAST"))?;
+        let checkpointer = Checkpointer::start(connect()?, &mut inner)?;
         let connection = SqliteConnection {
             inner,
             health,
             keyring,
         };
         let mut writer = Self {
-            checkpointer: Checkpointer::start(connect()?)?,
+            checkpointer,
             driver: SqliteDriver {
                 keys: KeyIndex::open(&connection)?,
                 connection,
+                agents: Default::default(),
                 space: Space::default(),
             },
             page_size,
@@ -156,7 +169,13 @@ impl Writer {
             .after_commit(&self.driver.connection.inner);
     }
 
+    pub fn roll_back_to(&mut self, savepoint: &str) -> Result<()> {
+        self.driver.agents.clear();
+        self.run(&format!("ROLLBACK TO {savepoint}"))
+    }
+
     pub fn roll_back(&mut self, cause: Option<&Error>) {
+        self.driver.agents.clear();
         if self.in_transaction() {
             let _ = self.run("ROLLBACK");
         }
@@ -350,12 +369,27 @@ mod tests {
         );
     }
 
+    fn open_in(dir: &Path) -> Writer {
+        let settings = SqliteSettings::new(dir.into());
+        Writer::open(&settings, SharedHealth::default(), Keyring::default()).unwrap()
+    }
+
+    #[test]
+    fn a_busy_writer_empties_a_short_log_only_if_the_disk_is_full() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut writer = open_in(dir.path());
+        writer.probe_commit().unwrap();
+        writer.maintain(false);
+        assert!(writer.measured().unwrap().wal > 0);
+        writer.roll_back(Some(&Error::DiskFull));
+        writer.maintain(false);
+        assert_eq!(writer.measured().unwrap().wal, 0);
+    }
+
     #[test]
     fn the_writer_syncs_the_wal_at_every_commit() {
         let dir = tempfile::tempdir().unwrap();
-        let settings = SqliteSettings::new(dir.path().into());
-        std::fs::write(settings.file(), "").unwrap();
-        let writer = Writer::open(&settings, SharedHealth::default(), Keyring::default()).unwrap();
+        let writer = open_in(dir.path());
         let connection = &writer.driver.connection.inner;
         let mode: String = connection
             .query_row("PRAGMA journal_mode", [], |row| row.get(0))

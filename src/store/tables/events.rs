@@ -114,7 +114,7 @@ fn read_record(row: &mut Row) -> Result<EventRecord> {
     let original = rows::read_original(row)?;
     Ok(EventRecord {
         id: original.id,
-        public_id: original.public_id,
+        public_id: original.public_id(),
         received_at: original.received_at,
         source: row.take()?,
         tenant: row.take()?,
@@ -219,7 +219,7 @@ fn read_stored(row: &mut Row) -> Result<StoredEvent> {
     let (source, tenant): (Arc<str>, Option<&str>) = (row.take()?, row.take()?);
     Ok(StoredEvent {
         id: original.id,
-        public_id: original.public_id,
+        public_id: original.public_id(),
         received_at: original.received_at,
         superseded_at: row.take()?,
         series_began_at: row.take()?,

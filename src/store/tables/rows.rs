@@ -139,13 +139,10 @@ pub const MOVE_KEY: &str =
 
 /// Reads the columns `id, received_at, moved_id` of an event.
 pub fn read_original(row: &mut Row) -> Result<Original> {
-    let id: EventId = row.take()?;
-    let received_at = row.take()?;
-    let moved_id: Option<String> = row.take()?;
     Ok(Original {
-        id,
-        public_id: moved_id.unwrap_or_else(|| id.to_public(received_at)),
-        received_at,
+        id: row.take()?,
+        received_at: row.take()?,
+        moved_id: row.take()?,
     })
 }
 
