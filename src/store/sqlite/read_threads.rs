@@ -2,11 +2,15 @@
 //!
 //! They are apart from the runtime's blocking threads, which multiply under a burst, each with memory of its own.
 
+use std::time::Duration;
+
 use tokio::runtime::{Builder, Runtime};
 
 use crate::store::error::{Error, Result};
 
 const READ_THREADS: usize = 8;
+/// Idle threads take turns, so with a long wait a few reads a second would keep all of them, and their memory.
+const IDLE_THREAD_ENDS_AFTER: Duration = Duration::from_millis(50);
 
 /// It is `None` only while it is being dropped.
 pub struct ReadThreads(Option<Runtime>);
@@ -15,6 +19,7 @@ impl ReadThreads {
     pub fn new() -> Result<Self> {
         let runtime = Builder::new_current_thread()
             .max_blocking_threads(READ_THREADS)
+            .thread_keep_alive(IDLE_THREAD_ENDS_AFTER)
             .thread_name("store-reader")
             .build()
             .map_err(|error| Error::Failed(format!("cannot start a thread: {error}")))?;
