@@ -21,7 +21,8 @@ pub fn fields<'a, const N: usize>(json: &'a str, names: [&str; N]) -> Option<Fou
     Some(found)
 }
 
-/// The [`fields`] of `json`, and the `inner` fields of the object in its field `parent`.
+/// The [`fields`] of `json`, and the `inner` fields of the object in its field `parent`, which is not among `names`. Returns
+/// `None` unless both are valid objects.
 pub fn fields_and_inner<'a, const N: usize, const M: usize>(
     json: &'a str,
     names: [&str; N],
@@ -134,7 +135,7 @@ pub fn integer(value: Option<&RawValue>) -> Option<i64> {
     value?.get().parse().ok()
 }
 
-/// The fields to keep of one object. The others are skipped, because serde_json reads a raw value twice.
+/// The fields to keep of one object. The others are skipped, because serde_json scans a `RawValue` again to validate it.
 struct Wanted<'w, 'i, 'de> {
     names: &'w [&'w str],
     found: &'w mut [Option<&'de RawValue>],

@@ -120,7 +120,7 @@ pub trait InsertDriver {
 
     fn save_timelines(&mut self, timelines: &[Timeline], now: Timestamp) -> Result<()>;
 
-    /// Locks those of the agents that no other transaction is using, and returns their ids. Call it before deleting an agent.
+    /// Locks those of the agents that no other transaction is using, and returns their ids.
     fn try_lock_agents<'a>(&'a mut self, agents: &'a [AgentId]) -> DbFuture<'a, Vec<AgentId>>;
 }
 

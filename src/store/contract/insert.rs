@@ -22,7 +22,7 @@ super::on_both_backends!(
     a_commit_notifies_the_lane_with_its_deliveries,
     at_max_size_a_request_is_refused_whole_and_smaller_ones_still_fit,
     a_refused_request_leaves_nothing_of_its_agent,
-    each_agent_of_each_source_keeps_its_own_timeline,
+    a_dry_run_leaves_nothing_of_its_agent,
 );
 
 fn duplicates(results: &[Inserted]) -> Vec<bool> {
@@ -347,9 +347,8 @@ async fn at_max_size_a_request_is_refused_whole_and_smaller_ones_still_fit(store
     assert!(health.usage.nearly_full && health.problem().unwrap().contains("max_size"));
 }
 
-/// On SQLite, the ids are in memory, in the table, or part way from one to the other, depending on the round.
-async fn highest_of(store: &Fixture, source: &str, agents: &[String]) -> Vec<i64> {
-    let progress = store.agents.progress(source.into(), agents.to_vec()).await;
+async fn highest_of(store: &Fixture, agents: &[String]) -> Vec<i64> {
+    let progress = store.agents.progress(SOURCE.into(), agents.to_vec()).await;
     progress
         .unwrap()
         .iter()
@@ -375,24 +374,21 @@ async fn a_refused_request_leaves_nothing_of_its_agent(store: Fixture) {
     assert!(beside.is_err());
     store.add([step("beside", 1)]).await;
     let agents = ["alone", "beside"].map(String::from);
-    assert_eq!(highest_of(&store, SOURCE, &agents).await, [1, 1]);
+    assert_eq!(highest_of(&store, &agents).await, [1, 1]);
 }
 
-async fn each_agent_of_each_source_keeps_its_own_timeline(store: Fixture) {
-    let agents: Vec<_> = (0..1600).map(|n| format!("agent-{n}-")).collect();
-    for (source, sequence) in [(SOURCE, 1), ("other", 7), (SOURCE, 2), (SOURCE, 3)] {
-        let events = agents.iter().map(|agent| Event {
-            source: source.into(),
-            ..step(agent, sequence)
-        });
-        assert_eq!(duplicates(&store.add(events).await), [false; 1600]);
+async fn a_dry_run_leaves_nothing_of_its_agent(store: Fixture) {
+    let tried = vec![store.routed(step("a", 1))];
+    let new = store.admin.count_new(&mut Default::default(), tried).await;
+    assert_eq!(new.unwrap(), 1);
+    for (agent, sequence) in [("a", 1), ("b", 1), ("b", 2), ("a", 2), ("a", 3)] {
+        assert!(!store.add([step(agent, sequence)]).await[0].duplicate);
     }
-    assert_eq!(highest_of(&store, SOURCE, &agents).await, [3; 1600]);
-    assert_eq!(highest_of(&store, "other", &agents).await, [7; 1600]);
-    let gaps = store.agents.gaps(vec![SOURCE.into()], None, 10).await;
-    assert!(gaps.unwrap().is_empty());
+    let agents = ["a", "b"].map(String::from);
+    assert_eq!(highest_of(&store, &agents).await, [3, 2]);
 }
 
+/// On SQLite, the ids are in memory, in the table, or part way from one to the other, depending on the round.
 async fn every_webhook_id_is_found_across_sweeps_restarts_and_retention(mut store: Fixture) {
     let events =
         |numbers: std::ops::Range<usize>| numbers.map(|number| event(&format!("id-{number}")));

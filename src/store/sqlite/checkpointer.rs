@@ -44,6 +44,7 @@ impl Checkpointer {
     pub fn start(connection: Connection, writer: &mut Connection) -> Result<Self> {
         let frames = Arc::<AtomicU64>::default();
         let reported = frames.clone();
+        // This replaces SQLite's own hook, which would run each checkpoint inside a commit.
         writer.wal_hook(Some(move |_: &mut _, frames: i32| {
             reported.store(frames.unsigned_abs().into(), Relaxed);
             Ok(())

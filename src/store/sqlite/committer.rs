@@ -211,7 +211,8 @@ impl Committer {
     }
 
     /// Waking a task from another thread can take a system call, so one task answers all the callers. It is queued before the
-    /// lanes are woken, so that acks go ahead of deliveries, but no caller returns before its notifications have been sent.
+    /// lanes are woken, so that a busy relay sends acks ahead of deliveries. It waits for the result, so that no caller returns
+    /// before its notifications have been sent.
     fn answer(
         &self,
         inserts: Inserts,
@@ -255,7 +256,7 @@ impl Committer {
                     // Some errors make SQLite roll back the whole transaction.
                     Err(cause) if !committer.writer.in_transaction() => return Err(cause),
                     Err(cause) => {
-                        committer.writer.roll_back_to("job")?;
+                        committer.writer.run("ROLLBACK TO job")?;
                         *result = Err(cause);
                     }
                 }

@@ -13,7 +13,7 @@ use crate::store::sql::{DbFuture, Value, params};
 use crate::store::tables::deliveries::{self, Table};
 use crate::store::tables::rows;
 
-/// Selects the rows of one of the [`runs`].
+/// Selects the rows of one of the [`runs`]. Each statement must use all three of its values, even where the last two are equal.
 fn from_run(table: Table) -> &'static str {
     match table {
         Table::Queue => "FROM queue WHERE target = ?1 AND event BETWEEN ?2 AND ?3",

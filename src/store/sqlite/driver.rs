@@ -1,6 +1,5 @@
 //! The writing connection. `insert`, `deliveries` and `order` implement the rest of the driver for it.
 
-use super::agent_cache::AgentCache;
 use super::connection::SqliteConnection;
 use super::key_index::KeyIndex;
 use super::space::Space;
@@ -15,7 +14,6 @@ use crate::store::sql::{Connection, DbFuture, Insert, OnRow, Value, params};
 pub struct SqliteDriver {
     pub connection: SqliteConnection,
     pub keys: KeyIndex,
-    pub agents: AgentCache,
     pub space: Space,
 }
 

@@ -77,7 +77,6 @@ impl InMemory {
             driver: Mutex::new(SqliteDriver {
                 keys: KeyIndex::open(&connection).unwrap(),
                 connection,
-                agents: Default::default(),
                 space: Space::default(),
             }),
             context: context.clone(),

@@ -44,20 +44,19 @@ impl IdAllocator {
 }
 
 impl SqliteDriver {
-    fn load_agent(&mut self, agent: &AgentName, now: Timestamp) -> Result<AgentRow> {
-        if let Some(row) = self.agents.get(agent) {
-            return Ok(row.clone());
-        }
-        let name = params![agent.name, agent.source];
-        let row = match self
+    fn load_agents(&self, names: &[AgentName], now: Timestamp) -> Result<Vec<AgentRow>> {
+        let wanted = names.iter().map(|agent| params![agent.name, agent.source]);
+        let mut found = self
             .connection
-            .query_one(&FIND_AGENT, name, rows::read_agent)?
+            .query_each(&FIND_AGENT, wanted, rows::read_agent)?
+            .into_iter()
+            .peekable();
+        let load = |(index, name): (usize, &AgentName)| match found.next_if(|(at, _)| *at == index)
         {
-            Some(row) => row,
-            None => self.create_agent(agent, now)?,
+            Some((_, agent)) => Ok(agent),
+            None => self.create_agent(name, now),
         };
-        self.agents.add(agent.name, &row);
-        Ok(row)
+        names.iter().enumerate().map(load).collect()
     }
 
     fn create_agent(&self, name: &AgentName, now: Timestamp) -> Result<AgentRow> {
@@ -110,12 +109,8 @@ impl SqliteDriver {
         Ok(in_memory.chain(in_tables).collect())
     }
 
-    fn load_context(&mut self, lookup: &InsertLookup, now: Timestamp) -> Result<InsertContext> {
-        let agents = lookup
-            .agents
-            .iter()
-            .map(|agent| self.load_agent(agent, now));
-        let agents = agents.collect::<Result<Vec<_>>>()?;
+    fn load_context(&self, lookup: &InsertLookup, now: Timestamp) -> Result<InsertContext> {
+        let agents = self.load_agents(&lookup.agents, now)?;
         let mut earlier = lookup.sequences.clone();
         earlier.retain(|&(agent, sequence)| sequence <= agents[agent].highest);
         let gaps = self.connection.query_each(
@@ -187,9 +182,6 @@ impl InsertDriver for SqliteDriver {
     }
 
     fn save_timelines(&mut self, timelines: &[Timeline], now: Timestamp) -> Result<()> {
-        for timeline in timelines {
-            self.agents.update(&timeline.agent);
-        }
         self.connection.execute_each(
             "UPDATE agents SET highest = ?2, first_event = ?3, last_event = ?4, seen_at = ?5 WHERE id = ?1",
             timelines.iter().map(|timeline| rows::agent_values(&timeline.agent, now)),
@@ -208,7 +200,6 @@ impl InsertDriver for SqliteDriver {
     }
 
     fn try_lock_agents<'a>(&'a mut self, agents: &'a [AgentId]) -> DbFuture<'a, Vec<AgentId>> {
-        self.agents.clear();
         ready(Ok(agents.to_vec()))
     }
 }

@@ -3,7 +3,6 @@
 //! One thread does all the writing. It takes everything that is waiting, commits it together, and only then
 //! answers the callers. Reads use their own connections, and a second thread does most of the checkpointing.
 
-mod agent_cache;
 pub mod backup;
 mod checkpointer;
 mod committer;
@@ -18,6 +17,7 @@ mod in_memory;
 mod inbox;
 mod insert;
 mod key_index;
+mod open_file;
 mod order;
 mod read_threads;
 mod salvage;

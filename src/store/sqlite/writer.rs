@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rusqlite::OpenFlags;
@@ -12,6 +10,7 @@ use super::checkpointer::{Checkpointer, frames_in_log};
 use super::connection::{self, BUSY_TIMEOUT, SqliteConnection};
 use super::driver::SqliteDriver;
 use super::key_index::KeyIndex;
+use super::open_file::OpenFile;
 use super::settings::SqliteSettings;
 use super::space::{Size, Space};
 use super::written_pages::WrittenPages;
@@ -39,56 +38,6 @@ pub struct Writer {
     pages: File,
 }
 
-/// A file that SQLite has open, with the device and inode that its path had then.
-struct OpenFile {
-    path: PathBuf,
-    identity: Option<FileId>,
-}
-
-#[derive(PartialEq)]
-struct FileId {
-    device: u64,
-    inode: u64,
-}
-
-fn identity(path: &Path) -> Option<FileId> {
-    // Asking for a file's times makes Linux give its next write a new time, which a sync may then have to store.
-    #[cfg(target_os = "linux")]
-    {
-        use rustix::fs::{AtFlags, CWD, StatxFlags, makedev, statx};
-        if let Ok(file) = statx(CWD, path, AtFlags::empty(), StatxFlags::INO) {
-            return Some(FileId {
-                device: makedev(file.stx_dev_major, file.stx_dev_minor),
-                inode: file.stx_ino,
-            });
-        }
-    }
-    path.metadata().ok().map(|file| FileId {
-        device: file.dev(),
-        inode: file.ino(),
-    })
-}
-
-impl OpenFile {
-    fn new(path: PathBuf) -> Self {
-        Self {
-            identity: identity(&path),
-            path,
-        }
-    }
-
-    /// SQLite would go on committing to a deleted file, and a restart would find none of those events.
-    fn check(&self) -> Result<()> {
-        if identity(&self.path) == self.identity {
-            return Ok(());
-        }
-        Err(Error::Unavailable(format!(
-            "{} was deleted, moved or replaced: put it back, or restart the relay",
-            self.path.display()
-        )))
-    }
-}
-
 impl Writer {
     pub fn open(settings: &SqliteSettings, health: SharedHealth, keyring: Keyring) -> Result<Self> {
         let pages = directory::open_private(&settings.file())
@@ -99,7 +48,9 @@ impl Writer {
         let page_size: u64 = inner
             .query_row("PRAGMA page_size", [], |row| row.get::<_, u32>(0))?
             .into();
-        inner.execute_batch(&format!("PRAGMA cache_size = -{CACHE_KIB}; PRAGMA wal_autocheckpoint = 0; PRAGMA secure_delete = FAST"))?;
+        inner.execute_batch(&format!(
+            "PRAGMA cache_size = -{CACHE_KIB}; PRAGMA secure_delete = FAST"
+        ))?;
         let checkpointer = Checkpointer::start(connect()?, &mut inner)?;
         let connection = SqliteConnection {
             inner,
@@ -111,7 +62,6 @@ impl Writer {
             driver: SqliteDriver {
                 keys: KeyIndex::open(&connection)?,
                 connection,
-                agents: Default::default(),
                 space: Space::default(),
             },
             page_size,
@@ -169,13 +119,7 @@ impl Writer {
             .after_commit(&self.driver.connection.inner);
     }
 
-    pub fn roll_back_to(&mut self, savepoint: &str) -> Result<()> {
-        self.driver.agents.clear();
-        self.run(&format!("ROLLBACK TO {savepoint}"))
-    }
-
     pub fn roll_back(&mut self, cause: Option<&Error>) {
-        self.driver.agents.clear();
         if self.in_transaction() {
             let _ = self.run("ROLLBACK");
         }
@@ -320,7 +264,7 @@ impl Writer {
         };
         let file = bytes("PRAGMA page_count")?;
         let free = bytes("PRAGMA freelist_count")?.min(file);
-        let wal = self.wal.path.metadata().map_or(0, |wal| wal.len());
+        let wal = self.wal.size();
         let frames = |row: &mut Row| {
             let [_busy, all, copied] = [row.take::<i64>()?, row.take()?, row.take()?];
             Ok([copied, all - copied]
@@ -369,7 +313,7 @@ mod tests {
         );
     }
 
-    fn open_in(dir: &Path) -> Writer {
+    fn open_in(dir: &std::path::Path) -> Writer {
         let settings = SqliteSettings::new(dir.into());
         Writer::open(&settings, SharedHealth::default(), Keyring::default()).unwrap()
     }
