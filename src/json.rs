@@ -36,7 +36,8 @@ pub fn fields_and_inner<'a, const N: usize, const M: usize>(
     if outer.read(json).is_some() {
         return in_parent.is_present.then_some((found, found_inner));
     }
-    // One pass stops at a `parent` that is not an object, although a repeat of that key may be one.
+    // The single pass fails at the first value of `parent` that is not an object. If that key is repeated, only its last
+    // value counts, so that value is read separately.
     let [last] = fields(json, [parent])?;
     fields(json, names).zip(fields(last?.get(), inner))
 }
@@ -140,6 +141,7 @@ struct Wanted<'w, 'i, 'de> {
     names: &'w [&'w str],
     found: &'w mut [Option<&'de RawValue>],
     inner: Option<(&'w str, &'w mut Wanted<'i, 'i, 'de>)>,
+    /// Whether the document has this object.
     is_present: bool,
     /// A key has a control character. Reading it as `Text` did not check that this was escaped.
     needs_validating: bool,

@@ -219,32 +219,19 @@ impl<'a> Insert<'a> {
         table: &str,
         rows: impl IntoIterator<Item = [Named<'a>; N]>,
     ) -> Self {
-        const { assert!(N <= u64::BITS as usize) };
         let rows = rows.into_iter();
         let mut names = [None; N];
-        // For each row, a bit for each column that is not NULL. `present` has the values of those.
-        let mut filled = Vec::with_capacity(rows.size_hint().0);
-        let mut present = Vec::new();
+        let mut values = Vec::with_capacity(rows.size_hint().0 * N);
         for row in rows {
-            let mut bits = 0_u64;
-            for (at, &(name, value)) in row.iter().enumerate() {
+            for (used, (name, value)) in names.iter_mut().zip(row) {
                 if !matches!(value, Value::Null) {
-                    names[at] = Some(name);
-                    bits |= 1 << at;
-                    present.push(value);
+                    *used = Some(name);
                 }
+                values.push(value);
             }
-            filled.push(bits);
         }
-        let columns: Vec<_> = (0..N).filter(|&at| names[at].is_some()).collect();
-        let mut present = present.into_iter();
-        let mut values = Vec::with_capacity(filled.len() * columns.len());
-        for bits in filled {
-            values.extend(columns.iter().map(|at| match bits >> at & 1 {
-                0 => Value::Null,
-                _ => present.next().unwrap_or(Value::Null),
-            }));
-        }
+        let mut columns = names.iter().cycle();
+        values.retain(|_| columns.next().is_some_and(Option::is_some));
         let names: Vec<_> = names.into_iter().flatten().collect();
         Self {
             into: ["INTO ", table, " (", &names.join(", "), ")"].concat(),

@@ -15,7 +15,7 @@ use crate::store::error::{Error, Result};
 
 pub struct Checkpointer {
     pub limit_frames: u64,
-    /// The length of the log, which SQLite reports after each commit that writes to it. Reading it sets it to 0.
+    /// The length of the log, which SQLite reports after each commit that writes to it. `after_commit` resets it to 0.
     frames: Arc<AtomicU64>,
     running: bool,
     /// This is `None` only while the checkpointer is being dropped.
@@ -40,7 +40,7 @@ pub fn frames_in_log(connection: &Connection) -> u64 {
 }
 
 impl Checkpointer {
-    /// `connection` is for the thread.
+    /// The new thread runs its checkpoints on `connection`. `writer` gets a hook that reports the length of the log.
     pub fn start(connection: Connection, writer: &mut Connection) -> Result<Self> {
         let frames = Arc::<AtomicU64>::default();
         let reported = frames.clone();

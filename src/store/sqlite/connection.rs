@@ -137,8 +137,8 @@ impl SqliteConnection {
         Ok(())
     }
 
-    /// Inserts several rows with each statement, which saves SQLite the search for the place of each. Rows with a blob go one
-    /// at a time, because SQLite copies all the values of a statement.
+    /// Inserts several rows with each statement, which is faster than one statement for each row. Rows with a blob are
+    /// inserted one at a time, because SQLite holds a copy of all the values that are bound to a statement.
     pub fn insert(&self, rows: &Insert) -> Result<()> {
         let Some(more) = rows.width.checked_sub(1) else {
             return Ok(());

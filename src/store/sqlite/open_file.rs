@@ -18,7 +18,8 @@ struct FileId {
 }
 
 fn identity_and_size(path: &Path) -> Option<(FileId, u64)> {
-    // Asking for a file's times makes Linux give its next write a new time, which a sync may then have to store.
+    // `metadata` also asks for the file's timestamps. Linux then updates them at the next write, so each commit would dirty
+    // the inode. `statx` can leave them out.
     #[cfg(target_os = "linux")]
     {
         use rustix::fs::{AtFlags, CWD, StatxFlags, makedev, statx};

@@ -9,7 +9,8 @@ use tokio::runtime::{Builder, Runtime};
 use crate::store::error::{Error, Result};
 
 const READ_THREADS: usize = 8;
-/// Idle threads take turns, so with a long wait a few reads a second would keep all of them, and their memory.
+/// The pool gives work to its idle threads in turn. With a long timeout, a few reads a second would keep every thread
+/// alive, and each thread holds memory.
 const IDLE_THREAD_ENDS_AFTER: Duration = Duration::from_millis(50);
 
 /// It is `None` only while it is being dropped.

@@ -319,7 +319,7 @@ mod tests {
     }
 
     #[test]
-    fn a_busy_writer_empties_a_short_log_only_if_the_disk_is_full() {
+    fn a_busy_writer_empties_a_small_log_only_if_the_disk_is_full() {
         let dir = tempfile::tempdir().unwrap();
         let mut writer = open_in(dir.path());
         writer.probe_commit().unwrap();
