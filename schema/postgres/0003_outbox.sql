@@ -45,41 +45,18 @@ CREATE INDEX attempts_shared ON attempts (target, at) WHERE is_shared = 1;
 ALTER TABLE keys RENAME TO other_keys;
 
 CREATE TABLE queue (
-    event             BIGINT  NOT NULL,
-    target            TEXT    NOT NULL,
-    state             TEXT    NOT NULL,
-    size              BIGINT  NOT NULL,
-    urgent            BIGINT,
-    routing           BIGINT,
-    generation        BIGINT,
-    attempts          BIGINT,
-    new_id            TEXT,
-    stage             BIGINT,
-    gave_up           BIGINT,
-    runs              BIGINT,
-    is_closed         BIGINT,
-    run_id            BIGINT,
-    is_last_run       BIGINT,
-    heard_at          BIGINT,
-    replayed_at       BIGINT,
-    -- The sender of a live delivery cannot use an answer after this time, so the lane does not send it then.
-    expires_at        BIGINT,
-    leased_at         BIGINT,
-    due_at            BIGINT,
-    scheduled_at      BIGINT,
-    failures          BIGINT,
-    failing_since     BIGINT,
-    retry_at          BIGINT,
-    not_before        BIGINT,
-    delayed_at        BIGINT,
-    early_retry       BIGINT,
-    was_unavailable   BIGINT,
-    gap_wait_ms       BIGINT,
-    order_expression  BIGINT,
-    order_key         BIGINT,
-    sequence          BIGINT,
-    -- Deliveries that are ready take turns by this. It is empty for one that has been replayed.
-    fair_key          TEXT    NOT NULL DEFAULT '' COLLATE "C",
+    event      BIGINT  NOT NULL,
+    target     TEXT    NOT NULL,
+    state      TEXT    NOT NULL,
+    size       BIGINT  NOT NULL,
+    fair_key   TEXT    NOT NULL COLLATE "C",
+    due_at     BIGINT,
+    attempts   BIGINT,
+    delayed_at BIGINT,
+    expires_at BIGINT,
+    order_key  BIGINT,
+    sequence   BIGINT,
+    details    TEXT,
     PRIMARY KEY (event, target),
     CONSTRAINT only_a_wait_or_a_lease_ends CHECK (state = 'awaiting_post' OR (due_at IS NOT NULL) = (state = 'backing_off' OR state = 'leased')),
     CONSTRAINT blocked_has_an_order_key CHECK (state <> 'blocked' OR order_key IS NOT NULL)
@@ -90,81 +67,79 @@ CREATE TABLE outcomes (
     target            TEXT    NOT NULL,
     state             TEXT    NOT NULL,
     size              BIGINT  NOT NULL,
-    urgent            BIGINT,
-    routing           BIGINT,
-    generation        BIGINT,
-    attempts          BIGINT,
-    new_id            TEXT,
-    stage             BIGINT,
-    gave_up           BIGINT,
-    runs              BIGINT,
-    is_closed         BIGINT,
-    replayed_at       BIGINT,
-    expires_at        BIGINT,
-    leased_at         BIGINT,
-    due_at            BIGINT,
     finished_at       BIGINT  NOT NULL,
+    attempts          BIGINT,
     first_at          BIGINT,
     first_duration_ms BIGINT,
     first_status      BIGINT,
     first_answer      TEXT,
+    expires_at        BIGINT,
+    details           TEXT,
     PRIMARY KEY (event, target),
     CONSTRAINT state_is_finished CHECK (state = 'delivered' OR state = 'dead' OR state = 'canceled')
 );
-
-INSERT INTO queue (event, target, state, size, urgent, routing, generation, attempts, new_id, stage, gave_up, replayed_at,
-                   leased_at, due_at, scheduled_at, failures, failing_since, retry_at, not_before, delayed_at, early_retry,
-                   was_unavailable, gap_wait_ms, order_expression, order_key, sequence, fair_key)
-SELECT event, target,
-       CASE WHEN stage = 2 OR gave_up IS NOT NULL THEN 'awaiting_post' WHEN stage = 1 THEN 'awaiting_result'
-            WHEN leased_until IS NOT NULL THEN 'leased' WHEN due_at IS NULL THEN 'blocked' WHEN due_at > 0 THEN 'backing_off'
-            WHEN urgent = 1 THEN 'urgent' ELSE 'ready' END,
-       size, nullif(urgent, 0), nullif(routing, 0), nullif(generation, 0), nullif(attempts, 0), new_id, nullif(stage, 0),
-       gave_up, replayed_at, leased_at,
-       CASE WHEN stage NOT IN (1, 2) AND gave_up IS NULL THEN coalesce(leased_until, CASE WHEN due_at > 0 THEN due_at END) END,
-       scheduled_at, nullif(failures, 0), failing_since, nullif(retry_at, 0), nullif(not_before, 0), delayed_at,
-       nullif(early_retry, 0), nullif(was_unavailable, 0),
-       CASE WHEN order_rule >= 0 THEN order_rule END, CASE WHEN order_rule < 0 THEN -1 - order_rule END,
-       order_key, CASE WHEN order_key IS NOT NULL THEN sequence END,
-       coalesce((SELECT source FROM events WHERE id = event), '')
-FROM deliveries WHERE state <> 'delivered' AND state = 'pending';
-
-INSERT INTO outcomes (event, target, state, size, urgent, routing, generation, attempts, new_id, stage, gave_up, replayed_at,
-                      leased_at, due_at, finished_at, first_at, first_duration_ms, first_status, first_answer)
-SELECT event, target, state, size, nullif(urgent, 0), nullif(routing, 0), nullif(generation, 0), nullif(attempts, 0), new_id,
-       nullif(stage, 0), gave_up, replayed_at, leased_at, leased_until,
-       coalesce(finished_at, died_at, (SELECT max(at) FROM attempts a WHERE a.event = d.event AND a.target = d.target),
-                (SELECT received_at FROM events WHERE id = d.event), 0),
-       CASE state WHEN 'delivered' THEN first_at END, CASE state WHEN 'delivered' THEN first_duration_ms END,
-       CASE state WHEN 'delivered' THEN first_status END, CASE state WHEN 'delivered' THEN first_answer END
-FROM deliveries d WHERE state <> 'pending';
 
 INSERT INTO attempts (event, target, number, at, duration_ms, status, answer)
 SELECT event, target, 1, first_at, coalesce(first_duration_ms, 0), first_status, first_answer
 FROM deliveries WHERE state <> 'delivered' AND first_at IS NOT NULL ON CONFLICT DO NOTHING;
 
-DROP TABLE deliveries;
+ALTER TABLE deliveries ADD COLUMN runs BIGINT;
+ALTER TABLE deliveries ADD COLUMN is_closed BIGINT;
+UPDATE deliveries SET runs = (
+    SELECT nullif(count(*), 0) FROM attempts a
+    WHERE a.event = deliveries.event AND a.target = deliveries.target AND coalesce(status, 0) NOT IN (401, 403, 404, 405, 429, 503)
+) WHERE urgent = 1 AND state <> 'delivered'
+    AND CASE state WHEN 'pending' THEN attempts > 0 ELSE coalesce(routing, 0) <> 1 AND coalesce(gave_up, -1) <> 0 END;
+UPDATE deliveries SET is_closed = 1 WHERE urgent = 1 AND state <> 'pending' AND (stage = 3 OR coalesce(gave_up, -1) <> 0 AND EXISTS (
+    SELECT 1 FROM tool_results r WHERE r.event = deliveries.event AND r.target = deliveries.target AND posted_at IS NOT NULL));
 
-UPDATE queue SET runs = (
-    SELECT nullif(count(*), 0) FROM attempts a
-    WHERE a.event = queue.event AND a.target = queue.target AND coalesce(status, 0) NOT IN (401, 403, 404, 405, 429, 503)
-) WHERE urgent = 1 AND attempts > 0;
-UPDATE outcomes SET runs = (
-    SELECT nullif(count(*), 0) FROM attempts a
-    WHERE a.event = outcomes.event AND a.target = outcomes.target AND coalesce(status, 0) NOT IN (401, 403, 404, 405, 429, 503)
-) WHERE urgent = 1 AND state <> 'delivered' AND coalesce(routing, 0) <> 1 AND coalesce(gave_up, -1) <> 0;
-UPDATE outcomes SET is_closed = 1 WHERE urgent = 1 AND (stage = 3 OR coalesce(gave_up, -1) <> 0 AND EXISTS (
-    SELECT 1 FROM tool_results r WHERE r.event = outcomes.event AND r.target = outcomes.target AND posted_at IS NOT NULL));
-UPDATE queue SET heard_at = coalesce((SELECT max(at) FROM attempts a WHERE a.event = queue.event AND a.target = queue.target), 0)
-WHERE state = 'awaiting_result';
+CREATE VIEW named_deliveries AS SELECT *,
+    CASE WHEN state <> 'pending' THEN state WHEN stage = 2 OR gave_up IS NOT NULL THEN 'awaiting_post'
+         WHEN stage = 1 THEN 'awaiting_result' WHEN leased_until IS NOT NULL THEN 'leased' WHEN due_at IS NULL THEN 'blocked'
+         WHEN due_at > 0 THEN 'backing_off' WHEN urgent = 1 THEN 'urgent' ELSE 'ready' END AS state_name,
+    CASE routing WHEN 1 THEN 'filter_failed' WHEN 2 THEN 'forced' END AS routing_name,
+    CASE stage WHEN 1 THEN 'accepted' WHEN 2 THEN 'answered' WHEN 3 THEN 'skipped' END AS stage_name,
+    CASE gave_up WHEN 0 THEN 'permanent' WHEN 1 THEN 'status' WHEN 2 THEN 'failed_too_long' WHEN 3 THEN 'max_attempts'
+                 WHEN 4 THEN 'max_age' WHEN 5 THEN 'timed_out' WHEN 6 THEN 'result_refused' END AS gave_up_name
+FROM deliveries;
+
+INSERT INTO queue (event, target, state, size, fair_key, due_at, attempts, delayed_at, order_key, sequence, details)
+SELECT event, target, state_name, size, coalesce((SELECT source FROM events WHERE id = event), ''),
+       CASE state_name WHEN 'leased' THEN leased_until WHEN 'backing_off' THEN due_at END,
+       nullif(attempts, 0), delayed_at, order_key, CASE WHEN order_key IS NOT NULL THEN sequence END,
+       nullif(json_strip_nulls(json_build_object(
+           'urgent', nullif(urgent = 1, false), 'routing', routing_name, 'generation', nullif(generation, 0),
+           'new_id', new_id, 'replayed_at', replayed_at, 'gave_up', gave_up_name, 'stage', stage_name, 'runs', runs,
+           'leased_at', leased_at, 'leased_until', leased_until,
+           'scheduled_at', scheduled_at, 'failures', nullif(failures, 0), 'failing_since', failing_since,
+           'retry_at', nullif(retry_at, 0), 'not_before', nullif(not_before, 0),
+           'early_retry', CASE early_retry WHEN 1 THEN 'scheduled' WHEN 2 THEN 'used' END,
+           'was_unavailable', nullif(was_unavailable = 1, false),
+           'gap_wait_ms', CASE WHEN order_rule >= 0 THEN order_rule END,
+           'order_expression', CASE WHEN order_rule < 0 THEN -1 - order_rule END,
+           'heard_at', CASE state_name WHEN 'awaiting_result' THEN
+               coalesce((SELECT max(at) FROM attempts a WHERE a.event = d.event AND a.target = d.target), 0) END))::text, '{}')
+FROM named_deliveries d WHERE state <> 'delivered' AND state = 'pending';
+
+INSERT INTO outcomes (event, target, state, size, finished_at, attempts, first_at, first_duration_ms, first_status, first_answer, details)
+SELECT event, target, state, size,
+       coalesce(finished_at, died_at, (SELECT max(at) FROM attempts a WHERE a.event = d.event AND a.target = d.target),
+                (SELECT received_at FROM events WHERE id = d.event), 0),
+       nullif(attempts, 0),
+       CASE state WHEN 'delivered' THEN first_at END, CASE state WHEN 'delivered' THEN first_duration_ms END,
+       CASE state WHEN 'delivered' THEN first_status END, CASE state WHEN 'delivered' THEN first_answer END,
+       nullif(json_strip_nulls(json_build_object(
+           'urgent', nullif(urgent = 1, false), 'routing', routing_name, 'generation', nullif(generation, 0),
+           'new_id', new_id, 'replayed_at', replayed_at, 'gave_up', gave_up_name, 'stage', stage_name, 'runs', runs,
+           'leased_at', leased_at, 'leased_until', leased_until, 'is_closed', nullif(is_closed = 1, false)))::text, '{}')
+FROM named_deliveries d WHERE state <> 'pending';
 
 ALTER TABLE tool_results ADD COLUMN call TEXT;
 CREATE UNIQUE INDEX tool_results_by_call ON tool_results (call) WHERE call IS NOT NULL;
 INSERT INTO tool_results (event, target, call)
 SELECT event, target, substr(key, 7) FROM (
     SELECT ran.event, ran.target, key, row_number() OVER (PARTITION BY key ORDER BY ran.event, ran.target) AS place
-    FROM (SELECT event, target FROM queue WHERE runs > 0
-          UNION ALL SELECT event, target FROM outcomes WHERE state <> 'delivered' AND runs > 0 AND is_closed IS NULL) ran
+    FROM (SELECT event, target FROM deliveries WHERE state <> 'delivered' AND runs > 0 AND is_closed IS NULL) ran
     JOIN metadata ON name = 'results ' || ran.target
     JOIN other_keys k ON k.event = ran.event AND key LIKE 'ready' || chr(10) || '%' AND key NOT LIKE '%' || chr(10) || '%' || chr(10) || '%'
 ) owners WHERE place = 1
@@ -176,9 +151,14 @@ UPDATE tool_results SET failure = (
                 WHEN gave_up = 4 THEN 'The tool gave no result in time. It may or may not have done its work.'
                 WHEN gave_up = 5 THEN 'The tool timed out. It may or may not have done its work.'
                 WHEN gave_up = 6 THEN 'The tool ran, but its result is too large or not valid.' END
-    FROM outcomes o WHERE o.event = tool_results.event AND o.target = tool_results.target
+    FROM deliveries d WHERE d.event = tool_results.event AND d.target = tool_results.target
 ) WHERE posted_at IS NOT NULL AND EXISTS (
-    SELECT 1 FROM outcomes o WHERE o.event = tool_results.event AND o.target = tool_results.target AND gave_up IS NOT NULL);
+    SELECT 1 FROM deliveries d
+    WHERE d.event = tool_results.event AND d.target = tool_results.target AND state <> 'pending' AND gave_up IS NOT NULL);
+
+DROP VIEW named_deliveries;
+DROP TABLE deliveries;
+
 CREATE INDEX tool_results_unposted ON tool_results (event) WHERE body IS NOT NULL;
 
 CREATE TABLE missed_calls (
@@ -321,7 +301,7 @@ FROM (
     SELECT finished_at, source, type, target, 0, CASE state WHEN 'dead' THEN 1 ELSE 0 END, -1,
            CASE WHEN state <> 'delivered' THEN NULL WHEN took < 0 THEN 0 WHEN took < 100 THEN took
                 WHEN took < 10000 THEN took / 50 * 50 ELSE took / 5000 * 5000 END
-    FROM (SELECT finished_at, source, type, target, state, finished_at - coalesce(replayed_at, received_at) AS took
+    FROM (SELECT finished_at, source, type, target, state, finished_at - coalesce(CAST(jsonb(details) ->> 'replayed_at' AS BIGINT), received_at) AS took
           FROM outcomes JOIN events ON id = event) finished
 ) changes
 GROUP BY 1, 2, 3, target, delay;

@@ -62,54 +62,27 @@ CREATE TABLE key_index (
 ) STRICT;
 INSERT INTO key_index VALUES (1, randomblob(16), 0, 0);
 
--- The pending deliveries. A NULL stands for a value's default, so the usual row is narrow. The state is one of blocked,
--- ready, urgent (which is ready, and goes first), backing_off, leased, started, awaiting_result and awaiting_post.
+-- The pending deliveries. The state is one of blocked, ready, urgent (which is ready, and goes first), backing_off, leased,
+-- started, awaiting_result and awaiting_post.
 CREATE TABLE queue (
-    event             INTEGER NOT NULL,
-    target            TEXT    NOT NULL,
-    state             TEXT    NOT NULL,
-    size              INTEGER NOT NULL,
-    urgent            INTEGER,
-    -- 1: a filter failed on the event. 2: `replay --to` bypassed the filters.
-    routing           INTEGER,
-    -- The number of replays.
-    generation        INTEGER,
-    attempts          INTEGER,
-    new_id            TEXT,
-    -- The indexes of Stage and GiveUp in src/model/delivery.rs.
-    stage             INTEGER,
-    gave_up           INTEGER,
-    -- For a tool call: how many requests may have run it, and whether Omnara has completed it.
-    runs              INTEGER,
-    is_closed         INTEGER,
-    -- The fields of Run in src/model/tool_call.rs. A call that awaits its result has only the last.
-    run_id            INTEGER,
-    is_last_run       INTEGER,
-    heard_at          INTEGER,
-    -- After a replay, or after the clock was set back, max_age is counted from this time.
-    replayed_at       INTEGER,
-    -- The sender of a live delivery cannot use an answer after this time, so the lane does not send it then.
-    expires_at        INTEGER,
-    leased_at         INTEGER,
-    -- When the lease or the wait ends, or when a result that Omnara failed on is posted again.
-    due_at            INTEGER,
-    -- When the future times in this row were set. If it is in the future, the clock has been set back since.
-    scheduled_at      INTEGER,
-    -- The fields of Backoff in src/model/delivery.rs.
-    failures          INTEGER,
-    failing_since     INTEGER,
-    retry_at          INTEGER,
-    not_before        INTEGER,
-    delayed_at        INTEGER,
-    early_retry       INTEGER,
-    was_unavailable   INTEGER,
-    -- The order rule. Under the first, the key is an agent's id. Under the second, it is the hash of a value.
-    gap_wait_ms       INTEGER,
-    order_expression  INTEGER,
-    order_key         INTEGER,
-    sequence          INTEGER,
+    event      INTEGER NOT NULL,
+    target     TEXT    NOT NULL,
+    state      TEXT    NOT NULL,
+    size       INTEGER NOT NULL,
     -- Deliveries that are ready take turns by this. It is empty for one that has been replayed.
-    fair_key          TEXT    NOT NULL DEFAULT '',
+    fair_key   TEXT    NOT NULL,
+    -- When the lease or the wait ends, or when a result that Omnara failed on is posted again.
+    due_at     INTEGER,
+    attempts   INTEGER,
+    -- When it last failed, while the target's next success may still cut its backoff short.
+    delayed_at INTEGER,
+    -- The sender of a live delivery cannot use an answer after this time, so the lane does not send it then.
+    expires_at INTEGER,
+    -- An agent's id, or the hash of a value.
+    order_key  INTEGER,
+    sequence   INTEGER,
+    -- A JSON object, which src/store/tables/details.rs describes. It is NULL for the usual delivery.
+    details    TEXT,
     PRIMARY KEY (target, event),
     CONSTRAINT only_a_wait_or_a_lease_ends CHECK (state = 'awaiting_post' OR (due_at IS NOT NULL) = (state = 'backing_off' OR state = 'leased')),
     CONSTRAINT blocked_has_an_order_key CHECK (state <> 'blocked' OR order_key IS NOT NULL)
@@ -121,75 +94,74 @@ CREATE TABLE outcomes (
     target            TEXT    NOT NULL,
     state             TEXT    NOT NULL,
     size              INTEGER NOT NULL,
-    urgent            INTEGER,
-    routing           INTEGER,
-    generation        INTEGER,
-    attempts          INTEGER,
-    new_id            TEXT,
-    stage             INTEGER,
-    gave_up           INTEGER,
-    runs              INTEGER,
-    is_closed         INTEGER,
-    replayed_at       INTEGER,
-    expires_at        INTEGER,
-    leased_at         INTEGER,
-    due_at            INTEGER,
     finished_at       INTEGER NOT NULL,
+    attempts          INTEGER,
     -- A first attempt that delivered the event is kept here, and has no row in `attempts`.
     first_at          INTEGER,
     first_duration_ms INTEGER,
     first_status      INTEGER,
     first_answer      TEXT,
+    expires_at        INTEGER,
+    details           TEXT,
     PRIMARY KEY (event, target),
     CONSTRAINT state_is_finished CHECK (state = 'delivered' OR state = 'dead' OR state = 'canceled')
 ) STRICT, WITHOUT ROWID;
-
-INSERT INTO queue (event, target, state, size, urgent, routing, generation, attempts, new_id, stage, gave_up, replayed_at,
-                   leased_at, due_at, scheduled_at, failures, failing_since, retry_at, not_before, delayed_at, early_retry,
-                   was_unavailable, gap_wait_ms, order_expression, order_key, sequence, fair_key)
-SELECT event, target,
-       CASE WHEN stage = 2 OR gave_up IS NOT NULL THEN 'awaiting_post' WHEN stage = 1 THEN 'awaiting_result'
-            WHEN leased_until IS NOT NULL THEN 'leased' WHEN due_at IS NULL THEN 'blocked' WHEN due_at > 0 THEN 'backing_off'
-            WHEN urgent = 1 THEN 'urgent' ELSE 'ready' END,
-       size, nullif(urgent, 0), nullif(routing, 0), nullif(generation, 0), nullif(attempts, 0), new_id, nullif(stage, 0),
-       gave_up, replayed_at, leased_at,
-       CASE WHEN stage NOT IN (1, 2) AND gave_up IS NULL THEN coalesce(leased_until, CASE WHEN due_at > 0 THEN due_at END) END,
-       scheduled_at, nullif(failures, 0), failing_since, nullif(retry_at, 0), nullif(not_before, 0), delayed_at,
-       nullif(early_retry, 0), nullif(was_unavailable, 0),
-       CASE WHEN order_rule >= 0 THEN order_rule END, CASE WHEN order_rule < 0 THEN -1 - order_rule END,
-       order_key, CASE WHEN order_key IS NOT NULL THEN sequence END,
-       coalesce((SELECT source FROM events WHERE id = event), '')
-FROM deliveries WHERE state <> 'delivered' AND state = 'pending';
-
-INSERT INTO outcomes (event, target, state, size, urgent, routing, generation, attempts, new_id, stage, gave_up, replayed_at,
-                      leased_at, due_at, finished_at, first_at, first_duration_ms, first_status, first_answer)
-SELECT event, target, state, size, nullif(urgent, 0), nullif(routing, 0), nullif(generation, 0), nullif(attempts, 0), new_id,
-       nullif(stage, 0), gave_up, replayed_at, leased_at, leased_until,
-       coalesce(finished_at, died_at, (SELECT max(at) FROM attempts a WHERE a.event = d.event AND a.target = d.target),
-                (SELECT received_at FROM events WHERE id = d.event), 0),
-       CASE state WHEN 'delivered' THEN first_at END, CASE state WHEN 'delivered' THEN first_duration_ms END,
-       CASE state WHEN 'delivered' THEN first_status END, CASE state WHEN 'delivered' THEN first_answer END
-FROM deliveries d WHERE state <> 'pending';
 
 INSERT INTO attempts (event, target, number, at, duration_ms, status, answer)
 SELECT event, target, 1, first_at, coalesce(first_duration_ms, 0), first_status, first_answer
 FROM deliveries WHERE state <> 'delivered' AND first_at IS NOT NULL ON CONFLICT DO NOTHING;
 
-DROP TABLE deliveries;
-
 -- Only ready tool calls are urgent. An attempt may have run the tool, unless its status says that it did not.
-UPDATE queue SET runs = (
+ALTER TABLE deliveries ADD COLUMN runs INTEGER;
+ALTER TABLE deliveries ADD COLUMN is_closed INTEGER;
+UPDATE deliveries SET runs = (
     SELECT nullif(count(*), 0) FROM attempts a
-    WHERE a.event = queue.event AND a.target = queue.target AND coalesce(status, 0) NOT IN (401, 403, 404, 405, 429, 503)
-) WHERE urgent = 1 AND attempts > 0;
-UPDATE outcomes SET runs = (
-    SELECT nullif(count(*), 0) FROM attempts a
-    WHERE a.event = outcomes.event AND a.target = outcomes.target AND coalesce(status, 0) NOT IN (401, 403, 404, 405, 429, 503)
-) WHERE urgent = 1 AND state <> 'delivered' AND coalesce(routing, 0) <> 1 AND coalesce(gave_up, -1) <> 0;
-UPDATE outcomes SET is_closed = 1 WHERE urgent = 1 AND (stage = 3 OR coalesce(gave_up, -1) <> 0 AND EXISTS (
-    SELECT 1 FROM tool_results r WHERE r.event = outcomes.event AND r.target = outcomes.target AND posted_at IS NOT NULL));
-UPDATE queue SET heard_at = coalesce((SELECT max(at) FROM attempts a WHERE a.event = queue.event AND a.target = queue.target), 0)
-WHERE state = 'awaiting_result';
+    WHERE a.event = deliveries.event AND a.target = deliveries.target AND coalesce(status, 0) NOT IN (401, 403, 404, 405, 429, 503)
+) WHERE urgent = 1 AND state <> 'delivered'
+    AND CASE state WHEN 'pending' THEN attempts > 0 ELSE coalesce(routing, 0) <> 1 AND coalesce(gave_up, -1) <> 0 END;
+UPDATE deliveries SET is_closed = 1 WHERE urgent = 1 AND state <> 'pending' AND (stage = 3 OR coalesce(gave_up, -1) <> 0 AND EXISTS (
+    SELECT 1 FROM tool_results r WHERE r.event = deliveries.event AND r.target = deliveries.target AND posted_at IS NOT NULL));
+
+CREATE VIEW named_deliveries AS SELECT *,
+    CASE WHEN state <> 'pending' THEN state WHEN stage = 2 OR gave_up IS NOT NULL THEN 'awaiting_post'
+         WHEN stage = 1 THEN 'awaiting_result' WHEN leased_until IS NOT NULL THEN 'leased' WHEN due_at IS NULL THEN 'blocked'
+         WHEN due_at > 0 THEN 'backing_off' WHEN urgent = 1 THEN 'urgent' ELSE 'ready' END AS state_name,
+    CASE routing WHEN 1 THEN 'filter_failed' WHEN 2 THEN 'forced' END AS routing_name,
+    CASE stage WHEN 1 THEN 'accepted' WHEN 2 THEN 'answered' WHEN 3 THEN 'skipped' END AS stage_name,
+    CASE gave_up WHEN 0 THEN 'permanent' WHEN 1 THEN 'status' WHEN 2 THEN 'failed_too_long' WHEN 3 THEN 'max_attempts'
+                 WHEN 4 THEN 'max_age' WHEN 5 THEN 'timed_out' WHEN 6 THEN 'result_refused' END AS gave_up_name
+FROM deliveries;
+
+INSERT INTO queue (event, target, state, size, fair_key, due_at, attempts, delayed_at, order_key, sequence, details)
+SELECT event, target, state_name, size, coalesce((SELECT source FROM events WHERE id = event), ''),
+       CASE state_name WHEN 'leased' THEN leased_until WHEN 'backing_off' THEN due_at END,
+       nullif(attempts, 0), delayed_at, order_key, CASE WHEN order_key IS NOT NULL THEN sequence END,
+       nullif(json_patch('{}', json_object(
+           'urgent', CASE WHEN urgent = 1 THEN jsonb('true') END, 'routing', routing_name, 'generation', nullif(generation, 0),
+           'new_id', new_id, 'replayed_at', replayed_at, 'gave_up', gave_up_name, 'stage', stage_name, 'runs', runs,
+           'leased_at', leased_at, 'leased_until', leased_until,
+           'scheduled_at', scheduled_at, 'failures', nullif(failures, 0), 'failing_since', failing_since,
+           'retry_at', nullif(retry_at, 0), 'not_before', nullif(not_before, 0),
+           'early_retry', CASE early_retry WHEN 1 THEN 'scheduled' WHEN 2 THEN 'used' END,
+           'was_unavailable', CASE WHEN was_unavailable = 1 THEN jsonb('true') END,
+           'gap_wait_ms', CASE WHEN order_rule >= 0 THEN order_rule END,
+           'order_expression', CASE WHEN order_rule < 0 THEN -1 - order_rule END,
+           'heard_at', CASE state_name WHEN 'awaiting_result' THEN
+               coalesce((SELECT max(at) FROM attempts a WHERE a.event = d.event AND a.target = d.target), 0) END)), '{}')
+FROM named_deliveries d WHERE state <> 'delivered' AND state = 'pending';
+
+INSERT INTO outcomes (event, target, state, size, finished_at, attempts, first_at, first_duration_ms, first_status, first_answer, details)
+SELECT event, target, state, size,
+       coalesce(finished_at, died_at, (SELECT max(at) FROM attempts a WHERE a.event = d.event AND a.target = d.target),
+                (SELECT received_at FROM events WHERE id = d.event), 0),
+       nullif(attempts, 0),
+       CASE state WHEN 'delivered' THEN first_at END, CASE state WHEN 'delivered' THEN first_duration_ms END,
+       CASE state WHEN 'delivered' THEN first_status END, CASE state WHEN 'delivered' THEN first_answer END,
+       nullif(json_patch('{}', json_object(
+           'urgent', CASE WHEN urgent = 1 THEN jsonb('true') END, 'routing', routing_name, 'generation', nullif(generation, 0),
+           'new_id', new_id, 'replayed_at', replayed_at, 'gave_up', gave_up_name, 'stage', stage_name, 'runs', runs,
+           'leased_at', leased_at, 'leased_until', leased_until, 'is_closed', CASE WHEN is_closed = 1 THEN jsonb('true') END)), '{}')
+FROM named_deliveries d WHERE state <> 'pending';
 
 -- The id of the call, while this delivery may have run it. The index keeps a second delivery of that call from running.
 ALTER TABLE tool_results ADD COLUMN call TEXT;
@@ -197,8 +169,7 @@ CREATE UNIQUE INDEX tool_results_by_call ON tool_results (call) WHERE call IS NO
 INSERT INTO tool_results (event, target, call)
 SELECT event, target, substr(key, 7) FROM (
     SELECT ran.event, ran.target, key, row_number() OVER (PARTITION BY key ORDER BY ran.event, ran.target) AS place
-    FROM (SELECT event, target FROM queue WHERE runs > 0
-          UNION ALL SELECT event, target FROM outcomes WHERE state <> 'delivered' AND runs > 0 AND is_closed IS NULL) ran
+    FROM (SELECT event, target FROM deliveries WHERE state <> 'delivered' AND runs > 0 AND is_closed IS NULL) ran
     JOIN metadata ON name = 'results ' || ran.target
     JOIN other_keys k ON k.event = ran.event AND key LIKE 'ready' || char(10) || '%' AND key NOT LIKE '%' || char(10) || '%' || char(10) || '%'
 ) owners WHERE place = 1
@@ -211,9 +182,13 @@ UPDATE tool_results SET failure = (
                 WHEN gave_up = 4 THEN 'The tool gave no result in time. It may or may not have done its work.'
                 WHEN gave_up = 5 THEN 'The tool timed out. It may or may not have done its work.'
                 WHEN gave_up = 6 THEN 'The tool ran, but its result is too large or not valid.' END
-    FROM outcomes o WHERE o.event = tool_results.event AND o.target = tool_results.target
+    FROM deliveries d WHERE d.event = tool_results.event AND d.target = tool_results.target
 ) WHERE posted_at IS NOT NULL AND EXISTS (
-    SELECT 1 FROM outcomes o WHERE o.event = tool_results.event AND o.target = tool_results.target AND gave_up IS NOT NULL);
+    SELECT 1 FROM deliveries d
+    WHERE d.event = tool_results.event AND d.target = tool_results.target AND state <> 'pending' AND gave_up IS NOT NULL);
+
+DROP VIEW named_deliveries;
+DROP TABLE deliveries;
 
 -- Ready calls for which no tool ran. `cause` is the index of Miss in src/model/tool_call.rs. A row goes when an event
 -- with the key `ended_by` arrives.
@@ -330,7 +305,7 @@ FROM (
     SELECT finished_at, source, type, target, 0, CASE state WHEN 'dead' THEN 1 ELSE 0 END, -1,
            CASE WHEN state <> 'delivered' THEN NULL WHEN took < 0 THEN 0 WHEN took < 100 THEN took
                 WHEN took < 10000 THEN took / 50 * 50 ELSE took / 5000 * 5000 END
-    FROM (SELECT finished_at, source, type, target, state, finished_at - coalesce(replayed_at, received_at) AS took
+    FROM (SELECT finished_at, source, type, target, state, finished_at - coalesce(CAST(jsonb(details) ->> 'replayed_at' AS BIGINT), received_at) AS took
           FROM outcomes JOIN events ON id = event) finished
 ) changes
 GROUP BY 1, 2, 3, target, delay;

@@ -6,25 +6,31 @@ BEGIN;
 CREATE TEMP TABLE report (recreated_deliveries, lost_events, lost_deliveries, unrouted_events, events);
 INSERT INTO report DEFAULT VALUES;
 
+-- A pending delivery whose details cannot be read is recreated, as one in a damaged page is.
+INSERT INTO undelivered SELECT state, target, event FROM queue WHERE NOT json_valid(details) EXCEPT SELECT * FROM undelivered;
+DELETE FROM queue WHERE NOT json_valid(details);
+UPDATE outcomes SET details = NULL WHERE NOT json_valid(details);
+
 CREATE TEMP VIEW deliveries AS
 SELECT event, target, 'pending' AS state, size FROM queue UNION ALL SELECT event, target, state, size FROM outcomes;
 DELETE FROM undelivered WHERE (event, target) IN (SELECT event, target FROM deliveries);
 UPDATE report SET recreated_deliveries = (SELECT count(*) FROM undelivered);
 
 CREATE TEMP VIEW recreated AS
-SELECT event, target, state, coalesce(size, 0) AS size, urgent,
+SELECT event, target, state, coalesce(size, 0) AS size, urgent, CASE urgent WHEN 1 THEN '{"urgent":true}' END AS details,
        (SELECT max(number) FROM attempts a WHERE a.event = undelivered.event AND a.target = undelivered.target) AS attempts
 FROM undelivered LEFT JOIN events ON id = event;
--- A tool call that has reached its app must not be run again, so it waits for a result. The number is Stage::Accepted.
-INSERT OR IGNORE INTO queue (event, target, state, size, urgent, attempts, stage, runs, heard_at)
-SELECT event, target, CASE WHEN has_run THEN 'awaiting_result' WHEN urgent = 1 THEN 'urgent' ELSE 'ready' END,
-       size, urgent, attempts, has_run, has_run, has_run * unixepoch() * 1000
-FROM (SELECT *, nullif(state = 'started' OR state LIKE 'awaiting%', 0) AS has_run FROM recreated) WHERE state NOT IN ('dead', 'canceled');
-INSERT OR IGNORE INTO outcomes (event, target, state, size, urgent, attempts, finished_at)
-SELECT *, unixepoch() * 1000 FROM recreated WHERE state IN ('dead', 'canceled');
+-- A tool call that has reached its app must not be run again, so it waits for a result.
+INSERT OR IGNORE INTO queue (event, target, state, size, fair_key, attempts, details)
+SELECT event, target, CASE WHEN has_run THEN 'awaiting_result' WHEN urgent = 1 THEN 'urgent' ELSE 'ready' END, size, '', attempts,
+       CASE WHEN has_run THEN json_set(coalesce(details, '{}'), '$.stage', 'accepted', '$.runs', 1, '$.heard_at', unixepoch() * 1000)
+            ELSE details END
+FROM (SELECT *, state = 'started' OR state LIKE 'awaiting%' AS has_run FROM recreated) WHERE state NOT IN ('dead', 'canceled');
+INSERT OR IGNORE INTO outcomes (event, target, state, size, attempts, details, finished_at)
+SELECT event, target, state, size, attempts, details, unixepoch() * 1000 FROM recreated WHERE state IN ('dead', 'canceled');
 
--- A tool call whose result survived must not be run again. The number is Stage::Answered.
-UPDATE queue SET stage = 2, state = 'awaiting_post', due_at = NULL
+-- A tool call whose result survived must not be run again.
+UPDATE queue SET state = 'awaiting_post', due_at = NULL, details = json_set(coalesce(details, '{}'), '$.stage', 'answered')
 WHERE (event, target) IN (SELECT event, target FROM tool_results WHERE body IS NOT NULL);
 
 -- The relay indexes the webhook ids again when it starts.
@@ -63,9 +69,10 @@ UPDATE report SET unrouted_events = changes();
 UPDATE report SET events = (SELECT count(*) FROM events);
 
 -- Each ordered lane puts its backlog in order again before it sends anything.
-UPDATE queue SET state = CASE WHEN retry_at IS NOT NULL THEN 'backing_off' WHEN urgent = 1 THEN 'urgent' ELSE 'ready' END, due_at = retry_at
+UPDATE queue SET due_at = details ->> 'retry_at',
+    state = CASE WHEN details ->> 'retry_at' IS NOT NULL THEN 'backing_off' WHEN details ->> 'urgent' THEN 'urgent' ELSE 'ready' END
 WHERE order_key IS NOT NULL AND state IN ('blocked', 'backing_off');
-UPDATE queue SET gap_wait_ms = NULL, order_expression = NULL, order_key = NULL, sequence = NULL;
+UPDATE queue SET order_key = NULL, sequence = NULL, details = nullif(json_remove(details, '$.gap_wait_ms', '$.order_expression'), '{}');
 DELETE FROM order_heads WHERE order_key NOT IN (SELECT id FROM agents);
 UPDATE order_heads SET head = NULL, held_until = NULL, holds = NULL;
 UPDATE lanes SET gap_wait_ms = NULL, order_expression = NULL;

@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::event::StoredEvent;
 use super::order::{OrderKey, OrderRule};
 use crate::memory::Charge;
 use crate::time::Timestamp;
 
 /// How far a tool call has got. Unlike the delivery's state, it is kept through a cancel.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum CallStage {
     #[default]
     Queued,
@@ -20,13 +23,9 @@ pub enum CallStage {
     Skipped,
 }
 
-impl CallStage {
-    /// A stage is stored as its index in this list.
-    pub const ALL: [Self; 4] = [Self::Queued, Self::Accepted, Self::Answered, Self::Skipped];
-}
-
 /// Why the relay stopped trying a delivery.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum GiveUp {
     /// The last attempt's error says why no retry could succeed.
     Permanent,
@@ -52,25 +51,6 @@ pub enum GiveUp {
 }
 
 impl GiveUp {
-    /// A reason is stored as its index in this list.
-    pub const ALL: [Self; 15] = [
-        Self::Permanent,
-        Self::Status,
-        Self::FailedTooLong,
-        Self::MaxAttempts,
-        Self::MaxAge,
-        Self::TimedOut,
-        Self::ResultRefused,
-        Self::NoAnswer,
-        Self::Interrupted,
-        Self::Unserved,
-        Self::Canceled,
-        Self::Erased,
-        Self::OtherProject,
-        Self::NotPosted,
-        Self::TooLate,
-    ];
-
     pub fn reason(self) -> &'static str {
         match self {
             Self::Permanent => "no retry could succeed",
@@ -119,7 +99,8 @@ impl GiveUp {
 
 /// When a target accepts a request after failing some, the deliveries that are backing off are retried at
 /// once. Each delivery gets one such early retry.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum EarlyRetry {
     #[default]
     Available,

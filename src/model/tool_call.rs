@@ -1,6 +1,7 @@
 //! What the relay records about a custom tool call that it runs for an agent.
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use super::delivery::GiveUp;
 use crate::time::Timestamp;
@@ -9,7 +10,7 @@ use crate::time::Timestamp;
 pub const TOOLS_KIND: &str = "omnara-tools";
 
 /// Names one request to run a tool. It is random, so that no two replicas use the same one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub struct RunId(pub i64);
 
 /// A request to run a tool, which is stored before it is sent.

@@ -10,9 +10,7 @@ use futures_util::future::BoxFuture;
 
 use super::cipher::Keyring;
 use super::error::{Error, Result};
-use crate::model::{
-    AgentId, CallStage, EarlyRetry, EventId, GiveUp, Miss, OrderKey, RejectionId, RunId, State,
-};
+use crate::model::{AgentId, EventId, Miss, OrderKey, RejectionId, State};
 use crate::time::{Timestamp, millis};
 
 #[derive(Clone, Copy, Debug)]
@@ -73,11 +71,7 @@ stored_as_integer! {
     RejectionId: |id| id.0, |number| Some(Self(number));
     Timestamp: Self::as_millis, |millis| Some(Self::from_millis(millis));
     Duration: millis, |millis| Some(Self::from_millis(millis.try_into().unwrap_or(0)));
-    EarlyRetry: |state| state as i64, |number| [Self::Available, Self::Scheduled, Self::Used].into_iter().find(|&state| state as i64 == number);
-    RunId: |id| id.0, |number| Some(Self(number));
     Miss: |cause| cause as i64, |number| Self::ALL.into_iter().find(|&cause| cause as i64 == number);
-    CallStage: |stage| stage as i64, |number| Self::ALL.into_iter().find(|&stage| stage as i64 == number);
-    GiveUp: |reason| reason as i64, |number| Self::ALL.into_iter().find(|&reason| reason as i64 == number);
 }
 
 /// A key is stored as a bare number. The order rule beside it says which kind it is.

@@ -15,7 +15,7 @@ use super::rules::delivery::{AttemptRow, DeliveryId, DeliveryRow, QueueId};
 use super::rules::gaps::Timeline;
 use super::rules::order::{self, BulkId, LONGEST_BARRIER};
 use super::sql::{DbFuture, Insert, Sql, id_list, params};
-use super::tables::deliveries::{self, Table};
+use super::tables::deliveries::{EncodedDelivery, Table};
 use super::tables::{events, rows};
 use super::tally::Tally;
 use crate::model::{Delivery, DeliveryState, EventId, GiveUp, State, StoredEvent};
@@ -245,17 +245,11 @@ impl<'a> Txn<'a> {
         replace: bool,
     ) -> Result<()> {
         for table in Table::ALL {
-            let own: Vec<_> = rows.clone().filter(|row| Table::of(row) == table).collect();
+            let own = rows.clone().filter(|row| Table::of(row) == table);
+            let own = own.map(|row| EncodedDelivery::new(row, &self.keyring));
+            let own = own.collect::<Result<Vec<_>>>()?;
             if !own.is_empty() {
-                let answers = own
-                    .iter()
-                    .map(|row| deliveries::stored_answer(row, &self.keyring));
-                let answers = answers.collect::<Result<Vec<_>>>()?;
-                let values = own
-                    .iter()
-                    .zip(&answers)
-                    .map(|(row, answer)| deliveries::values(row, answer.as_deref()));
-                let insert = Insert::new(table.name(), values);
+                let insert = Insert::new(table.name(), own.iter().map(EncodedDelivery::values));
                 self.db
                     .insert(insert.on_conflict(if replace { table.replace() } else { "" }))?;
             }

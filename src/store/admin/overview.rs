@@ -14,6 +14,7 @@ use crate::store::removal::evict::{self, Eviction};
 use crate::store::rules::counters;
 use crate::store::sql::{Row, Sql, params};
 use crate::store::tables::deliveries::PENDING;
+use crate::store::tables::details::{Details, detail};
 use crate::store::tables::events::{self, EventRecord, History};
 use crate::time::Timestamp;
 
@@ -169,7 +170,7 @@ async fn add_due(
 ) -> Result<()> {
     let read = |row: &mut Row| {
         let due_at: Option<Timestamp> = row.take()?;
-        let replayed_at: Option<Timestamp> = row.take()?;
+        let Details { replayed_at, .. } = row.take()?;
         let waiting_since = due_at.max(replayed_at.or(row.take()?)).unwrap_or(now);
         Ok((waiting_since, replayed_at.is_some()))
     };
@@ -191,7 +192,7 @@ async fn add_due(
     let mut due = Vec::new();
     for class in classes {
         let statement = format!(
-            "SELECT due_at, replayed_at, (SELECT received_at FROM events WHERE id = event) FROM {class} LIMIT $2"
+            "SELECT due_at, details, (SELECT received_at FROM events WHERE id = event) FROM {class} LIMIT $2"
         );
         due.extend(
             sql.all(&statement, &params![target, sampled - due.len(), now], read)
@@ -208,9 +209,10 @@ async fn add_due(
 async fn add_failing(sql: &mut Sql, target: &str, counts: &mut TargetCounts) -> Result<()> {
     let sample = |(state, order)| {
         format!(
-            "SELECT event, order_key FROM (SELECT event, order_key, failures FROM queue
+            "SELECT event, order_key FROM (SELECT event, order_key, details FROM queue
                                            WHERE target = $1 AND state = '{state}' ORDER BY due_at {order} LIMIT $2) sample
-             WHERE failures > 0"
+             WHERE {}",
+            detail!(has failures)
         )
     };
     let samples = [

@@ -15,6 +15,7 @@ use crate::store::notifier::RESULTS_PREFIX;
 use crate::store::rules::delivery::DeliveryId;
 use crate::store::sql::{Row, Sql, id_list, params};
 use crate::store::tables::deliveries::id_values;
+use crate::store::tables::details::detail;
 use crate::store::tables::rows;
 use crate::store::transaction::{Change, Txn};
 use crate::time::Timestamp;
@@ -108,12 +109,14 @@ pub async fn count_waiting(sql: &mut Sql, target: &str) -> Result<CallCounts> {
 }
 
 async fn overdue(sql: &mut Sql, target: &str, silent_since: Timestamp) -> Result<Option<Overdue>> {
-    let statement = "
-        SELECT id, received_at, moved_id, heard_at, count FROM (
-            SELECT event, heard_at, count(*) OVER () AS count FROM (
-                SELECT event, heard_at FROM queue WHERE target = $1 AND state = 'awaiting_result' ORDER BY due_at, fair_key, event LIMIT $3
-            ) accepted WHERE heard_at <= $2 ORDER BY heard_at LIMIT 1
-        ) longest JOIN events ON id = event";
+    let statement = format!(
+        "SELECT id, received_at, moved_id, heard_at, count FROM (
+             SELECT event, heard_at, count(*) OVER () AS count FROM (
+                 SELECT event, {} AS heard_at FROM queue WHERE target = $1 AND state = 'awaiting_result' ORDER BY due_at, fair_key, event LIMIT $3
+             ) accepted WHERE heard_at <= $2 ORDER BY heard_at LIMIT 1
+         ) longest JOIN events ON id = event",
+        detail!(heard_at)
+    );
     let read = |row: &mut Row| {
         Ok(Overdue {
             longest_silent: rows::read_original(row)?.public_id(),
@@ -121,8 +124,12 @@ async fn overdue(sql: &mut Sql, target: &str, silent_since: Timestamp) -> Result
             count: row.take()?,
         })
     };
-    sql.one(statement, &params![target, silent_since, MAX_COUNTED], read)
-        .await
+    sql.one(
+        &statement,
+        &params![target, silent_since, MAX_COUNTED],
+        read,
+    )
+    .await
 }
 
 /// Returns `None` if retention has removed the delivery.

@@ -18,6 +18,7 @@ use crate::store::rules::delivery::{AttemptRow, DeliveryId};
 use crate::store::rules::tool_call::StartedRun;
 use crate::store::sql::{Row, Sql, params};
 use crate::store::tables::deliveries::{self, PENDING, Table};
+use crate::store::tables::details::detail;
 use crate::store::transaction::{Change, Txn};
 use crate::time::Timestamp;
 
@@ -195,14 +196,21 @@ pub struct Unserved {
 
 /// Returns whether the target still has calls that are owed a result.
 async fn fail_unserved(txn: &mut Txn<'_>, target: &Arc<str>, which: Unserved) -> Result<bool> {
-    let silent = "SELECT event FROM queue WHERE target = $1 AND state = 'awaiting_result' AND heard_at <= $3 LIMIT $2";
+    let silent = format!(
+        "SELECT event FROM queue WHERE target = $1 AND state = 'awaiting_result' AND {} <= $3 LIMIT $2",
+        detail!(heard_at)
+    );
     let mut events = txn
         .sql()
-        .column(silent, &params![target, FAILED_AT_ONCE, which.silent_since])
+        .column(
+            &silent,
+            &params![target, FAILED_AT_ONCE, which.silent_since],
+        )
         .await?;
     if which.includes_unsent {
         let unsent = format!(
-            "SELECT event {PENDING} AND urgent = 1 AND state IN ('urgent', 'backing_off', 'blocked') LIMIT $2"
+            "SELECT event {PENDING} AND {} AND state IN ('urgent', 'backing_off', 'blocked') LIMIT $2",
+            detail!(has urgent)
         );
         events.extend(
             txn.sql()

@@ -11,6 +11,7 @@ use super::lanes::LaneRow;
 use crate::model::{EventId, count_within};
 use crate::store::error::Result;
 use crate::store::sql::{Row, Sql, id_list, params};
+use crate::store::tables::details::Details;
 use crate::time::Timestamp;
 
 /// A schedule that was made less than this far in the future is explained by the replicas' clocks differing.
@@ -65,17 +66,17 @@ impl Due {
 /// `$4` and `$5` are the cursor, or 0 and the empty key for a read from the start. Only the latter looks at leases. One that has
 /// run out makes its delivery due, even if its target is not a pull target.
 const DUE: &str = "
-    SELECT * FROM (SELECT state, due_at, event, size, fair_key, 0 FROM queue
+    SELECT * FROM (SELECT state, due_at, event, size, fair_key, NULL FROM queue
         WHERE target = $1 AND state = 'urgent' ORDER BY due_at, fair_key, event LIMIT (SELECT $3)) urgent
-    UNION ALL SELECT * FROM (SELECT state, due_at, event, size, fair_key, 0 FROM queue
+    UNION ALL SELECT * FROM (SELECT state, due_at, event, size, fair_key, NULL FROM queue
         WHERE target = $1 AND state = 'ready' AND due_at IS NULL AND (fair_key, event) >= ($5, $4) ORDER BY due_at, fair_key, event LIMIT (SELECT $3)) ready
-    UNION ALL SELECT * FROM (SELECT state, due_at, event, size, fair_key, 0 FROM queue
+    UNION ALL SELECT * FROM (SELECT state, due_at, event, size, fair_key, NULL FROM queue
         WHERE target = $1 AND state = 'backing_off' AND due_at <= $2 ORDER BY due_at, fair_key, event LIMIT (SELECT $3)) retries
-    UNION ALL SELECT * FROM (SELECT state, due_at, event, size, fair_key, 0 FROM queue
+    UNION ALL SELECT * FROM (SELECT state, due_at, event, size, fair_key, NULL FROM queue
         WHERE $4 = 0 AND target = $1 AND state = 'leased' AND due_at <= $2 ORDER BY due_at, fair_key, event LIMIT (SELECT $3)) expired
-    UNION ALL SELECT * FROM (SELECT state, due_at, event, size, fair_key, scheduled_at FROM queue
+    UNION ALL SELECT * FROM (SELECT state, due_at, event, size, fair_key, details FROM queue
         WHERE target = $1 AND state = 'backing_off' AND due_at > $2 ORDER BY due_at LIMIT 1) later
-    UNION ALL SELECT * FROM (SELECT state, due_at, event, size, fair_key, scheduled_at FROM queue
+    UNION ALL SELECT * FROM (SELECT state, due_at, event, size, fair_key, details FROM queue
         WHERE $4 = 0 AND target = $1 AND state = 'leased' AND due_at > $2 ORDER BY due_at LIMIT 1) held";
 
 /// What to read of a target's queue.
@@ -172,7 +173,7 @@ async fn read_due(
             Some(at) if at > now => {
                 due.next_due = Some(due.next_due.map_or(at, |other| other.min(at)));
                 due.clock_was_set_back |=
-                    row.take::<Option<Timestamp>>()? > Some(now + CLOCK_TOLERANCE);
+                    row.take::<Details>()?.scheduled_at > Some(now + CLOCK_TOLERANCE);
             }
             Some(at) => {
                 due.has_expired_leases |= state == "leased";

@@ -17,6 +17,7 @@ use crate::model::{Completion, Delivery, EventId, State};
 use crate::store::error::Result;
 use crate::store::sql::{Row, Sql, id_list, params};
 use crate::store::tables::deliveries::PENDING;
+use crate::store::tables::details::detail;
 use crate::time::Timestamp;
 
 #[derive(Clone, Debug)]
@@ -155,8 +156,15 @@ pub async fn finished_as(
 }
 
 /// A probe may cut a backoff short, but not a `Retry-After`, a wait for an earlier event, or the wait of a tool that may have run.
-const MAY_PROBE: &str = "(not_before IS NULL OR not_before <= $2) AND state <> 'awaiting_post'
-    AND CASE WHEN due_at IS NULL THEN state IN ('urgent', 'ready') ELSE due_at <= $2 OR due_at <= retry_at AND runs IS NULL END";
+fn may_probe() -> String {
+    format!(
+        "coalesce({not_before}, 0) <= $2 AND state <> 'awaiting_post'
+         AND CASE WHEN due_at IS NULL THEN state IN ('urgent', 'ready') ELSE due_at <= $2 OR due_at <= {retry_at} AND NOT {may_have_run} END",
+        not_before = detail!(not_before),
+        retry_at = detail!(retry_at),
+        may_have_run = detail!(has runs)
+    )
+}
 
 async fn find_probe(
     sql: &mut Sql,
@@ -165,13 +173,14 @@ async fn find_probe(
     in_lane: &HashSet<EventId>,
     now: Timestamp,
 ) -> Result<Option<EventId>> {
+    let may_probe = may_probe();
     let in_state = |state, order| {
         format!(
-            "FROM queue WHERE target = $1 AND state = '{state}' AND {MAY_PROBE} ORDER BY due_at {order}, fair_key {order}, event {order}"
+            "FROM queue WHERE target = $1 AND state = '{state}' AND {may_probe} ORDER BY due_at {order}, fair_key {order}, event {order}"
         )
     };
     let after =
-        |event: EventId| format!("{PENDING} AND event > {event} AND {MAY_PROBE} ORDER BY event");
+        |event: EventId| format!("{PENDING} AND event > {event} AND {may_probe} ORDER BY event");
     let start = EventId::FIRST.previous();
     let searches = match probe {
         Probe::First => ["urgent", "ready", "backing_off", "leased"]

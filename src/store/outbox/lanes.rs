@@ -11,6 +11,7 @@ use crate::store::sql::{Row, Sql, params};
 use crate::store::tables::deliveries::{
     self, PENDING, Table, decode_order_rule, encode_order_rule,
 };
+use crate::store::tables::details::detail;
 use crate::store::tables::rows::read_agent_queue;
 use crate::time::Timestamp;
 
@@ -138,7 +139,9 @@ pub async fn misordered(
 ) -> Result<Vec<EventId>> {
     let statement = format!(
         "SELECT event {PENDING} AND event >= $2 AND event <= $3
-         AND (gap_wait_ms IS DISTINCT FROM $4 OR order_expression IS DISTINCT FROM $5) ORDER BY event LIMIT $6"
+         AND ({} IS DISTINCT FROM $4 OR {} IS DISTINCT FROM $5) ORDER BY event LIMIT $6",
+        detail!(gap_wait_ms),
+        detail!(order_expression)
     );
     let (gap_wait, expression) = encode_order_rule(rule);
     sql.column(
@@ -157,7 +160,8 @@ pub async fn scheduled_in_future(
     limit: usize,
 ) -> Result<Vec<EventId>> {
     let statement = format!(
-        "SELECT event {PENDING} AND event >= $2 AND scheduled_at > $3 ORDER BY event LIMIT $4"
+        "SELECT event {PENDING} AND event >= $2 AND {} > $3 ORDER BY event LIMIT $4",
+        detail!(scheduled_at)
     );
     sql.column(&statement, &params![target, from, now, limit])
         .await
@@ -207,11 +211,14 @@ pub async fn longest_delayed(
     {
         return Ok(None);
     }
-    let statement = "SELECT event, state = 'backing_off' AND due_at > $2 AND coalesce(not_before, 0) <= $2
-                     FROM queue WHERE target = $1 AND delayed_at <= $2 ORDER BY delayed_at LIMIT $3";
+    let statement = format!(
+        "SELECT event, state = 'backing_off' AND due_at > $2 AND coalesce({}, 0) <= $2
+         FROM queue WHERE target = $1 AND delayed_at <= $2 ORDER BY delayed_at LIMIT $3",
+        detail!(not_before)
+    );
     let read = |row: &mut Row| Ok((row.take::<EventId>()?, row.take::<bool>()?));
     let delayed = sql
-        .all(statement, &params![target, now, among], read)
+        .all(&statement, &params![target, now, among], read)
         .await?;
     Ok(delayed
         .iter()

@@ -6,6 +6,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::{
     AgentId, Attempt, CallStage, Completion, DeliveryState, Destination, EarlyRetry, EventId,
     GiveUp, Order, OrderKey, OrderRule, RetryState, State, Transition,
@@ -13,7 +15,8 @@ use crate::model::{
 use crate::time::Timestamp;
 
 /// How a delivery came to exist, which decides whether a replay applies the target's filters to it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Routing {
     #[default]
     Matched,

@@ -1,26 +1,22 @@
 //! How a delivery is stored: as a row of `queue` while it is pending, and as a row of `outcomes` once it has finished.
 //!
 //! Each column is declared once, below, and every statement that reads or writes whole rows is made from that list.
-//! A value that is its type's default is stored as NULL, so the usual row of `queue` has five values.
+//! What no index needs and most deliveries lack is in the column [`details`](super::details).
 
 use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use super::details::Details;
 use crate::model::{
-    AgentId, Attempt, CallStage, DeliveryState, EarlyRetry, EventId, GiveUp, OrderKey, OrderRule,
-    RetryState, Run, RunId, WorkerLease,
+    AgentId, Attempt, DeliveryState, EventId, OrderKey, OrderRule, RetryState, Run, WorkerLease,
 };
 use crate::store::cipher::Keyring;
 use crate::store::codec;
 use crate::store::error::{Error, Result};
-use crate::store::rules::delivery::{DeliveryId, DeliveryRow, Routing};
-use crate::store::sql::{Column, Named, Param, Row, Value, params, stored_as_integer};
-use crate::time::Timestamp;
-
-stored_as_integer! {
-    Routing: |routing| routing as i64, |number| [Self::Matched, Self::FilterFailed, Self::Forced].into_iter().find(|&routing| routing as i64 == number);
-}
+use crate::store::rules::delivery::{DeliveryId, DeliveryRow};
+use crate::store::sql::{Column, Named, Param, Row, Value, params};
+use crate::time::{Timestamp, millis};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Table {
@@ -60,35 +56,14 @@ columns! {
     target: &'a str, in BOTH;
     state: &'a str, in BOTH;
     size: usize, in BOTH;
-    urgent: Option<bool>, in BOTH;
-    routing: Option<Routing>, in BOTH;
-    generation: Option<i64>, in BOTH;
     attempts: Option<i64>, in BOTH;
-    new_id: Option<&'a str>, in BOTH;
-    stage: Option<CallStage>, in BOTH;
-    gave_up: Option<GiveUp>, in BOTH;
-    runs: Option<i64>, in BOTH;
-    is_closed: Option<bool>, in BOTH;
-    run_id: Option<RunId>, in QUEUE;
-    is_last_run: Option<bool>, in QUEUE;
-    heard_at: Option<Timestamp>, in QUEUE;
-    replayed_at: Option<Timestamp>, in BOTH;
     expires_at: Option<Timestamp>, in BOTH;
-    leased_at: Option<Timestamp>, in BOTH;
-    due_at: Option<Timestamp>, in BOTH;
-    scheduled_at: Option<Timestamp>, in QUEUE;
-    failures: Option<i64>, in QUEUE;
-    failing_since: Option<Timestamp>, in QUEUE;
-    retry_at: Option<Timestamp>, in QUEUE;
-    not_before: Option<Timestamp>, in QUEUE;
+    details: Option<&'a str>, in BOTH;
+    fair_key: Option<&'a str>, in QUEUE;
+    due_at: Option<Timestamp>, in QUEUE;
     delayed_at: Option<Timestamp>, in QUEUE;
-    early_retry: Option<EarlyRetry>, in QUEUE;
-    was_unavailable: Option<bool>, in QUEUE;
-    gap_wait_ms: Option<Duration>, in QUEUE;
-    order_expression: Option<u32>, in QUEUE;
     order_key: Option<i64>, in QUEUE;
     sequence: Option<i64>, in QUEUE;
-    fair_key: Option<&'a str>, in QUEUE;
     finished_at: Option<Timestamp>, in OUTCOMES;
     first_at: Option<Timestamp>, in OUTCOMES;
     first_duration_ms: Option<Duration>, in OUTCOMES;
@@ -159,149 +134,166 @@ impl Table {
     }
 }
 
-fn unless_default<T: Default + PartialEq>(value: T) -> Option<T> {
-    (value != T::default()).then_some(value)
-}
-
-/// The values of the columns `gap_wait_ms` and `order_expression`.
-pub fn encode_order_rule(rule: Option<OrderRule>) -> (Option<Duration>, Option<u32>) {
+/// The stored values `gap_wait_ms` and `order_expression`.
+pub fn encode_order_rule(rule: Option<OrderRule>) -> (Option<i64>, Option<u32>) {
     match rule {
-        Some(OrderRule::Agent { gap_wait }) => (Some(gap_wait), None),
+        Some(OrderRule::Agent { gap_wait }) => (Some(millis(gap_wait)), None),
         Some(OrderRule::Expression { fingerprint }) => (None, Some(fingerprint)),
         None => (None, None),
     }
 }
 
-pub fn decode_order_rule(
-    gap_wait: Option<Duration>,
-    fingerprint: Option<u32>,
-) -> Option<OrderRule> {
-    let by_agent = gap_wait.map(|gap_wait| OrderRule::Agent { gap_wait });
+pub fn decode_order_rule(gap_wait_ms: Option<i64>, fingerprint: Option<u32>) -> Option<OrderRule> {
+    let by_agent = gap_wait_ms.map(|millis| OrderRule::Agent {
+        gap_wait: Duration::from_millis(millis.unsigned_abs()),
+    });
     by_agent.or(fingerprint.map(|fingerprint| OrderRule::Expression { fingerprint }))
 }
 
-/// The value of the column `first_answer`.
-pub fn stored_answer<'a>(row: &'a DeliveryRow, keyring: &Keyring) -> Result<Option<Cow<'a, str>>> {
-    let answer = row
-        .state
-        .first_attempt()
-        .and_then(|attempt| attempt.answer.as_deref());
-    codec::OUTCOMES
-        .row(keyring, &id_values(&row.id))
-        .encrypt_optional("first_answer", answer)
+/// A delivery that is about to be written, with the texts that are made for its row.
+pub struct EncodedDelivery<'a> {
+    row: &'a DeliveryRow,
+    details: Option<String>,
+    first_answer: Option<Cow<'a, str>>,
 }
 
-/// `first_answer` is what [`stored_answer`] gave.
-pub fn values<'a>(
-    row: &'a DeliveryRow,
-    first_answer: Option<&'a str>,
-) -> [Named<'a>; COLUMNS.len()] {
-    // No field is left out of this pattern, so a new one does not compile until it is stored.
+impl<'a> EncodedDelivery<'a> {
+    pub fn new(row: &'a DeliveryRow, keyring: &Keyring) -> Result<Self> {
+        let first_attempt = row.state.first_attempt();
+        let answer = first_attempt.and_then(|attempt| attempt.answer.as_deref());
+        let encrypt = |answer| {
+            codec::OUTCOMES
+                .row(keyring, &id_values(&row.id))
+                .encrypt_text("first_answer", answer)
+        };
+        Ok(Self {
+            row,
+            details: details_of(row).to_json()?,
+            first_answer: answer.map(encrypt).transpose()?,
+        })
+    }
+
+    pub fn values(&self) -> [Named<'_>; COLUMNS.len()] {
+        let (row, state) = (self.row, &self.row.state);
+        let first = state.first_attempt();
+        let columns = Columns {
+            event: row.id.event,
+            target: &row.id.target,
+            state: state_name(row),
+            size: row.size,
+            attempts: (row.attempts != 0).then_some(row.attempts),
+            expires_at: row.expires_at,
+            details: self.details.as_deref(),
+            // Calls that have run are read oldest first, so they all have one key.
+            fair_key: state.is_pending().then_some(match state {
+                DeliveryState::AwaitingResult { .. } | DeliveryState::AwaitingPost => "",
+                _ => &row.fair_key,
+            }),
+            due_at: match state {
+                DeliveryState::AwaitingPost => row.backoff.retry_at,
+                DeliveryState::Leased(lease) => Some(lease.until),
+                _ => state.next_attempt_at(),
+            },
+            delayed_at: row.backoff.delayed_at,
+            order_key: row.order_key.and_then(|key| i64::read(key.value())),
+            sequence: row.sequence,
+            finished_at: state.finished_at().or(state.died_at()),
+            first_at: first.map(|attempt| attempt.at),
+            first_duration_ms: first.map(|attempt| attempt.duration),
+            first_status: first.and_then(|attempt| attempt.status),
+            first_answer: self.first_answer.as_deref(),
+        };
+        columns.named()
+    }
+}
+
+fn state_name(row: &DeliveryRow) -> &'static str {
+    match row.state {
+        DeliveryState::Blocked => "blocked",
+        // Urgent deliveries are fetched first, so they have a part of the index to themselves.
+        DeliveryState::Ready if row.urgent => "urgent",
+        DeliveryState::Ready => "ready",
+        DeliveryState::BackingOff { .. } => "backing_off",
+        DeliveryState::Leased(_) => "leased",
+        DeliveryState::Started(_) => "started",
+        DeliveryState::AwaitingResult { .. } => "awaiting_result",
+        DeliveryState::AwaitingPost => "awaiting_post",
+        DeliveryState::Delivered { .. } => "delivered",
+        DeliveryState::Dead { .. } => "dead",
+        DeliveryState::Canceled { .. } => "canceled",
+    }
+}
+
+fn details_of(row: &DeliveryRow) -> Details {
+    // No field is left out of this pattern, so a new one does not compile until it has a place. Those with `_` have columns.
     let &DeliveryRow {
-        ref id,
+        id: _,
         ref state,
-        size,
+        size: _,
         urgent,
         routing,
         generation,
-        attempts,
+        attempts: _,
         ref new_id,
         stage,
         gave_up,
         runs,
         is_closed,
         replayed_at,
-        expires_at,
+        expires_at: _,
         backoff:
             RetryState {
                 failures,
                 failing_since,
                 retry_at,
                 not_before,
-                delayed_at,
+                delayed_at: _,
                 early_retry,
                 was_unavailable,
             },
         scheduled_at,
         order_rule,
-        order_key,
-        sequence,
-        ref fair_key,
+        order_key: _,
+        sequence: _,
+        fair_key: _,
     } = row;
-    let (lease, first) = (state.lease(), state.first_attempt());
     let (gap_wait_ms, order_expression) = encode_order_rule(order_rule);
-    let columns = Columns {
-        event: id.event,
-        target: &id.target,
-        state: match state {
-            DeliveryState::Blocked => "blocked",
-            // Urgent deliveries are fetched first, so they have a part of the index to themselves.
-            DeliveryState::Ready if urgent => "urgent",
-            DeliveryState::Ready => "ready",
-            DeliveryState::BackingOff { .. } => "backing_off",
-            DeliveryState::Leased(_) => "leased",
-            DeliveryState::Started(_) => "started",
-            DeliveryState::AwaitingResult { .. } => "awaiting_result",
-            DeliveryState::AwaitingPost => "awaiting_post",
-            DeliveryState::Delivered { .. } => "delivered",
-            DeliveryState::Dead { .. } => "dead",
-            DeliveryState::Canceled { .. } => "canceled",
-        },
-        size,
-        urgent: unless_default(urgent),
-        routing: unless_default(routing),
-        generation: unless_default(generation),
-        attempts: unless_default(attempts),
-        new_id: new_id.as_deref(),
-        stage: unless_default(stage),
+    Details {
+        urgent,
+        routing,
+        generation,
+        new_id: new_id.clone(),
+        replayed_at,
+        scheduled_at,
+        failures,
+        failing_since,
+        retry_at,
+        not_before,
+        early_retry,
+        was_unavailable,
         gave_up,
-        runs: unless_default(runs),
-        is_closed: unless_default(is_closed),
+        gap_wait_ms,
+        order_expression,
+        leased_at: state.lease().map(|lease| lease.taken_at),
+        leased_until: state.lease().map(|lease| lease.until),
+        stage,
+        runs,
+        is_closed,
         run_id: state.run().map(|run| run.id),
-        is_last_run: state.run().map(|run| run.is_last),
+        is_last_run: state.run().is_some_and(|run| run.is_last),
         heard_at: match *state {
             DeliveryState::Started(Run { heard_at, .. })
             | DeliveryState::AwaitingResult { heard_at } => Some(heard_at),
             _ => None,
         },
-        replayed_at,
-        expires_at,
-        leased_at: lease.map(|lease| lease.taken_at),
-        due_at: match state {
-            DeliveryState::AwaitingPost => retry_at,
-            _ => lease.map(|lease| lease.until).or(state.next_attempt_at()),
-        },
-        scheduled_at,
-        failures: unless_default(failures),
-        failing_since,
-        retry_at,
-        not_before,
-        delayed_at,
-        early_retry: unless_default(early_retry),
-        was_unavailable: unless_default(was_unavailable),
-        gap_wait_ms,
-        order_expression,
-        order_key: order_key.and_then(|key| i64::read(key.value())),
-        sequence,
-        // Calls that have run are read oldest first, so they all have one key.
-        fair_key: state.is_pending().then_some(match state {
-            DeliveryState::AwaitingResult { .. } | DeliveryState::AwaitingPost => "",
-            _ => fair_key,
-        }),
-        finished_at: state.finished_at().or(state.died_at()),
-        first_at: first.map(|attempt| attempt.at),
-        first_duration_ms: first.map(|attempt| attempt.duration),
-        first_status: first.and_then(|attempt| attempt.status),
-        first_answer,
-    };
-    columns.named()
+    }
 }
 
 impl Columns<'_> {
-    fn state(&self, answer: Option<String>) -> Option<DeliveryState> {
-        let lease = self
+    fn state(&self, details: &Details, answer: Option<String>) -> Option<DeliveryState> {
+        let lease = details
             .leased_at
-            .zip(self.due_at)
+            .zip(details.leased_until)
             .map(|(taken_at, until)| WorkerLease { taken_at, until });
         let first_attempt = self.first_at.map(|at| Attempt {
             at,
@@ -318,12 +310,12 @@ impl Columns<'_> {
             },
             "leased" => DeliveryState::Leased(lease?),
             "started" => DeliveryState::Started(Run {
-                id: self.run_id?,
-                is_last: self.is_last_run?,
-                heard_at: self.heard_at?,
+                id: details.run_id?,
+                is_last: details.is_last_run,
+                heard_at: details.heard_at?,
             }),
             "awaiting_result" => DeliveryState::AwaitingResult {
-                heard_at: self.heard_at?,
+                heard_at: details.heard_at?,
             },
             "awaiting_post" => DeliveryState::AwaitingPost,
             "delivered" => DeliveryState::Delivered {
@@ -346,6 +338,8 @@ impl Columns<'_> {
 /// Reads [`Table::columns`].
 pub fn read(row: &mut Row) -> Result<DeliveryRow> {
     let columns = Columns::read(row)?;
+    let details = Details::read(columns.details.value())
+        .ok_or_else(|| Error::unexpected("detail of a delivery"))?;
     let decrypt = |stored| {
         codec::OUTCOMES
             .row(row.keyring, &params![columns.event, columns.target])
@@ -358,32 +352,32 @@ pub fn read(row: &mut Row) -> Result<DeliveryRow> {
             target: Arc::from(columns.target),
         },
         state: columns
-            .state(first_answer)
+            .state(&details, first_answer)
             .ok_or_else(|| Error::unexpected("state of a delivery"))?,
         size: columns.size,
-        urgent: columns.urgent.unwrap_or_default(),
-        routing: columns.routing.unwrap_or_default(),
-        generation: columns.generation.unwrap_or_default(),
+        urgent: details.urgent,
+        routing: details.routing,
+        generation: details.generation,
         attempts: columns.attempts.unwrap_or_default(),
-        new_id: columns.new_id.map(Into::into),
-        stage: columns.stage.unwrap_or_default(),
-        gave_up: columns.gave_up,
-        runs: columns.runs.unwrap_or_default(),
-        is_closed: columns.is_closed.unwrap_or_default(),
-        replayed_at: columns.replayed_at,
+        new_id: details.new_id,
+        stage: details.stage,
+        gave_up: details.gave_up,
+        runs: details.runs,
+        is_closed: details.is_closed,
+        replayed_at: details.replayed_at,
         expires_at: columns.expires_at,
         backoff: RetryState {
-            failures: columns.failures.unwrap_or_default(),
-            failing_since: columns.failing_since,
-            retry_at: columns.retry_at,
-            not_before: columns.not_before,
+            failures: details.failures,
+            failing_since: details.failing_since,
+            retry_at: details.retry_at,
+            not_before: details.not_before,
             delayed_at: columns.delayed_at,
-            early_retry: columns.early_retry.unwrap_or_default(),
-            was_unavailable: columns.was_unavailable.unwrap_or_default(),
+            early_retry: details.early_retry,
+            was_unavailable: details.was_unavailable,
         },
-        scheduled_at: columns.scheduled_at,
-        order_rule: decode_order_rule(columns.gap_wait_ms, columns.order_expression),
-        order_key: columns.order_key.map(|number| match columns.gap_wait_ms {
+        scheduled_at: details.scheduled_at,
+        order_rule: decode_order_rule(details.gap_wait_ms, details.order_expression),
+        order_key: columns.order_key.map(|number| match details.gap_wait_ms {
             Some(_) => OrderKey::Agent(AgentId(number)),
             None => OrderKey::Value(number),
         }),

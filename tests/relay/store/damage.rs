@@ -6,7 +6,9 @@ use std::os::unix::fs::FileExt;
 use rusqlite::Connection;
 
 use crate::support::http::get;
-use crate::support::{Receiver, Setup, Webhook, until};
+use crate::support::omnara::call_id;
+use crate::support::{Receiver, Setup, Store, Webhook, timeline_event, until};
+use crate::tools::scene::{Scene, submit, with_text};
 
 /// Overwrites the middle leaf page of a table or an index with zeros.
 fn zero_a_page(setup: &Setup, name: &str) {
@@ -91,6 +93,67 @@ async fn salvage_keeps_the_leases_between_two_damaged_pages() {
     let status = relay.wait_for("/targets/jobs/pending", 1000).await;
     let leased = status["targets"]["jobs"]["leased"].as_i64().unwrap();
     assert!((750..1000).contains(&leased), "{leased}");
+}
+
+#[tokio::test]
+async fn a_tool_call_whose_row_is_lost_waits_for_its_result_and_does_not_run_again() {
+    let scene = Scene::new(&Store::Sqlite, "");
+    scene.app.reply_with(202);
+    let relay = scene.setup.start().await;
+    let (call, _) = scene.call(&relay, serde_json::json!({})).await;
+    relay.wait_for("/targets/app/tool_calls/running", 1).await;
+    relay.stop().await;
+    zero_a_page(&scene.setup, "queue");
+
+    salvage(&scene.setup).await;
+    let setup = scene.setup.clone().with("store.dir = 'salvaged'");
+    let relay = setup.start().await;
+    relay.wait_for("/targets/app/tool_calls/running", 1).await;
+    let answer = submit(&relay, call_id(&call), with_text("succeeded", "done")).await;
+    assert_eq!(answer.status, 200);
+    scene.assert_answered(&call).await;
+    assert_eq!(scene.runs(&call), 1);
+}
+
+#[tokio::test]
+async fn salvage_recreates_a_delivery_whose_details_are_damaged() {
+    let mut app = Receiver::stopped();
+    let setup = Setup::to(&app);
+    let relay = setup.start().await;
+    let acknowledged = relay.accept_many(3).await;
+    relay.stop().await;
+    let damage = r#"UPDATE queue SET details = '{"failures";3}' WHERE event = (SELECT max(event) FROM queue)"#;
+    let database = Connection::open(setup.database()).unwrap();
+    database.execute(damage, []).unwrap();
+    drop(database);
+
+    salvage(&setup).await;
+    app.listen();
+    let relay = setup.with("store.dir = 'salvaged'").start().await;
+    relay.drain().await;
+    assert_eq!(app.delivered_ids(), acknowledged);
+}
+
+#[tokio::test]
+async fn a_salvaged_backlog_is_put_in_order_again() {
+    let mut app = Receiver::stopped();
+    let setup = Setup::to(&app).with("targets.app.order = 'agent'");
+    let relay = setup.start().await;
+    for sequence in [3, 1, 4, 2] {
+        let body = timeline_event("model_output", "agt_1", sequence);
+        relay.accept(&Webhook::new(body)).await;
+    }
+    relay.stop().await;
+
+    salvage(&setup).await;
+    app.listen();
+    let relay = setup.with("store.dir = 'salvaged'").start().await;
+    relay.drain().await;
+    let delivered = app.delivered();
+    let sequences = delivered
+        .iter()
+        .map(|request| request.json()["data"]["sequence"].clone());
+    assert_eq!(sequences.collect::<Vec<_>>(), [1, 2, 3, 4]);
 }
 
 #[tokio::test]

@@ -27,7 +27,7 @@ async fn a_replica_that_hands_over_waits_for_its_tools_while_the_next_runs_new_c
         .assert_answered(&scene.call(&second, json!({})).await.0)
         .await;
     // The run would have been abandoned by now, if it had not been renewed.
-    let silence = "SELECT heard_at - received_at > 16000 FROM queue JOIN events ON id = event";
+    let silence = "SELECT (jsonb(details) ->> 'heard_at')::bigint - received_at > 16000 FROM queue JOIN events ON id = event";
     until("the tool has run for 16 s", async || {
         database.sql(silence) != "f"
     })
