@@ -180,9 +180,9 @@ impl<H: Handler> Connection<H> {
         let service = hyper::service::service_fn(move |request: Request<Incoming>| {
             let in_progress = peer.begin_request();
             let is_http_1 = request.version() < Version::HTTP_2;
-            let response = handler.clone().handle(request, peer.clone());
+            let (handler, peer) = (handler.clone(), peer.clone());
             async move {
-                let mut response = response.await;
+                let mut response = handler.handle(request, peer).await;
                 if is_http_1 && in_progress.is_last() {
                     response
                         .headers_mut()

@@ -3,7 +3,9 @@
 //! The store still shows all of them as pending, so this is what keeps one from being sent twice at once.
 //! Its size is bounded, whatever the size of the backlog.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashSet, VecDeque};
+
+use hashbrown::HashMap;
 
 use crate::model::{Delivery, EventId, OrderKey};
 use crate::store::Limit;

@@ -5,8 +5,10 @@
 //! the `latest` event about its subject. Keys are scoped to a source, and the keys of
 //! unverified events are kept apart, so that a forged request cannot make a real event a duplicate.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+
+use hashbrown::HashMap;
 
 use super::gaps::Timeline;
 use crate::model::{

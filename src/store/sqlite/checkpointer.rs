@@ -2,7 +2,7 @@
 //!
 //! SQLite starts the log again from its beginning only when a write finds all of it checkpointed, and a
 //! background checkpoint never catches up with a busy writer. So a checkpoint has two parts. When the log
-//! passes half of its limit, this thread copies what is there. The writer then copies the few frames that it
+//! nears its limit, this thread copies what is there. The writer then copies the few frames that it
 //! added meanwhile. If the log reaches its limit first, the writer waits for this thread, which bounds the log.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -17,6 +17,8 @@ pub struct Checkpointer {
     pub limit_frames: u64,
     /// The length of the log, which SQLite reports after each commit that writes to it. `after_commit` resets it to 0.
     frames: Arc<AtomicU64>,
+    /// The length of the log after the last commit that wrote to it.
+    last_frames: u64,
     running: bool,
     /// This is `None` only while the checkpointer is being dropped.
     thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
@@ -34,6 +36,12 @@ fn checkpoint(connection: &Connection, statement: &str) -> u64 {
 
 const COPY: &str = "PRAGMA wal_checkpoint(PASSIVE)";
 const MEASURE: &str = "PRAGMA wal_checkpoint(NOOP)";
+
+/// The length of the log at which a background checkpoint starts. Each checkpoint costs several syncs, so it starts late,
+/// but with room for eight more commits like the last one.
+fn start_at(limit_frames: u64, last_commit_frames: u64) -> u64 {
+    limit_frames - (last_commit_frames * 8).clamp(limit_frames / 8, limit_frames / 2)
+}
 
 pub fn frames_in_log(connection: &Connection) -> u64 {
     checkpoint(connection, MEASURE)
@@ -65,6 +73,7 @@ impl Checkpointer {
         Ok(Self {
             limit_frames: u64::MAX,
             frames,
+            last_frames: 0,
             running: false,
             thread: Some((requests, thread)),
             finished,
@@ -74,7 +83,11 @@ impl Checkpointer {
     /// The writer calls this after each commit, with its own connection.
     pub fn after_commit(&mut self, writer: &Connection) {
         let frames = self.frames.swap(0, Relaxed);
-        if !self.running && frames >= self.limit_frames / 2 {
+        let added = frames.saturating_sub(self.last_frames);
+        if frames > 0 {
+            self.last_frames = frames;
+        }
+        if !self.running && frames >= start_at(self.limit_frames, added) {
             self.running = self
                 .thread
                 .as_ref()
@@ -103,5 +116,16 @@ impl Drop for Checkpointer {
             drop(requests);
             let _ = thread.join();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_checkpoint_starts_earlier_when_commits_are_larger() {
+        let starts = [1, 50, 5000].map(|frames| start_at(1600, frames));
+        assert_eq!(starts, [1400, 1200, 800]);
     }
 }

@@ -19,6 +19,7 @@ pub const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 const LONGEST_CACHED_STATEMENT: usize = 1280;
 
 const ROWS_PER_INSERT: usize = 8;
+const LARGE_BLOB: usize = 2 << 10;
 
 pub fn open(file: &Path, access: OpenFlags) -> Result<rusqlite::Connection> {
     let connection =
@@ -137,19 +138,19 @@ impl SqliteConnection {
         Ok(())
     }
 
-    /// Inserts several rows with each statement, which is faster than one statement for each row. Rows with a blob are
-    /// inserted one at a time, because SQLite holds a copy of all the values that are bound to a statement.
+    /// Inserts several rows with each statement, which is faster than one statement for each row. Rows with a large blob
+    /// are inserted one at a time, because SQLite holds a copy of all the values that are bound to a statement.
     pub fn insert(&self, rows: &Insert) -> Result<()> {
         let Some(more) = rows.width.checked_sub(1) else {
             return Ok(());
         };
         let row = ["(?", &", ?".repeat(more), ")"].concat();
-        let has_blob = rows
+        let has_large_blob = rows
             .values
             .iter()
-            .any(|value| matches!(value, Value::Blob(_)));
+            .any(|value| matches!(value, Value::Blob(bytes) if bytes.len() >= LARGE_BLOB));
         let mut rest = &rows.values[..];
-        for count in [if has_blob { 1 } else { ROWS_PER_INSERT }, 1] {
+        for count in [if has_large_blob { 1 } else { ROWS_PER_INSERT }, 1] {
             let chunks = rest.chunks_exact(count * rows.width);
             rest = chunks.remainder();
             if chunks.len() == 0 {

@@ -18,6 +18,20 @@ use crate::time::Timestamp;
 static FIND_AGENT: LazyLock<String> =
     LazyLock::new(|| format!("SELECT {AGENT_COLUMNS} FROM agents WHERE name = ? AND source = ?"));
 
+/// For each table of whole keys, a query that tells whether it has any, and one that finds a key's event. Most senders never
+/// put a key in either.
+const FIND_IN_KEY_TABLES: [(&str, &str); 2] = [
+    (
+        "SELECT 1 FROM other_keys LIMIT 1",
+        "SELECT id, received_at, moved_id FROM other_keys CROSS JOIN events ON id = event
+         WHERE key = ? AND other_keys.source = ? AND other_keys.verified = ?",
+    ),
+    (
+        "SELECT 1 FROM evicted_keys LIMIT 1",
+        "SELECT event, received_at, NULL FROM evicted_keys WHERE key = ? AND source = ? AND verified = ?",
+    ),
+];
+
 /// Hands out ids from a row of `counters`, so that none is used twice even after retention has emptied
 /// the table.
 struct IdAllocator(&'static str);
@@ -74,39 +88,35 @@ impl SqliteDriver {
         })
     }
 
-    /// Returns each original with the index of its key.
+    /// Returns each original with the index of its key. An event whose own webhook id is the key comes first.
     fn find_originals(&self, keys: &[Key]) -> Result<Vec<(usize, Original)>> {
-        let recent = &self.keys.recent;
-        let hashes: Vec<_> = keys.iter().map(|key| recent.hash(key.key)).collect();
-        let candidates = hashes.iter().enumerate().flat_map(|(at, &hash)| {
-            recent
-                .candidates(hash)
-                .into_iter()
-                .map(move |event| (at, event))
-        });
-        let candidates: Vec<_> = candidates.collect();
-        let in_memory = self.connection.query_each(
+        let ids = keys.iter().map(|key| key.key);
+        let candidates = self.keys.recent.candidates(&self.connection, ids)?;
+        let confirmed = self.connection.query_each(
             "SELECT id, received_at, moved_id FROM events WHERE id = ? AND webhook_id = ? AND source || coalesce('/' || tenant, '') = ? AND verified = ?",
             candidates.iter().map(|&(at, event)| params![event, keys[at].key, keys[at].source, keys[at].verified]),
             rows::read_original,
         )?;
-        let in_tables = self.connection.query_each(
-            "SELECT id, received_at, moved_id FROM keys CROSS JOIN events ON id = event
-             WHERE hash = ?4 AND webhook_id = ?1 AND source || coalesce('/' || tenant, '') = ?2 AND verified = ?3
-             UNION ALL
-             SELECT id, received_at, moved_id FROM other_keys CROSS JOIN events ON id = event
-             WHERE key = ?1 AND other_keys.source = ?2 AND other_keys.verified = ?3
-             UNION ALL
-             SELECT event, received_at, NULL FROM evicted_keys WHERE key = ?1 AND source = ?2 AND verified = ?3",
-            keys.iter()
-                .zip(hashes)
-                .map(|(key, hash)| params![key.key, key.source, key.verified, hash]),
-            rows::read_original,
-        )?;
-        let in_memory = in_memory
-            .into_iter()
-            .map(|(at, original)| (candidates[at].0, original));
-        Ok(in_memory.chain(in_tables).collect())
+        let confirmed = confirmed.into_iter();
+        let mut originals: Vec<_> = confirmed
+            .map(|(at, original)| (candidates[at].0, original))
+            .collect();
+        for (first_row, find) in FIND_IN_KEY_TABLES {
+            if self
+                .connection
+                .query_one(first_row, [], |_| Ok(()))?
+                .is_some()
+            {
+                let values = keys
+                    .iter()
+                    .map(|key| params![key.key, key.source, key.verified]);
+                originals.extend(
+                    self.connection
+                        .query_each(find, values, rows::read_original)?,
+                );
+            }
+        }
+        Ok(originals)
     }
 
     fn load_context(&self, lookup: &InsertLookup, now: Timestamp) -> Result<InsertContext> {

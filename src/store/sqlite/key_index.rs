@@ -61,36 +61,39 @@ fn starting_at(sorted: &[Entry], hash: i64) -> &[Entry] {
 }
 
 impl RecentKeys {
-    pub fn hash(&self, id: &str) -> i64 {
+    fn hash(&self, id: &str) -> i64 {
         self.hasher.hash(id.as_bytes()).cast_signed()
     }
 
-    /// The events in memory whose ids have this hash.
-    pub fn candidates(&self, hash: i64) -> Vec<EventId> {
-        let has_hash = |entry: &&Entry| entry.0 == hash;
+    /// The events whose ids have the same hash as one of these, each with the index of that one.
+    pub fn candidates<'a>(
+        &self,
+        connection: &SqliteConnection,
+        ids: impl Iterator<Item = &'a str>,
+    ) -> Result<Vec<(usize, EventId)>> {
+        let hashes: Vec<_> = ids.map(|id| self.hash(id)).collect();
+        let mut candidates = Vec::new();
         let newest = self.newest.lock();
-        let being_swept = starting_at(&self.being_swept, hash).iter();
-        newest
-            .iter_hash(hash.cast_unsigned())
-            .filter(has_hash)
-            .chain(being_swept.take_while(has_hash))
-            .map(|&(_, event)| event)
-            .collect()
+        for (at, &hash) in hashes.iter().enumerate() {
+            let has_hash = |entry: &&Entry| entry.0 == hash;
+            let being_swept = starting_at(&self.being_swept, hash).iter();
+            let entries = newest
+                .iter_hash(hash.cast_unsigned())
+                .filter(has_hash)
+                .chain(being_swept.take_while(has_hash));
+            candidates.extend(entries.map(|&(_, event)| (at, event)));
+        }
+        drop(newest);
+        candidates.extend(connection.query_each(
+            "SELECT event FROM keys WHERE hash = ?",
+            hashes.iter().map(|&hash| params![hash]),
+            |row| row.take(),
+        )?);
+        Ok(candidates)
     }
 
     pub fn find(&self, connection: &SqliteConnection, ids: &[String]) -> Result<Vec<EventId>> {
-        let hashes = ids.iter().map(|id| params![self.hash(id)]);
-        let mut candidates =
-            connection.query_each("SELECT event FROM keys WHERE hash = ?", hashes, |row| {
-                row.take()
-            })?;
-        for (at, id) in ids.iter().enumerate() {
-            candidates.extend(
-                self.candidates(self.hash(id))
-                    .into_iter()
-                    .map(|event| (at, event)),
-            );
-        }
+        let candidates = self.candidates(connection, ids.iter().map(String::as_str))?;
         let found = connection.query_each(
             "SELECT id FROM events WHERE id = ? AND webhook_id = ?",
             candidates

@@ -21,7 +21,7 @@ use crate::store::health::SharedHealth;
 use crate::store::sql::Row;
 
 /// Most pages are written once and never read again, so a larger cache would only take memory.
-const CACHE_KIB: u64 = 2 << 10;
+const CACHE_KIB: u64 = 1 << 10;
 /// SQLite reuses free pages before it grows the file, so they are worth moving only when there are many.
 const VACUUM_ABOVE: u64 = 1 << 20;
 
