@@ -87,26 +87,17 @@ pub async fn run(
     let mut lease_held = true;
     let mut effects = Vec::new();
     while !runner.exited {
-        // Answers arrive in bursts. Each is taken without polling everything else, unless a notification or a stop must come first.
-        let answer = (notifications.is_empty() && !stop.is_cancelled())
-            .then(|| runner.requests.next().now_or_never()?);
-        let input = match answer.flatten() {
-            Some(input) => input,
-            None => {
-                load.send_if_modified(|saved| std::mem::replace(saved, lane.load()) != lane.load());
-                tokio::select! {
-                    // Notifications come first, so that a cancel or a pause is seen before anything more is sent.
-                    biased;
-                    Some(notification) = notifications.recv() => Input::Notified(runner.admit(notification)),
-                    () = &mut stopped => Input::Stop,
-                    () = &mut saving_load => continue,
-                    input = &mut runner.flush => input,
-                    input = &mut runner.fetch => input,
-                    input = &mut runner.timer => input,
-                    Some(input) = runner.requests.next() => input,
-                    Ok(()) = settings.changed() => runner.reconfigure(settings.borrow_and_update().clone()),
-                }
-            }
+        let input = tokio::select! {
+            // Notifications come first, so that a cancel or a pause is seen before anything more is sent.
+            biased;
+            Some(notification) = notifications.recv() => Input::Notified(runner.admit(notification)),
+            () = &mut stopped => Input::Stop,
+            () = &mut saving_load => continue,
+            input = &mut runner.flush => input,
+            input = &mut runner.fetch => input,
+            input = &mut runner.timer => input,
+            Some(input) = runner.requests.next() => input,
+            Ok(()) = settings.changed() => runner.reconfigure(settings.borrow_and_update().clone()),
         };
         match &input {
             Input::Fetched(result) => runner.fetch_health.record(result),
@@ -121,6 +112,9 @@ pub async fn run(
         lane.step(now, input, &mut effects);
         for effect in effects.drain(..) {
             runner.apply(effect, now);
+        }
+        if *load.borrow() != lane.load() {
+            load.send_replace(lane.load());
         }
     }
 }
