@@ -180,6 +180,7 @@ impl<H: Handler> Connection<H> {
         let service = hyper::service::service_fn(move |request: Request<Incoming>| {
             let in_progress = peer.begin_request();
             let is_http_1 = request.version() < Version::HTTP_2;
+            // The handler's future is large. Creating it inside the block keeps it from being stored twice.
             let (handler, peer) = (handler.clone(), peer.clone());
             async move {
                 let mut response = handler.handle(request, peer).await;

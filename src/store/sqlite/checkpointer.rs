@@ -37,8 +37,8 @@ fn checkpoint(connection: &Connection, statement: &str) -> u64 {
 const COPY: &str = "PRAGMA wal_checkpoint(PASSIVE)";
 const MEASURE: &str = "PRAGMA wal_checkpoint(NOOP)";
 
-/// The length of the log at which a background checkpoint starts. Each checkpoint costs several syncs, so it starts late,
-/// but with room for eight more commits like the last one.
+/// The length of the log at which a background checkpoint starts. Each checkpoint costs several syncs, so it starts late.
+/// It leaves room for eight more commits like the last one, but at least an eighth of the limit and at most half.
 fn start_at(limit_frames: u64, last_commit_frames: u64) -> u64 {
     limit_frames - (last_commit_frames * 8).clamp(limit_frames / 8, limit_frames / 2)
 }

@@ -18,8 +18,8 @@ use crate::time::Timestamp;
 static FIND_AGENT: LazyLock<String> =
     LazyLock::new(|| format!("SELECT {AGENT_COLUMNS} FROM agents WHERE name = ? AND source = ?"));
 
-/// For each table of whole keys, a query that tells whether it has any, and one that finds a key's event. Most senders never
-/// put a key in either.
+/// Each pair of queries is for one table that stores keys as text. The first tells whether the table has any rows, and the
+/// second finds a key's event. These tables stay empty for most senders, so the second query is usually skipped.
 const FIND_IN_KEY_TABLES: [(&str, &str); 2] = [
     (
         "SELECT 1 FROM other_keys LIMIT 1",
@@ -101,10 +101,10 @@ impl SqliteDriver {
         let mut originals: Vec<_> = confirmed
             .map(|(at, original)| (candidates[at].0, original))
             .collect();
-        for (first_row, find) in FIND_IN_KEY_TABLES {
+        for (has_rows, find) in FIND_IN_KEY_TABLES {
             if self
                 .connection
-                .query_one(first_row, [], |_| Ok(()))?
+                .query_one(has_rows, [], |_| Ok(()))?
                 .is_some()
             {
                 let values = keys

@@ -65,7 +65,8 @@ impl RecentKeys {
         self.hasher.hash(id.as_bytes()).cast_signed()
     }
 
-    /// The events whose ids have the same hash as one of these, each with the index of that one.
+    /// Finds the events that may have these webhook ids, by their hashes, both in memory and in `keys`. Each event comes
+    /// with the index of the webhook id that it matches.
     pub fn candidates<'a>(
         &self,
         connection: &SqliteConnection,

@@ -1,7 +1,7 @@
 //! How a delivery is stored: as a row of `queue` while it is pending, and as a row of `outcomes` once it has finished.
 //!
 //! Each column is declared once, below, and every statement that reads or writes whole rows is made from that list.
-//! What no index needs and most deliveries lack is in the column [`details`](super::details).
+//! Fields that are rarely set and not indexed share the column [`details`](super::details).
 
 use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
@@ -150,7 +150,7 @@ pub fn decode_order_rule(gap_wait_ms: Option<i64>, fingerprint: Option<u32>) -> 
     by_agent.or(fingerprint.map(|fingerprint| OrderRule::Expression { fingerprint }))
 }
 
-/// A delivery that is about to be written, with the texts that are made for its row.
+/// A delivery that is about to be written. It owns the JSON and the encrypted answer that [`Self::values`] borrows.
 pub struct EncodedDelivery<'a> {
     row: &'a DeliveryRow,
     details: Option<String>,
@@ -225,7 +225,8 @@ fn state_name(row: &DeliveryRow) -> &'static str {
 }
 
 fn details_of(row: &DeliveryRow) -> Details {
-    // No field is left out of this pattern, so a new one does not compile until it has a place. Those with `_` have columns.
+    // No field is left out of this pattern, so a new one does not compile until it is stored. The fields that are
+    // ignored here have columns of their own.
     let &DeliveryRow {
         id: _,
         ref state,

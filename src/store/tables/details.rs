@@ -1,4 +1,4 @@
-//! The column `details` of `queue` and `outcomes`: what no index needs and most deliveries lack, as one JSON object.
+//! The column `details` of `queue` and `outcomes`. It is a JSON object of the fields that are rarely set and not indexed.
 //!
 //! A column costs time in every row that is read or written, even where it is NULL. So the object leaves out each field that
 //! has its default, and the usual delivery has no object at all.
@@ -56,8 +56,9 @@ details! {
     heard_at: Option<Timestamp>;
 }
 
-/// SQL for both stores. `detail!(name)` is the number in a field, or NULL if that has its default, and `detail!(has name)` is
-/// whether it has another value. A name that is not a field does not compile.
+/// Makes an SQL expression that reads a field of `details`, on either store. `detail!(name)` gives the field's number, or NULL
+/// if the field has its default value. `detail!(has name)` is true if the field does not have its default value.
+/// A name that is not a field does not compile.
 macro_rules! detail {
     (has $name:ident) => {
         $crate::store::tables::details::detail!("(" $name " IS NOT NULL)")
