@@ -48,6 +48,7 @@ mod telemetry;
 mod template;
 mod text;
 mod time;
+mod wake;
 mod wildcard;
 
 #[doc(hidden)]

@@ -22,6 +22,7 @@ use crate::route::Route;
 use crate::store::{Holder, LaneLease, Notification, Store};
 use crate::telemetry::{self, TaskHealth};
 use crate::time::Clock;
+use crate::wake::WhenWoken;
 
 /// A future that is pending for ever once it has finished, until it is replaced.
 type Slot = Fuse<BoxFuture<'static, Input>>;
@@ -77,13 +78,13 @@ pub async fn run(
     };
     let mut lane = Lane::new(runner.settings.policy());
     let load = watch::Sender::new(lane.load());
-    let mut saving_load = Box::pin(load::keep_saving(
+    let mut saving_load = WhenWoken::new(Box::pin(load::keep_saving(
         load.subscribe(),
         runner.lease.clone(),
         runner.store.clone(),
         runner.clock.clone(),
-    ));
-    let mut stopped = std::pin::pin!(stop.cancelled().fuse());
+    )));
+    let mut stopped = WhenWoken::new(Box::pin(stop.cancelled())).fuse();
     let mut lease_held = true;
     let mut effects = Vec::new();
     while !runner.exited {
@@ -208,7 +209,7 @@ impl Runner {
             Effect::AbortRequests => self.requests.clear(),
             Effect::WakeAt(at) => {
                 let clock = self.clock.clone();
-                self.timer = async move { clock.sleep_until(at).await }
+                self.timer = WhenWoken::new(Box::pin(async move { clock.sleep_until(at).await }))
                     .map(|()| Input::Tick)
                     .boxed()
                     .fuse();

@@ -21,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::connections::{ConnectionTable, Peer};
+use crate::wake::WhenWoken;
 
 const MAX_HEAD_BYTES: u32 = 32 << 10;
 /// This exceeds the 128 requests that Omnara keeps in flight.
@@ -121,7 +122,12 @@ impl Server {
                         Some(tls) => Box::pin(accepted_connection.run_with_tls(tls, stream)).await,
                     }
                 };
-                slot.peer.evicted.run_until_cancelled(serve).await;
+                let evicted = pin!(slot.peer.evicted.cancelled());
+                tokio::select! {
+                    biased;
+                    () = WhenWoken::new(evicted) => {}
+                    () = serve => {}
+                }
             });
         };
         loop {
@@ -205,15 +211,15 @@ impl<H: Handler> Connection<H> {
             .max_concurrent_streams(MAX_STREAMS)
             .max_header_list_size(MAX_HEAD_BYTES);
         let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
-        let should_close = async {
+        let should_close = pin!(async {
             self.stop.run_until_cancelled(idle(&self.peer)).await;
             self.peer.mark_closing();
             sleep_until(self.peer.activity().active_at + LINGER).await;
-        };
+        });
         tokio::select! {
             biased;
             _ = connection.as_mut() => return,
-            () = should_close => connection.as_mut().graceful_shutdown(),
+            () = WhenWoken::new(should_close) => connection.as_mut().graceful_shutdown(),
         }
         let has_sent_request = self.peer.activity().has_sent_request;
         if self.long_answers

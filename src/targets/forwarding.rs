@@ -233,7 +233,9 @@ fn add_metadata(delivery: &Delivery, headers: &mut HeaderMap) {
     let flag = |applies: bool| applies.then_some(HeaderValue::from_static("true"));
     macro_rules! set {
         ($name:literal, $value:expr) => {
-            headers.extend($value.map(|value| (const { HeaderName::from_static($name) }, value)))
+            if let Some(value) = $value {
+                headers.append(const { HeaderName::from_static($name) }, value);
+            }
         };
     }
     set!("hookhold-event-id", text(&stored.public_id));

@@ -9,9 +9,10 @@ use std::path::Path;
 use syn::visit::{self, Visit};
 
 /// A top-level module may import only the modules that come before it.
-const ORDER: [&str; 31] = [
+const ORDER: [&str; 32] = [
     "time",
     "backoff",
+    "wake",
     "text",
     "wildcard",
     "json",
