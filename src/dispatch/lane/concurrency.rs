@@ -13,8 +13,10 @@ const LOWEST_LIMIT: usize = 4;
 const SHORTEST_ROUND: usize = 32;
 /// A smaller delay does no harm, and may be the relay's own.
 const TOLERATED_DELAY: Duration = Duration::from_millis(5);
-/// With an app this quick, the initial limit already carries all that the relay can send.
+/// With an app this quick, most of a request's time is the relay's own, so the latency says little about the app.
 const QUICK: Duration = Duration::from_millis(2);
+/// This lets all the deliveries of a commit start at once. More connections to a quick app would only take memory.
+const HIGHEST_WHILE_QUICK: usize = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct RoundId(u64);
@@ -166,11 +168,13 @@ impl AdaptiveLimit {
             }
         } else {
             self.shrinking = None;
-            let holds = queued_for <= median / 4
-                && now.mean <= usual * 5 / 4
-                && round.overloads * 16 <= latencies.len();
+            let is_accepted = round.overloads * 16 <= latencies.len();
+            let holds = is_accepted && queued_for <= median / 4 && now.mean <= usual * 5 / 4;
             match baseline.fastest < QUICK && median < TOLERATED_DELAY {
                 true if self.limit < INITIAL_LIMIT => self.grow(INITIAL_LIMIT),
+                true if is_accepted && self.limit < HIGHEST_WHILE_QUICK => {
+                    self.grow(HIGHEST_WHILE_QUICK)
+                }
                 false if holds => self.grow(HIGHEST_LIMIT),
                 _ => {}
             }
@@ -249,7 +253,7 @@ mod tests {
     fn the_limit_settles_where_each_kind_of_app_needs_it() {
         let cases = [
             ("steady", app(1000, |_, _| 50.0), 512..=512, 32),
-            ("quick", app(1000, |_, _| 0.3), 32..=32, 32),
+            ("quick", app(1000, |_, _| 0.3), 64..=64, 32),
             ("four workers", app(4, |_, _| 20.0), 5..=16, 4),
             (
                 "four uneven workers",
