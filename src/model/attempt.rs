@@ -1,9 +1,11 @@
 //! An attempt: one request to a target, how it is classified, and what the store records for it.
 
 use std::error::Error;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::delivery::{Delivery, GiveUp, RetryState};
+use super::event::EventLabels;
 use super::ids::EventId;
 use super::order::OrderKey;
 use crate::text;
@@ -170,6 +172,8 @@ pub struct Completion {
     pub event: EventId,
     /// The event's time of receipt, unless the event could not be read.
     pub received_at: Option<Timestamp>,
+    /// Without these, the store reads them from the event's row.
+    pub labels: Option<Arc<EventLabels>>,
     pub generation: i64,
     pub order_key: Option<OrderKey>,
     pub attempt_number: i64,
@@ -189,7 +193,7 @@ impl Completion {
         Self {
             event: delivery.stored.id,
             received_at: Some(delivery.stored.received_at),
-
+            labels: Some(delivery.stored.event.labels().into()),
             generation: delivery.generation,
             order_key: delivery.order_key,
             attempt_number: delivery.attempts + 1,

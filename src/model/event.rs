@@ -106,12 +106,28 @@ impl Event {
         self.tenant.as_ref().map_or(&self.source, Tenant::scope)
     }
 
+    pub fn labels(&self) -> EventLabels {
+        EventLabels {
+            source: self.source.clone(),
+            event_type: self.event_type.clone(),
+            tenant: self.tenant.clone(),
+        }
+    }
+
     /// The event's own type, and then those of its elements.
     pub fn types(&self) -> impl Iterator<Item = &str> {
         [&*self.event_type]
             .into_iter()
             .chain(self.element_types.iter())
     }
+}
+
+/// The names under which statistics count an event.
+#[derive(Debug)]
+pub struct EventLabels {
+    pub source: Arc<str>,
+    pub event_type: String,
+    pub tenant: Option<Tenant>,
 }
 
 /// A target that an event is routed to.

@@ -25,8 +25,8 @@ pub use attempt::{
 };
 pub use delivery::{CallStage, Delivery, EarlyRetry, GiveUp, RetryState};
 pub use event::{
-    BATCH_TYPE, DedupeKeys, Destination, ElementTypes, Event, Latest, NONCE_KEY, NewEvent,
-    StoredEvent, TIMELINE_TYPES, TOOL_CALL_UPDATE, UNKNOWN_TYPE,
+    BATCH_TYPE, DedupeKeys, Destination, ElementTypes, Event, EventLabels, Latest, NONCE_KEY,
+    NewEvent, StoredEvent, TIMELINE_TYPES, TOOL_CALL_UPDATE, UNKNOWN_TYPE,
 };
 pub use ids::{AgentId, EventId, derived_webhook_id, random_id, usable_webhook_id};
 pub use kept_request::{

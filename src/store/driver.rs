@@ -143,6 +143,9 @@ pub trait DeliveryDriver {
         ids: &'a BTreeSet<DeliveryId>,
     ) -> DbFuture<'a, Vec<LockedDelivery>>;
 
+    /// Offers the rows that have just been inserted, to a backend that can answer [`Self::lock_deliveries`] from memory.
+    fn on_deliveries_inserted(&mut self, rows: Vec<DeliveryRow>);
+
     /// The rows must have been locked.
     fn delete_deliveries(&mut self, table: Table, ids: &[&DeliveryId]) -> Result<()>;
 

@@ -118,28 +118,25 @@ impl InsertLimit {
     }
 }
 
-/// Inserts the events of all the requests as one batch, and returns the results for each request.
+/// Inserts the events of all the requests as one batch, and returns a result for each event.
 pub async fn insert_requests(
     txn: &mut Txn<'_>,
     insert: InsertFn,
     requests: &[InsertRequest],
-) -> Result<Vec<Vec<Inserted>>> {
+) -> Result<Vec<Inserted>> {
     let events: Vec<_> = requests
         .iter()
         .flat_map(|request| &request.events)
         .collect();
-    let mut results = insert(txn, &events).await?.into_iter();
-    let own_results =
-        |request: &InsertRequest| results.by_ref().take(request.events.len()).collect();
-    Ok(requests.iter().map(own_results).collect())
+    insert(txn, &events).await
 }
 
 /// Answers each request with its own results, or all of them with the same error.
-pub fn answer_all(requests: Vec<InsertRequest>, results: Result<Vec<Vec<Inserted>>>) {
+pub fn answer_all(requests: Vec<InsertRequest>, results: Result<Vec<Inserted>>) {
     let mut results = results.map(Vec::into_iter);
     for request in requests {
         let result = match &mut results {
-            Ok(results) => results.next().ok_or(Error::Stopped),
+            Ok(results) => Ok(results.take(request.events.len()).collect()),
             Err(cause) => Err(cause.clone()),
         };
         let events = request.events;

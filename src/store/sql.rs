@@ -13,7 +13,7 @@ use super::error::{Error, Result};
 use crate::model::{AgentId, EventId, Miss, OrderKey, RejectionId, State};
 use crate::time::{Timestamp, millis};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Value<'a> {
     Null,
     Integer(i64),

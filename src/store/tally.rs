@@ -11,15 +11,16 @@ use super::error::Result;
 use super::rules::delivery::DeliveryRow;
 use super::sql::{Row, Sql, id_list, params};
 use super::tables::stats::{Counts, MINUTE, Series, Written, start_of};
-use crate::model::{EventId, State, StoredEvent, Tenant};
+use crate::model::{Completion, EventId, EventLabels, State, StoredEvent, Tenant};
 use crate::time::Timestamp;
 
 const LONGEST_TYPE: usize = 200;
 
 #[derive(Default)]
 pub struct Tally {
-    /// In order of id.
     events: Vec<Arc<StoredEvent>>,
+    /// Older events that need not be read, each with its time of receipt.
+    labelled: Vec<(EventId, Timestamp, Arc<EventLabels>)>,
     moves: Vec<Move>,
 }
 
@@ -66,6 +67,16 @@ impl<'a> Subject<&'a str> {
         }
     }
 
+    fn labelled((id, received_at, labels): &'a (EventId, Timestamp, Arc<EventLabels>)) -> Self {
+        Self {
+            id: *id,
+            received_at: *received_at,
+            source: &labels.source,
+            event_type: &labels.event_type,
+            tenant: labels.tenant.as_ref().map_or("", Tenant::name),
+        }
+    }
+
     fn series(&self, target: &'a str, at: Timestamp) -> Series<Label<'a>> {
         let event_type = &self.event_type[..self.event_type.floor_char_boundary(LONGEST_TYPE)];
         Series {
@@ -99,6 +110,12 @@ impl Tally {
         self.events.push(event.clone());
     }
 
+    pub fn add_labels(&mut self, completion: &Completion) {
+        if let Some((received_at, labels)) = completion.received_at.zip(completion.labels.clone()) {
+            self.labelled.push((completion.event, received_at, labels));
+        }
+    }
+
     /// `from` is `None` for a new delivery.
     pub fn add_move(&mut self, from: Option<State>, row: &DeliveryRow) {
         self.moves.push(Move {
@@ -119,15 +136,18 @@ impl Tally {
                 .or_default()
                 .accepted += 1;
         }
-        let is_older = |id: &EventId| subjects.binary_search_by_key(id, |event| event.id).is_err();
-        let older = self
+        subjects.extend(self.labelled.iter().map(Subject::labelled));
+        subjects.sort_by_key(|event| event.id);
+        let is_unknown =
+            |id: &EventId| subjects.binary_search_by_key(id, |event| event.id).is_err();
+        let unknown = self
             .moves
             .iter()
             .map(|change| change.event)
-            .filter(is_older)
+            .filter(is_unknown)
             .collect();
-        let older = read_subjects(db, older).await?;
-        subjects.extend(older.iter().map(Subject::borrowed));
+        let read = read_subjects(db, unknown).await?;
+        subjects.extend(read.iter().map(Subject::borrowed));
         subjects.sort_by_key(|event| event.id);
         for change in &self.moves {
             if let Ok(at) = subjects.binary_search_by_key(&change.event, |event| event.id) {
@@ -189,7 +209,7 @@ async fn read_subjects(sql: &mut Sql, ids: Vec<EventId>) -> Result<Vec<Subject<S
         });
         Ok(())
     };
-    // The events of a lane's results are mostly neighbours, and a list of ids takes longer to plan than those take to read.
+    // The events of a batch of results are mostly neighbours, and a list of ids takes longer to plan than those take to read.
     if last.0.abs_diff(first.0) < 4 * ids.len() as u64 {
         let statement = "SELECT id, received_at, source, type, coalesce(tenant, '') FROM events WHERE id BETWEEN $1 AND $2";
         sql.query(statement, &params![first, last], &mut on_row)

@@ -119,15 +119,17 @@ impl<'a> Txn<'a> {
         }
     }
 
-    pub fn insert_deliveries(&mut self, rows: &[DeliveryRow]) -> Result<()> {
+    pub fn insert_deliveries(&mut self, rows: Vec<DeliveryRow>) -> Result<()> {
         self.lock_queues(rows.iter().filter_map(DeliveryRow::queue))?;
-        for row in rows {
+        for row in &rows {
             self.counters
                 .count_delivery(&row.id.target, row.state.group(), row.size, 1);
             self.tally.add_move(None, row);
             self.notify_unposted(row);
         }
-        self.write_deliveries(rows.iter(), false)
+        self.write_deliveries(rows.iter(), false)?;
+        self.db.on_deliveries_inserted(rows);
+        Ok(())
     }
 
     /// A delivery that finishes moves from `queue` to `outcomes`, and one that is replayed moves back.

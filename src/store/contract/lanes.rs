@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
-use super::support::{APP, DEAD, Fixture, HOUR, UNLIMITED, event, named, names, replay};
-use crate::model::{EarlyRetry, Event, EventId, RetryState, State, Transition};
+use super::support::{APP, DEAD, Fixture, HOUR, SOURCE, UNLIMITED, event, named, names, replay};
+use crate::model::{EarlyRetry, Event, EventId, RetryState, State, Tenant, Transition};
 use crate::store::{
-    CompletionBatch, DeliveryAction, FetchMode, FetchRequest, LaneLease, LaneTask, Limit, Probe,
-    SavedLane,
+    CompletionBatch, DeliveryAction, FetchMode, FetchRequest, GroupBy, LaneLease, LaneTask, Limit,
+    Probe, SavedLane, StatsFilter,
 };
 
 super::on_both_backends!(
@@ -23,6 +23,7 @@ super::on_both_backends!(
     an_early_retry_covers_the_failures_before_the_recovery,
     rescheduling_moves_retries_back_with_the_clock,
     a_lane_saves_its_state_under_its_lease,
+    a_result_is_counted_under_its_events_names_with_or_without_its_labels,
 );
 
 async fn a_fetch_takes_urgent_deliveries_first_and_alternates_new_ones_with_retries(
@@ -330,4 +331,45 @@ async fn a_lane_saves_its_state_under_its_lease(store: Fixture) {
         .while_leased("lane app", &stop, |lease, _| save(lease))
         .await;
     assert_eq!(store.fetch(FetchMode::Control).await.lane.state, state);
+}
+
+async fn a_result_is_counted_under_its_events_names_with_or_without_its_labels(store: Fixture) {
+    let names = ["a", "b", "a", "a", "b", "a"].into_iter().enumerate();
+    store
+        .add(names.map(|(number, name)| Event {
+            event_type: format!("type-{name}"),
+            tenant: Some(Tenant::new(SOURCE, name)),
+            ..event(&number.to_string())
+        }))
+        .await;
+    let due = store.due().await;
+    let delivered = |delivery| store.completion(delivery, Transition::Delivered);
+    let mut completions: Vec<_> = due.iter().rev().map(delivered).collect();
+    for completion in completions.iter_mut().step_by(2) {
+        completion.labels = None;
+    }
+    let batch = CompletionBatch {
+        completions,
+        state: None,
+    };
+    store
+        .outbox
+        .complete(store.lane(), batch.into())
+        .await
+        .unwrap();
+    for (by, expected) in [
+        (GroupBy::Source, vec![(SOURCE, 6)]),
+        (GroupBy::Type, vec![("type-a", 4), ("type-b", 2)]),
+        (GroupBy::Tenant, vec![("a", 4), ("b", 2)]),
+    ] {
+        let filter = StatsFilter {
+            by,
+            ..StatsFilter::default()
+        };
+        let counted = store.admin.stats(filter).await.unwrap().by_name;
+        let delivered = counted
+            .iter()
+            .map(|(name, counts)| (&**name, counts.delivered));
+        assert_eq!(delivered.collect::<Vec<_>>(), expected);
+    }
 }

@@ -61,6 +61,7 @@ pub async fn apply_completions(
                 .is_none_or(|(stored, sent)| stored == sent)
         {
             attempts.extend(changes[at].after.complete(completion, txn.now));
+            txn.tally.add_labels(completion);
         }
     }
     let erased = txn.record_attempts(changes, &attempts).await?;

@@ -101,7 +101,8 @@ async fn keep_differing_duplicates(
     let mut batch = InsertBatch::load(txn, &copies.iter().collect::<Vec<_>>()).await?;
     for (copy, original) in copies.iter().zip(originals) {
         if batch.index.original_by_key(copy, txn.now).is_none() {
-            batch.add_original(txn, copy)?.duplicate_of = Some(original.clone());
+            let timeline = batch.timeline_index(&copy.event);
+            batch.add_original(txn, copy, timeline)?.duplicate_of = Some(original.clone());
         }
     }
     batch.save(txn, Barrier::Keep).await
@@ -156,7 +157,12 @@ impl<'a> InsertBatch<'a> {
         for (key, original) in context.originals {
             batch.index.keys.entry(lookup.keys[key]).or_insert(original);
         }
-        batch.load_positions(txn, events).await?;
+        // The usual batch has only sequences that are new, and so needs no second lookup.
+        let is_new =
+            |&(agent, sequence): &(usize, i64)| batch.timelines[agent].is_missing(sequence);
+        if !lookup.sequences.iter().all(is_new) {
+            batch.load_positions(txn, events).await?;
+        }
         Ok(batch)
     }
 
@@ -202,7 +208,7 @@ impl<'a> InsertBatch<'a> {
     }
 
     /// Looks for originals by position, but only for sequences that have arrived before and whose events no
-    /// key has identified. That is rare, so the usual batch needs no second lookup.
+    /// key has identified.
     async fn load_positions(&mut self, txn: &mut Txn<'_>, events: &[&'a NewEvent]) -> Result<()> {
         let mut wanted = Vec::new();
         for new in events {
@@ -280,10 +286,8 @@ impl<'a> InsertBatch<'a> {
     /// Decides whether the event is a duplicate, and adds its rows to the batch if it is not.
     pub fn add(&mut self, txn: &mut Txn, new: &'a NewEvent) -> Result<Inserted> {
         let event = &new.event;
-        let position = Position::of(
-            event,
-            self.timeline_index(event).map(|at| &self.timelines[at]),
-        );
+        let timeline = self.timeline_index(event);
+        let position = Position::of(event, timeline.map(|at| &self.timelines[at]));
         if let Some(original) = self.index.record_duplicate(new, position, txn.now) {
             txn.counters.add(counters::DUPLICATES, &event.source, 1);
             return Ok(Inserted {
@@ -293,7 +297,7 @@ impl<'a> InsertBatch<'a> {
                 live: None,
             });
         }
-        let stored = &self.add_original(txn, new)?.stored;
+        let stored = &self.add_original(txn, new, timeline)?.stored;
         Ok(Inserted {
             id: stored.id,
             public_id: stored.public_id.clone(),
@@ -302,9 +306,14 @@ impl<'a> InsertBatch<'a> {
         })
     }
 
-    fn add_original(&mut self, txn: &mut Txn, new: &'a NewEvent) -> Result<&mut EventRow> {
+    fn add_original(
+        &mut self,
+        txn: &mut Txn,
+        new: &'a NewEvent,
+        timeline_index: Option<usize>,
+    ) -> Result<&mut EventRow> {
         let event = &new.event;
-        let timeline = self.timeline_index(event).map(|at| &mut self.timelines[at]);
+        let timeline = timeline_index.map(|at| &mut self.timelines[at]);
         let position = Position::of(event, timeline.as_deref());
         let id = self
             .ids
@@ -412,7 +421,7 @@ impl<'a> InsertBatch<'a> {
         )?;
         txn.db.insert_events(&self.events, &self.index)?;
         txn.save_timelines(&self.timelines)?;
-        txn.insert_deliveries(&self.deliveries)?;
+        txn.insert_deliveries(self.deliveries)?;
         txn.insert_attempts(&self.attempts)?;
         txn.advance_queues(barrier).await
     }

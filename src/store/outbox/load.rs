@@ -100,6 +100,7 @@ impl Chosen {
         Completion {
             event: row.id.event,
             received_at: None,
+            labels: None,
             generation: row.generation,
             order_key: row.order_key,
             attempt_number: row.attempts + 1,

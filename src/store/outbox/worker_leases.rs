@@ -148,7 +148,7 @@ fn end_of_lease(
     Completion {
         event: receipt.event,
         received_at: None,
-
+        labels: None,
         generation: row.generation,
         order_key: row.order_key,
         attempt_number: receipt.attempt,

@@ -13,7 +13,7 @@ use super::statement::Statement;
 use crate::model::EventId;
 use crate::store::driver::{DeliveryDriver, LockedDelivery, TransactionDriver};
 use crate::store::error::Result;
-use crate::store::rules::delivery::{AttemptRow, DeliveryId};
+use crate::store::rules::delivery::{AttemptRow, DeliveryId, DeliveryRow};
 use crate::store::sql::{DbFuture, Row, params};
 use crate::store::tables::deliveries::{self, Table, id_values};
 use crate::store::tables::rows;
@@ -103,6 +103,9 @@ impl DeliveryDriver for Session {
         }
         .boxed()
     }
+
+    /// Another replica may change these rows, so none is kept.
+    fn on_deliveries_inserted(&mut self, _: Vec<DeliveryRow>) {}
 
     fn delete_deliveries(&mut self, table: Table, ids: &[&DeliveryId]) -> Result<()> {
         self.queue_rows(&DELETE[table as usize], ids.iter().copied().map(id_values))

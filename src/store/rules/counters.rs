@@ -33,16 +33,19 @@ pub const DELIVERED_TOTAL: &str = "arrived";
 /// The size of the bodies of pending and dead deliveries, which retention cannot remove.
 pub const HELD_BYTES: &str = "held_bytes";
 
-/// The changes that one transaction makes to the counters.
+/// The changes that one transaction makes to the counters, by the name of their source or target.
 #[derive(Debug, Default)]
-pub struct Counters(BTreeMap<&'static str, BTreeMap<Arc<str>, i64>>);
+pub struct Counters(BTreeMap<Arc<str>, Vec<(&'static str, i64)>>);
 
 impl Counters {
     pub fn add(&mut self, counter: &'static str, name: &Arc<str>, change: i64) {
-        let by_name = self.0.entry(counter).or_default();
-        match by_name.get_mut(name) {
-            Some(total) => *total += change,
-            None => _ = by_name.insert(name.clone(), change),
+        let Some(changes) = self.0.get_mut(name) else {
+            self.0.insert(name.clone(), vec![(counter, change)]);
+            return;
+        };
+        match changes.iter_mut().find(|(other, _)| *other == counter) {
+            Some((_, total)) => *total += change,
+            None => changes.push((counter, change)),
         }
     }
 
@@ -83,11 +86,13 @@ impl Counters {
 
     /// The changes that are not zero. They are sorted, so that all transactions lock rows in one order.
     pub fn changes(&self) -> impl Iterator<Item = (&'static str, &Arc<str>, i64)> {
-        let all = self.0.iter().flat_map(|(&counter, by_name)| {
-            by_name
+        let all = self.0.iter().flat_map(|(name, changes)| {
+            changes
                 .iter()
-                .map(move |(name, &change)| (counter, name, change))
+                .map(move |&(counter, change)| (counter, name, change))
         });
-        all.filter(|&(.., change)| change != 0)
+        let mut changes: Vec<_> = all.filter(|&(.., change)| change != 0).collect();
+        changes.sort_unstable();
+        changes.into_iter()
     }
 }

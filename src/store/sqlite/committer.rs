@@ -45,7 +45,9 @@ impl<A: Send, T: Send> Job for Call<A, T> {
 struct Inserts {
     insert: InsertFn,
     requests: Vec<InsertRequest>,
-    results: Vec<Vec<Inserted>>,
+    /// How many of the requests have been stored, and a result for each of their events.
+    written: usize,
+    results: Vec<Inserted>,
 }
 
 impl Inserts {
@@ -53,6 +55,7 @@ impl Inserts {
         Self {
             insert,
             requests,
+            written: 0,
             results: Vec::new(),
         }
     }
@@ -60,9 +63,10 @@ impl Inserts {
 
 impl Job for Inserts {
     fn run(&mut self, txn: &mut Txn) -> Result<()> {
-        let unwritten = &self.requests[self.results.len()..];
-        let written = run_now(insert_queue::insert_requests(txn, self.insert, unwritten))?;
-        self.results.extend(written);
+        let unwritten = &self.requests[self.written..];
+        let results = run_now(insert_queue::insert_requests(txn, self.insert, unwritten))?;
+        self.results.extend(results);
+        self.written = self.requests.len();
         Ok(())
     }
 
@@ -164,7 +168,7 @@ impl Committer {
             ..
         } = self;
         let mut txn = Txn::new(&mut writer.driver, context.clock.timestamp());
-        while inserts.results.len() < inserts.requests.len() {
+        while inserts.written < inserts.requests.len() {
             inserts.run(&mut txn)?;
             inbox.receive(Duration::ZERO);
             let more = take_inserts(inbox, context, &inserts.requests);
@@ -256,6 +260,7 @@ impl Committer {
                     // Some errors make SQLite roll back the whole transaction.
                     Err(cause) if !committer.writer.in_transaction() => return Err(cause),
                     Err(cause) => {
+                        committer.writer.driver.cache.clear();
                         committer.writer.run("ROLLBACK TO job")?;
                         *result = Err(cause);
                     }

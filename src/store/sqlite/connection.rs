@@ -18,7 +18,9 @@ pub const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A longer statement has a long list of ids, so it takes much memory and is never run again.
 const LONGEST_CACHED_STATEMENT: usize = 1280;
 
-const ROWS_PER_INSERT: usize = 8;
+/// Each size of statement takes as many of the rows as it can, and leaves the rest to the next.
+const ROWS_PER_INSERT: [usize; 3] = [16, 4, 1];
+const PAIRS_PER_RUN: usize = 16;
 const LARGE_BLOB: usize = 2 << 10;
 
 pub fn open(file: &Path, access: OpenFlags) -> Result<rusqlite::Connection> {
@@ -42,6 +44,16 @@ pub fn run_now<T>(operation: impl Future<Output = Result<T>>) -> Result<T> {
 
 pub fn ready<'a, T: Send + 'a>(result: Result<T>) -> DbFuture<'a, T> {
     std::future::ready(result).boxed()
+}
+
+/// A statement for [`SqliteConnection::query_pairs`].
+pub struct PairStatement(String);
+
+impl PairStatement {
+    pub fn new(text: &str) -> Self {
+        let pairs = ["(?, ?)"; PAIRS_PER_RUN].join(", ");
+        Self(text.replace("(VALUES)", &format!("(VALUES {pairs})")))
+    }
 }
 
 pub struct SqliteConnection {
@@ -99,6 +111,27 @@ impl SqliteConnection {
         Ok(results)
     }
 
+    /// Runs a statement that reads a list of pairs, as `column1` and `column2` of its `(VALUES)`. Each run takes several pairs,
+    /// which is faster than one run for each. The last run is filled up with pairs of NULL, which the statement must ignore.
+    pub fn query_pairs(
+        &self,
+        statement: &PairStatement,
+        pairs: impl IntoIterator<Item = [Value<'static>; 2]>,
+        on_row: OnRow,
+    ) -> Result<()> {
+        let mut values = pairs.into_iter().flatten().peekable();
+        let mut statement = self.inner.prepare_cached(&statement.0)?;
+        while values.peek().is_some() {
+            let filled = values.by_ref().chain(std::iter::repeat(Value::Null));
+            bind(&mut statement, filled.take(PAIRS_PER_RUN * 2))?;
+            let mut found = statement.raw_query();
+            while let Some(row) = found.next()? {
+                on_row(Row::new(row, &self.keyring))?;
+            }
+        }
+        Ok(())
+    }
+
     /// The first result of a query with `?` parameters.
     pub fn query_one<const N: usize, T>(
         &self,
@@ -150,7 +183,12 @@ impl SqliteConnection {
             .iter()
             .any(|value| matches!(value, Value::Blob(bytes) if bytes.len() >= LARGE_BLOB));
         let mut rest = &rows.values[..];
-        for count in [if has_large_blob { 1 } else { ROWS_PER_INSERT }, 1] {
+        let counts: &[usize] = if has_large_blob {
+            &[1]
+        } else {
+            &ROWS_PER_INSERT
+        };
+        for &count in counts {
             let chunks = rest.chunks_exact(count * rows.width);
             rest = chunks.remainder();
             if chunks.len() == 0 {
@@ -163,8 +201,15 @@ impl SqliteConnection {
                 rows.into, rows.on_conflict
             );
             let mut statement = self.inner.prepare_cached(&text)?;
+            let mut bound: &[Value] = &[];
             for chunk in chunks {
-                bind(&mut statement, chunk.iter().copied())?;
+                // A statement keeps its values between runs, and most columns are the same in every row.
+                for (index, value) in chunk.iter().enumerate() {
+                    if bound.get(index) != Some(value) {
+                        bind_at(&mut statement, index, *value)?;
+                    }
+                }
+                bound = chunk;
                 statement.raw_execute()?;
             }
         }
@@ -188,15 +233,20 @@ pub fn bind<'v>(
     values: impl IntoIterator<Item = Value<'v>>,
 ) -> Result<()> {
     for (index, value) in values.into_iter().enumerate() {
-        let value = match value {
-            Value::Null => ValueRef::Null,
-            Value::Integer(number) => ValueRef::Integer(number),
-            Value::Text(text) => ValueRef::Text(text.as_bytes()),
-            Value::Blob(bytes) => ValueRef::Blob(bytes),
-        };
-        statement.raw_bind_parameter(index + 1, ToSqlOutput::Borrowed(value))?;
+        bind_at(statement, index, value)?;
     }
     Ok(())
+}
+
+/// `index` counts from 0.
+fn bind_at(statement: &mut Statement, index: usize, value: Value) -> rusqlite::Result<()> {
+    let value = match value {
+        Value::Null => ValueRef::Null,
+        Value::Integer(number) => ValueRef::Integer(number),
+        Value::Text(text) => ValueRef::Text(text.as_bytes()),
+        Value::Blob(bytes) => ValueRef::Blob(bytes),
+    };
+    statement.raw_bind_parameter(index + 1, ToSqlOutput::Borrowed(value))
 }
 
 impl Cells for rusqlite::Row<'_> {
@@ -227,6 +277,67 @@ impl From<rusqlite::Error> for Error {
                 ))
             }
             _ => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::sql::{named, params};
+
+    fn in_memory() -> SqliteConnection {
+        SqliteConnection {
+            inner: rusqlite::Connection::open_in_memory().unwrap(),
+            health: Default::default(),
+            keyring: Default::default(),
+        }
+    }
+
+    #[test]
+    fn rows_are_inserted_as_they_are_whichever_of_their_values_repeat() {
+        let connection = in_memory();
+        connection.run("CREATE TABLE t (id, number, text)").unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        for count in 0..ROWS_PER_INSERT[0] * 4 {
+            let row = |id| {
+                let number = [None, Some(0), Some(1i64)][random.usize(..3)];
+                (
+                    id,
+                    number,
+                    [None, Some(""), Some("a"), Some("b")][random.usize(..4)].map(String::from),
+                )
+            };
+            let rows: Vec<_> = (0..count).map(row).collect();
+            let values = rows
+                .iter()
+                .map(|(id, number, text)| named! { id: *id, number: *number, text: text.as_ref() });
+            connection.insert(&Insert::new("t", values)).unwrap();
+            let read = |row: &mut Row| Ok((row.take()?, row.take()?, row.take()?));
+            let stored = connection
+                .query_each("SELECT * FROM t ORDER BY id", [[]], read)
+                .unwrap();
+            assert_eq!(
+                stored.into_iter().map(|(_, row)| row).collect::<Vec<_>>(),
+                rows
+            );
+            connection.run("DELETE FROM t").unwrap();
+        }
+    }
+
+    #[test]
+    fn a_statement_reads_each_pair_once() {
+        let connection = in_memory();
+        let statement =
+            PairStatement::new("SELECT column1 + column2 FROM (VALUES) WHERE column1 IS NOT NULL");
+        for count in 0..PAIRS_PER_RUN * 3 {
+            let mut sums = Vec::<usize>::new();
+            let pairs = (0..count).map(|number| params![number, count]);
+            let mut on_row = |mut row: Row| row.take().map(|sum| sums.push(sum));
+            connection
+                .query_pairs(&statement, pairs, &mut on_row)
+                .unwrap();
+            assert_eq!(sums, (count..count * 2).collect::<Vec<_>>());
         }
     }
 }

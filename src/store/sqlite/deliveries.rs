@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use super::connection::ready;
 use super::driver::SqliteDriver;
-use crate::model::EventId;
+use crate::model::{DeliveryState, EventId};
 use crate::store::driver::{DeliveryDriver, LockedDelivery};
 use crate::store::error::Result;
 use crate::store::rules::delivery::{AttemptRow, DeliveryId, DeliveryRow};
@@ -57,10 +57,22 @@ impl SqliteDriver {
         Ok(found.into_iter().map(|(_, row)| row).collect())
     }
 
-    fn find_in_either(&self, ids: &BTreeSet<DeliveryId>) -> Result<Vec<LockedDelivery>> {
-        let mut rows = self.find_deliveries(Table::Queue, ids)?;
-        if rows.len() < ids.len() {
-            rows.extend(self.find_deliveries(Table::Outcomes, ids)?);
+    fn find_in_either(&mut self, ids: &BTreeSet<DeliveryId>) -> Result<Vec<LockedDelivery>> {
+        let (mut rows, mut uncached) = (Vec::with_capacity(ids.len()), Vec::new());
+        for id in ids {
+            match self.cache.take_delivery(id) {
+                Some(row) => rows.push(row),
+                None => uncached.push(id),
+            }
+        }
+        debug_assert_eq!(
+            self.find_deliveries(Table::Queue, rows.iter().map(|row| &row.id))?,
+            rows
+        );
+        for table in Table::ALL {
+            if rows.len() < ids.len() {
+                rows.extend(self.find_deliveries(table, uncached.iter().copied())?);
+            }
         }
         Ok(rows
             .into_iter()
@@ -88,7 +100,19 @@ impl DeliveryDriver for SqliteDriver {
         ready(self.find_in_either(ids))
     }
 
+    fn on_deliveries_inserted(&mut self, rows: Vec<DeliveryRow>) {
+        // A delivery in any other state is changed again before it is sent.
+        for row in rows {
+            if row.state == DeliveryState::Ready {
+                self.cache.add_delivery(row);
+            }
+        }
+    }
+
     fn delete_deliveries(&mut self, table: Table, ids: &[&DeliveryId]) -> Result<()> {
+        for id in ids {
+            self.cache.take_delivery(id);
+        }
         let statement = ["DELETE ", from_run(table)].concat();
         self.connection
             .execute_each(&statement, runs(table, ids.iter().copied()))

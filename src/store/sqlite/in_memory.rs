@@ -7,8 +7,6 @@ use parking_lot::Mutex;
 
 use super::connection::{SqliteConnection, run_now};
 use super::driver::SqliteDriver;
-use super::key_index::KeyIndex;
-use super::space::Space;
 use super::upgrade::{self, CURRENT_FORMAT};
 use crate::model::NewEvent;
 use crate::store::context::Context;
@@ -74,11 +72,7 @@ impl InMemory {
             keyring: context.keyring.clone(),
         };
         Self {
-            driver: Mutex::new(SqliteDriver {
-                keys: KeyIndex::open(&connection).unwrap(),
-                connection,
-                space: Space::default(),
-            }),
+            driver: Mutex::new(SqliteDriver::new(connection).unwrap()),
             context: context.clone(),
             fault: Mutex::default(),
         }

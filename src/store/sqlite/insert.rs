@@ -58,19 +58,23 @@ impl IdAllocator {
 }
 
 impl SqliteDriver {
-    fn load_agents(&self, names: &[AgentName], now: Timestamp) -> Result<Vec<AgentRow>> {
-        let wanted = names.iter().map(|agent| params![agent.name, agent.source]);
-        let mut found = self
-            .connection
-            .query_each(&FIND_AGENT, wanted, rows::read_agent)?
-            .into_iter()
-            .peekable();
-        let load = |(index, name): (usize, &AgentName)| match found.next_if(|(at, _)| *at == index)
-        {
-            Some((_, agent)) => Ok(agent),
-            None => self.create_agent(name, now),
+    fn find_agent(&self, name: &AgentName) -> Result<Option<AgentRow>> {
+        let values = params![name.name, name.source];
+        self.connection
+            .query_one(&FIND_AGENT, values, rows::read_agent)
+    }
+
+    fn load_agent(&mut self, name: &AgentName, now: Timestamp) -> Result<AgentRow> {
+        if let Some(cached) = self.cache.agent(name) {
+            debug_assert_eq!(self.find_agent(name)?.as_ref(), Some(cached));
+            return Ok(cached.clone());
+        }
+        let agent = match self.find_agent(name)? {
+            Some(agent) => agent,
+            None => self.create_agent(name, now)?,
         };
-        names.iter().enumerate().map(load).collect()
+        self.cache.add_agent(name, agent.clone());
+        Ok(agent)
     }
 
     fn create_agent(&self, name: &AgentName, now: Timestamp) -> Result<AgentRow> {
@@ -119,8 +123,9 @@ impl SqliteDriver {
         Ok(originals)
     }
 
-    fn load_context(&self, lookup: &InsertLookup, now: Timestamp) -> Result<InsertContext> {
-        let agents = self.load_agents(&lookup.agents, now)?;
+    fn load_context(&mut self, lookup: &InsertLookup, now: Timestamp) -> Result<InsertContext> {
+        let agents = lookup.agents.iter().map(|name| self.load_agent(name, now));
+        let agents = agents.collect::<Result<Vec<_>>>()?;
         let mut earlier = lookup.sequences.clone();
         earlier.retain(|&(agent, sequence)| sequence <= agents[agent].highest);
         let gaps = self.connection.query_each(
@@ -192,6 +197,9 @@ impl InsertDriver for SqliteDriver {
     }
 
     fn save_timelines(&mut self, timelines: &[Timeline], now: Timestamp) -> Result<()> {
+        for timeline in timelines {
+            self.cache.update_agent(&timeline.agent);
+        }
         self.connection.execute_each(
             "UPDATE agents SET highest = ?2, first_event = ?3, last_event = ?4, seen_at = ?5 WHERE id = ?1",
             timelines.iter().map(|timeline| rows::agent_values(&timeline.agent, now)),

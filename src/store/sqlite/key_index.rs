@@ -9,14 +9,14 @@
 //! A hash only suggests an event, whose real id is then compared, so neither a collision nor a stale entry does harm.
 
 use std::ops::RangeInclusive;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use hashbrown::HashTable;
 use parking_lot::Mutex;
 use siphasher::sip::SipHasher13;
 
-use super::connection::SqliteConnection;
+use super::connection::{PairStatement, SqliteConnection};
 use crate::model::EventId;
 use crate::store::error::{Error, Result};
 use crate::store::sql::{Row, params};
@@ -36,6 +36,16 @@ const SLICE: usize = if cfg!(debug_assertions) {
 const SWEEP_PACE: usize = 4;
 /// After an upgrade or a restore, this many ids are sorted and indexed at once.
 const CAUGHT_UP_AT_ONCE: usize = GENERATION * 8;
+
+static FIND_HASHES: LazyLock<PairStatement> = LazyLock::new(|| {
+    PairStatement::new("SELECT column1, event FROM (VALUES) CROSS JOIN keys ON hash = column2")
+});
+static INSERT_KEYS: LazyLock<PairStatement> = LazyLock::new(|| {
+    PairStatement::new(
+        "INSERT OR IGNORE INTO keys (hash, event) SELECT column1, column2 FROM (VALUES)
+         WHERE column2 > (SELECT deleted_through FROM key_index) OR EXISTS (SELECT 1 FROM events WHERE id = column2)",
+    )
+});
 
 type Entry = (i64, EventId);
 
@@ -85,11 +95,15 @@ impl RecentKeys {
             candidates.extend(entries.map(|&(_, event)| (at, event)));
         }
         drop(newest);
-        candidates.extend(connection.query_each(
-            "SELECT event FROM keys WHERE hash = ?",
-            hashes.iter().map(|&hash| params![hash]),
-            |row| row.take(),
-        )?);
+        let wanted = hashes.iter().enumerate();
+        connection.query_pairs(
+            &FIND_HASHES,
+            wanted.map(|(at, &hash)| params![at, hash]),
+            &mut |mut row| {
+                candidates.push((row.take()?, row.take()?));
+                Ok(())
+            },
+        )?;
         Ok(candidates)
     }
 
@@ -178,7 +192,7 @@ impl KeyIndex {
             }
             entries.sort_unstable();
             connection.run("BEGIN IMMEDIATE")?;
-            insert(connection, &entries, EventId::default())?;
+            insert(connection, &entries)?;
             mark_indexed(connection, self.last_added)?;
             connection.run("COMMIT")?;
         }
@@ -267,18 +281,12 @@ fn write_slice(
         "DELETE FROM keys WHERE hash BETWEEN ? AND ? AND event <= ? AND NOT EXISTS (SELECT 1 FROM events WHERE id = event)",
         (deleted_through >= EventId::FIRST).then_some(params![*hashes.start(), *hashes.end(), deleted_through]),
     )?;
-    insert(connection, entries, deleted_through)
+    insert(connection, entries)
 }
 
-fn insert(
-    connection: &SqliteConnection,
-    entries: &[Entry],
-    deleted_through: EventId,
-) -> Result<()> {
-    connection.execute_each(
-        "INSERT OR IGNORE INTO keys (hash, event) SELECT ?1, ?2 WHERE ?2 > ?3 OR EXISTS (SELECT 1 FROM events WHERE id = ?2)",
-        entries.iter().map(|&(hash, event)| params![hash, event, deleted_through]),
-    )
+fn insert(connection: &SqliteConnection, entries: &[Entry]) -> Result<()> {
+    let pairs = entries.iter().map(|&(hash, event)| params![hash, event]);
+    connection.query_pairs(&INSERT_KEYS, pairs, &mut |_| Ok(()))
 }
 
 fn mark_indexed(connection: &SqliteConnection, through: EventId) -> Result<()> {

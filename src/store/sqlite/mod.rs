@@ -20,6 +20,7 @@ mod key_index;
 mod open_file;
 mod order;
 mod read_threads;
+mod row_cache;
 mod salvage;
 mod scrub;
 mod settings;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rusqlite::OpenFlags;
@@ -9,7 +10,6 @@ use rusqlite::OpenFlags;
 use super::checkpointer::{Checkpointer, frames_in_log};
 use super::connection::{self, BUSY_TIMEOUT, SqliteConnection};
 use super::driver::SqliteDriver;
-use super::key_index::KeyIndex;
 use super::open_file::OpenFile;
 use super::settings::SqliteSettings;
 use super::space::{Size, Space};
@@ -35,12 +35,13 @@ pub struct Writer {
     /// It is kept only while a scrub clears pages.
     pub written: Option<WrittenPages>,
     /// The database's file. Closing it drops the process's locks on it, so it must outlive the connections above.
-    pages: File,
+    pages: Arc<File>,
 }
 
 impl Writer {
     pub fn open(settings: &SqliteSettings, health: SharedHealth, keyring: Keyring) -> Result<Self> {
         let pages = directory::open_private(&settings.file())
+            .map(Arc::new)
             .map_err(|error| Error::Failed(error.to_string()))?;
         let connect = || connection::open(&settings.file(), OpenFlags::SQLITE_OPEN_READ_WRITE);
         let mut inner = connect()?;
@@ -51,7 +52,7 @@ impl Writer {
         inner.execute_batch(&format!(
             "PRAGMA cache_size = -{CACHE_KIB}; PRAGMA secure_delete = FAST"
         ))?;
-        let checkpointer = Checkpointer::start(connect()?, &mut inner)?;
+        let checkpointer = Checkpointer::start(connect()?, pages.clone(), &mut inner)?;
         let connection = SqliteConnection {
             inner,
             health,
@@ -59,11 +60,7 @@ impl Writer {
         };
         let mut writer = Self {
             checkpointer,
-            driver: SqliteDriver {
-                keys: KeyIndex::open(&connection)?,
-                connection,
-                space: Space::default(),
-            },
+            driver: SqliteDriver::new(connection)?,
             page_size,
             file: OpenFile::new(settings.file()),
             wal: OpenFile::new(settings.wal_file()),
@@ -120,6 +117,7 @@ impl Writer {
     }
 
     pub fn roll_back(&mut self, cause: Option<&Error>) {
+        self.driver.cache.clear();
         if self.in_transaction() {
             let _ = self.run("ROLLBACK");
         }

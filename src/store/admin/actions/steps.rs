@@ -258,7 +258,7 @@ pub async fn apply_steps(txn: &mut Txn<'_>, steps: &[Step], barrier: Barrier) ->
         &created.iter().map(|row| row.id.event).collect::<Vec<_>>(),
     )
     .await?;
-    txn.insert_deliveries(&created)?;
+    txn.insert_deliveries(created)?;
     txn.update_deliveries(changes)?;
     if txn.db.keeps_history() {
         txn.insert_attempts(&attempts)?;
