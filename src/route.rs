@@ -15,7 +15,7 @@ use crate::omnara::ready_call::{ReadyCall, ServedTools};
 use crate::source::Source;
 use crate::template::{self, Fields, Filter, KeyExpression};
 use crate::text;
-use crate::time::Timestamp;
+use crate::time::{Timestamp, millis};
 use crate::wildcard::matches_wildcard;
 
 /// Reading a body can take several times its size in memory, so only one body larger than this is parsed at a time.
@@ -151,7 +151,10 @@ impl Route {
 
     pub fn order_rule(&self) -> Option<OrderRule> {
         self.ordering.as_ref().map(|ordering| match *ordering {
-            Ordering::ByAgent { gap_wait } => OrderRule::Agent { gap_wait },
+            // The rule is compared with stored copies of it, which have whole milliseconds.
+            Ordering::ByAgent { gap_wait } => OrderRule::Agent {
+                gap_wait: Duration::from_millis(millis(gap_wait).unsigned_abs()),
+            },
             Ordering::ByExpression { rule, .. } => rule,
         })
     }

@@ -11,6 +11,7 @@ super::on_both_backends!(
     a_head_waits_at_a_gap_until_it_is_filled_or_the_wait_ends,
     an_overtaken_head_keeps_its_retry_time,
     canceling_a_head_lets_the_next_go,
+    a_wait_with_a_fraction_of_a_millisecond_is_read_back_as_the_same_rule,
     an_expression_orders_by_receipt_within_each_value,
     reordering_applies_a_new_rule_to_the_backlog,
     a_replay_in_several_batches_sends_nothing_until_its_last,
@@ -163,4 +164,12 @@ async fn a_replay_in_several_batches_sends_nothing_until_its_last(mut store: Fix
         .await
         .unwrap();
     assert_eq!(store.drain().await, ["a1", "a2", "a3", "a4"]);
+}
+
+/// A lane that found another rule would put its backlog in order again and again.
+async fn a_wait_with_a_fraction_of_a_millisecond_is_read_back_as_the_same_rule(mut store: Fixture) {
+    let gap_wait = Duration::from_micros(1500);
+    store.route.ordering = Some(Ordering::ByAgent { gap_wait });
+    store.add([step("a", 1)]).await;
+    assert_eq!(store.due().await[0].order_rule, store.route.order_rule());
 }
