@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use futures_util::task::AtomicWaker;
 
-/// It polls its future once at first, and then only after that future has asked for it.
+/// Polls its future the first time, and afterwards only if that future's waker has been called.
 pub struct WhenWoken<F> {
     future: F,
     signal: Arc<Signal>,

@@ -125,8 +125,8 @@ impl Server {
                 let evicted = pin!(slot.peer.evicted.cancelled());
                 tokio::select! {
                     biased;
-                    () = WhenWoken::new(evicted) => {}
                     () = serve => {}
+                    () = WhenWoken::new(evicted) => {}
                 }
             });
         };

@@ -137,7 +137,7 @@ pub trait DeliveryDriver {
     /// Locks the events and all their deliveries.
     fn lock_events(&mut self, events: &[EventId]) -> Result<()>;
 
-    /// Locks and loads those of the deliveries that exist.
+    /// Locks and loads those of the deliveries that exist, and returns them in no particular order.
     fn lock_deliveries<'a>(
         &'a mut self,
         ids: &'a BTreeSet<DeliveryId>,

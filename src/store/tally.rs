@@ -19,9 +19,15 @@ const LONGEST_TYPE: usize = 200;
 #[derive(Default)]
 pub struct Tally {
     events: Vec<Arc<StoredEvent>>,
-    /// Older events that need not be read, each with its time of receipt.
-    labelled: Vec<(EventId, Timestamp, Arc<EventLabels>)>,
+    labelled: Vec<LabelledEvent>,
     moves: Vec<Move>,
+}
+
+/// An older event that need not be read.
+struct LabelledEvent {
+    id: EventId,
+    received_at: Timestamp,
+    labels: Arc<EventLabels>,
 }
 
 /// A delivery that was created, or that passed from one of the states that users see to another.
@@ -67,10 +73,11 @@ impl<'a> Subject<&'a str> {
         }
     }
 
-    fn labelled((id, received_at, labels): &'a (EventId, Timestamp, Arc<EventLabels>)) -> Self {
+    fn labelled(event: &'a LabelledEvent) -> Self {
+        let labels = &event.labels;
         Self {
-            id: *id,
-            received_at: *received_at,
+            id: event.id,
+            received_at: event.received_at,
             source: &labels.source,
             event_type: &labels.event_type,
             tenant: labels.tenant.as_ref().map_or("", Tenant::name),
@@ -112,7 +119,11 @@ impl Tally {
 
     pub fn add_labels(&mut self, completion: &Completion) {
         if let Some((received_at, labels)) = completion.received_at.zip(completion.labels.clone()) {
-            self.labelled.push((completion.event, received_at, labels));
+            self.labelled.push(LabelledEvent {
+                id: completion.event,
+                received_at,
+                labels,
+            });
         }
     }
 

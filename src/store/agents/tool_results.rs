@@ -111,7 +111,7 @@ async fn submit(txn: &mut Txn<'_>, call: &Call, report: &Report) -> Result<Submi
     let locked = txn.lock_with_queues(&ids).await?;
     let rows: Vec<_> = locked.into_iter().map(|locked| locked.row).collect();
     let open = rows.iter().filter(|row| row.takes_result());
-    let submitted = match open.max_by_key(|row| row.runs) {
+    let submitted = match open.max_by_key(|row| (row.runs, &row.id)) {
         Some(row) => apply(txn, Change::new(row.clone()), report)?,
         None if rows.is_empty() => Submitted::UnknownCall,
         None if rows
