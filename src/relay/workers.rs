@@ -1,7 +1,7 @@
 //! Supervises the relay's long-running tasks.
 //!
-//! A worker must run until it is told to stop. One that ends earlier has hit a bug, so the whole relay fails
-//! instead of running without it.
+//! A worker must run until it is told to stop. One that ends earlier has hit a bug or a failing disk, so the whole
+//! relay fails instead of running without it.
 
 use futures_util::future::select_all;
 use tokio_util::sync::CancellationToken;
@@ -50,7 +50,7 @@ impl Workers {
         tokio::select! {
             reason = until => Ok(reason),
             ((), index, _) = first_to_end => Err(Error::failed(format!(
-                "{} stopped unexpectedly, which is a bug. Every acknowledged event is stored: start the relay again",
+                "{} stopped unexpectedly, which is a bug unless the log names a cause. Every acknowledged event is stored: start the relay again",
                 self.0[index].name
             ))),
         }

@@ -146,6 +146,7 @@ pub fn copy(settings: &SqliteSettings, usage: &Usage) -> Result<(File, u64)> {
             return Err(Error::DiskFull);
         }
         let source = connection::open(&settings.file(), OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        connection::keep_log_on_close(&source)?;
         source.execute(
             "VACUUM INTO CAST(?1 AS TEXT)",
             [draft.path().as_os_str().as_encoded_bytes()],

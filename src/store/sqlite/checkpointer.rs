@@ -6,14 +6,19 @@
 //! writer waits for this thread, which bounds the log.
 //!
 //! Each pass syncs what it has copied. SQLite would leave that to the writer's checkpoint, for which every sender waits.
+//!
+//! SQLite never copies a frame twice, and a system may drop the pages that it failed to write. After such a sync has failed,
+//! only the log is sure to have those pages. So no checkpoint may follow, and the next start copies the whole log again.
 
 use std::fs::File;
+use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use rusqlite::Connection;
 
+use super::connection::keep_log_on_close;
 use crate::store::error::{Error, Result};
 
 /// More passes would make each sync shorter, but each pass writes the last pages of every table again.
@@ -25,25 +30,35 @@ pub struct Checkpointer {
     frames: Arc<AtomicU64>,
     /// The length of the log after the last commit that wrote to it.
     last_frames: u64,
-    /// How many passes have been due since the log started again, as of the last one that began.
+    /// How many passes have begun since the log started again. A pass that was skipped counts too.
     passes: u64,
     running: bool,
     /// This is `None` only while the checkpointer is being dropped.
     thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
-    finished: mpsc::Receiver<()>,
+    /// It gets the result of each pass's sync.
+    finished: mpsc::Receiver<io::Result<()>>,
+    file: Arc<File>,
+    /// It is set for good once a sync of copied frames has failed.
+    pub failure: Option<Error>,
 }
 
-/// Returns the number of frames in the log. A checkpoint that fails leaves the log as it was, and the
-/// writer's next commit reports the cause.
-fn checkpoint(connection: &Connection, statement: &str) -> u64 {
-    let frames = connection
-        .prepare_cached(statement)
-        .and_then(|mut statement| statement.query_row([], |row| row.get::<_, u32>(1)));
-    frames.map_or(0, u64::from)
+/// What a checkpoint reports.
+struct Progress {
+    is_busy: bool,
+    frames: i64,
+    copied: i64,
 }
 
-const COPY: &str = "PRAGMA wal_checkpoint(PASSIVE)";
-const MEASURE: &str = "PRAGMA wal_checkpoint(NOOP)";
+fn checkpoint(connection: &Connection, mode: &str) -> rusqlite::Result<Progress> {
+    let mut statement = connection.prepare_cached(&format!("PRAGMA wal_checkpoint({mode})"))?;
+    statement.query_row([], |row| {
+        Ok(Progress {
+            is_busy: row.get(0)?,
+            frames: row.get(1)?,
+            copied: row.get(2)?,
+        })
+    })
+}
 
 /// How many passes are due at this length of the log. The last one starts late, because each checkpoint costs several syncs.
 /// It leaves room for eight more commits like the last one, but at least an eighth of the limit and at most half.
@@ -53,7 +68,7 @@ fn passes_due(frames: u64, limit_frames: u64, last_commit_frames: u64) -> u64 {
 }
 
 pub fn frames_in_log(connection: &Connection) -> u64 {
-    checkpoint(connection, MEASURE)
+    checkpoint(connection, "NOOP").map_or(0, |log| log.frames.try_into().unwrap_or(0))
 }
 
 impl Checkpointer {
@@ -69,15 +84,12 @@ impl Checkpointer {
         }))?;
         let (requests, requested) = mpsc::channel();
         let (finish, finished) = mpsc::channel();
+        let synced = file.clone();
         let work = move || {
             for () in requested {
-                checkpoint(&connection, COPY);
-                // Linux reports a failed write through every descriptor of a file, so SQLite's own sync fails too. Another
-                // system may report it only here, and SQLite would then discard a log whose pages never reached the disk.
-                if cfg!(target_os = "linux") {
-                    let _ = file.sync_data();
-                }
-                let _ = finish.send(());
+                // A pass that fails marks no frame as copied, so a later checkpoint does its work.
+                let _ = checkpoint(&connection, "PASSIVE");
+                let _ = finish.send(synced.sync_data());
             }
         };
         let thread = std::thread::Builder::new()
@@ -93,6 +105,8 @@ impl Checkpointer {
             running: false,
             thread: Some((requests, thread)),
             finished,
+            file,
+            failure: None,
         })
     }
 
@@ -107,13 +121,15 @@ impl Checkpointer {
             self.last_frames = frames;
         }
         let due = passes_due(frames, self.limit_frames, added);
-        let finished = self.finished.try_recv().is_ok();
+        let finished = self
+            .finished
+            .try_recv()
+            .map(|synced| self.on_synced(writer, synced))
+            .is_ok();
         self.running &= !finished;
         if finished && self.passes >= PASSES || frames >= self.limit_frames {
-            self.wait();
-            checkpoint(writer, COPY);
-            self.passes = 0;
-        } else if !self.running && due > self.passes {
+            let _ = self.run(writer, "PASSIVE");
+        } else if !self.running && due > self.passes && self.failure.is_none() {
             self.passes = due;
             self.running = self
                 .thread
@@ -122,10 +138,38 @@ impl Checkpointer {
         }
     }
 
-    /// Returns once no background checkpoint is running, so that the writer can run one of its own.
-    pub fn wait(&mut self) {
-        if std::mem::take(&mut self.running) {
-            let _ = self.finished.recv();
+    /// Waits for any background pass, and then runs a checkpoint on the writer's connection. Returns whether the database's
+    /// file now holds all of the log.
+    pub fn run(&mut self, writer: &Connection, mode: &str) -> Result<bool> {
+        self.wait(writer);
+        self.passes = 0;
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
+        let before = checkpoint(writer, "NOOP")?;
+        let after = checkpoint(writer, mode)?;
+        // SQLite syncs the file only if no reader kept it from copying the whole log.
+        if before.copied < after.copied && after.copied < after.frames {
+            self.on_synced(writer, self.file.sync_data());
+        }
+        Ok(!after.is_busy && after.copied == after.frames)
+    }
+
+    fn on_synced(&mut self, writer: &Connection, synced: io::Result<()>) {
+        if let Err(error) = synced {
+            let _ = keep_log_on_close(writer);
+            self.failure = Some(Error::Failed(format!(
+                "cannot sync the database's file ({error}): check the disk, and start the relay again, which writes the same pages anew"
+            )));
+        }
+    }
+
+    /// Returns once no background pass is running, and the result of the last one is known.
+    pub fn wait(&mut self, writer: &Connection) {
+        if std::mem::take(&mut self.running)
+            && let Ok(synced) = self.finished.recv()
+        {
+            self.on_synced(writer, synced);
         }
     }
 }

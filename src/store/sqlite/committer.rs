@@ -89,6 +89,9 @@ impl Committer {
         let mut idle = true;
         let mut last_requests = 0;
         while !(self.inbox.is_closing && self.inbox.is_empty()) {
+            if let Some(cause) = self.writer.failure() {
+                return tracing::error!(%cause, "the store has stopped");
+            }
             let wait = maintain_at.map_or(Duration::MAX, |at| {
                 at.saturating_duration_since(Instant::now())
             });
@@ -260,8 +263,7 @@ impl Committer {
                     // Some errors make SQLite roll back the whole transaction.
                     Err(cause) if !committer.writer.in_transaction() => return Err(cause),
                     Err(cause) => {
-                        committer.writer.driver.cache.clear();
-                        committer.writer.run("ROLLBACK TO job")?;
+                        committer.writer.roll_back_to("job")?;
                         *result = Err(cause);
                     }
                 }

@@ -37,6 +37,12 @@ pub fn open(file: &Path, access: OpenFlags) -> Result<rusqlite::Connection> {
     Ok(connection)
 }
 
+/// The last connection to close would otherwise checkpoint the log, and then delete it.
+pub fn keep_log_on_close(connection: &rusqlite::Connection) -> Result<()> {
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    Ok(())
+}
+
 /// Runs an operation to its end. Nothing that it can await on SQLite is ever pending.
 pub fn run_now<T>(operation: impl Future<Output = Result<T>>) -> Result<T> {
     operation.now_or_never().unwrap_or(Err(Error::Stopped))

@@ -222,6 +222,7 @@ impl Readers {
             return Ok(connection);
         }
         let inner = connection::open(&self.settings.file(), OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        connection::keep_log_on_close(&inner)?;
         // Every commit empties a reader's cache, so a large one would be wasted.
         inner.execute_batch("PRAGMA query_only = ON; PRAGMA cache_size = -512")?;
         Ok(SqliteConnection {

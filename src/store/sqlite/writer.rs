@@ -77,7 +77,7 @@ impl Writer {
         self.driver.space = Space::new(settings);
         let reserve = self.driver.space.reserve;
         self.checkpointer.limit_frames = reserve / 8 * 7 / self.page_size;
-        self.without_waiting(&format!("PRAGMA journal_size_limit = {reserve}"))?;
+        self.run_without_waiting(&format!("PRAGMA journal_size_limit = {reserve}"))?;
         self.measure()
     }
 
@@ -126,9 +126,24 @@ impl Writer {
         }
         if let Some(Error::DiskFull | Error::Failed(_)) = cause {
             // A log that cannot grow can still be reused from its beginning.
-            self.checkpointer.wait();
-            let _ = self.without_waiting("PRAGMA wal_checkpoint(RESTART)");
+            let _ = self.checkpoint("RESTART");
         }
+    }
+
+    /// Undoes what the transaction has done since the savepoint.
+    pub fn roll_back_to(&mut self, savepoint: &str) -> Result<()> {
+        self.driver.cache.clear();
+        self.run(&format!("ROLLBACK TO {savepoint}"))
+    }
+
+    /// Why the writer must stop, if it must.
+    pub fn failure(&self) -> Option<&Error> {
+        self.checkpointer.failure.as_ref()
+    }
+
+    fn checkpoint(&mut self, mode: &str) -> Result<bool> {
+        let connection = &self.driver.connection.inner;
+        without_waiting(connection, || self.checkpointer.run(connection, mode))
     }
 
     /// Commits as much as a small batch would, because a failing disk often still takes a page or two.
@@ -138,7 +153,7 @@ impl Writer {
             "DELETE FROM metadata WHERE name = 'probe'",
         ];
         for statement in statements {
-            let written = self.without_waiting("BEGIN IMMEDIATE").and_then(|()| {
+            let written = self.run_without_waiting("BEGIN IMMEDIATE").and_then(|()| {
                 self.run(statement)?;
                 self.commit()
             });
@@ -182,7 +197,7 @@ impl Writer {
     /// The pages that a step moves pass through the log, so each step is small.
     pub fn vacuum_step(&mut self) -> Result<()> {
         let pages = (self.driver.space.reserve / 4 / self.page_size).max(1);
-        self.without_waiting(&format!("PRAGMA incremental_vacuum({pages})"))?;
+        self.run_without_waiting(&format!("PRAGMA incremental_vacuum({pages})"))?;
         self.note_written_pages();
         self.after_commit();
         Ok(())
@@ -210,17 +225,8 @@ impl Writer {
         &mut self,
         work: impl FnOnce(&File, u32, BTreeSet<u32>) -> Result<T>,
     ) -> Result<Option<T>> {
-        self.checkpointer.wait();
         let version = self.number("PRAGMA data_version")?;
-        let is_complete = |row: &mut Row| {
-            let [busy, frames, copied] = [row.take::<i64>()?, row.take()?, row.take()?];
-            Ok(busy == 0 && frames == copied)
-        };
-        let checkpointed =
-            self.driver
-                .connection
-                .query_one("PRAGMA wal_checkpoint(PASSIVE)", [], is_complete)?;
-        if checkpointed != Some(true) || self.without_waiting("BEGIN IMMEDIATE").is_err() {
+        if !self.checkpoint("PASSIVE")? || self.run_without_waiting("BEGIN IMMEDIATE").is_err() {
             return Ok(None);
         }
         let result = (|| {
@@ -247,8 +253,7 @@ impl Writer {
 
     /// The log stays as it is if a reader still needs it.
     pub fn truncate_log(&mut self) -> Result<()> {
-        self.checkpointer.wait();
-        self.without_waiting("PRAGMA wal_checkpoint(TRUNCATE)")
+        self.checkpoint("TRUNCATE").map(drop)
     }
 
     pub fn measured(&mut self) -> Result<Size> {
@@ -288,14 +293,30 @@ impl Writer {
         Ok(())
     }
 
-    /// Maintenance never waits for another program's lock, because events may be queued behind it.
-    fn without_waiting(&mut self, statement: &str) -> Result<()> {
+    fn run_without_waiting(&mut self, statement: &str) -> Result<()> {
         let connection = &self.driver.connection;
-        connection.inner.busy_timeout(Duration::ZERO)?;
-        let done = connection.query_shared(statement, &[], &mut |_| Ok(()));
-        connection.inner.busy_timeout(BUSY_TIMEOUT)?;
-        done
+        without_waiting(&connection.inner, || {
+            connection.query_shared(statement, &[], &mut |_| Ok(()))
+        })
     }
+}
+
+impl Drop for Writer {
+    /// Closing the connection runs a last checkpoint, unless a pass has failed.
+    fn drop(&mut self) {
+        self.checkpointer.wait(&self.driver.connection.inner);
+    }
+}
+
+/// Maintenance never waits for another program's lock, because events may be queued behind it.
+fn without_waiting<T>(
+    connection: &rusqlite::Connection,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    connection.busy_timeout(Duration::ZERO)?;
+    let done = work();
+    connection.busy_timeout(BUSY_TIMEOUT)?;
+    done
 }
 
 #[cfg(test)]
@@ -326,6 +347,47 @@ mod tests {
         writer.roll_back(Some(&Error::DiskFull));
         writer.maintain(false);
         assert_eq!(writer.measured().unwrap().wal, 0);
+    }
+
+    /// A reader keeps the first checkpoint from copying the whole log, so SQLite does not sync the pages that it copies.
+    #[test]
+    fn after_a_failed_sync_the_next_start_copies_the_log_again() {
+        for is_in_background in [true, false] {
+            let dir = tempfile::tempdir().unwrap();
+            let path = SqliteSettings::new(dir.path().into()).file();
+            drop(open_in(dir.path()));
+            let last_synced = std::fs::read(&path).unwrap();
+
+            let mut writer = open_in(dir.path());
+            let connect = || connection::open(&path, OpenFlags::SQLITE_OPEN_READ_WRITE).unwrap();
+            let cannot_sync = File::from(std::os::fd::OwnedFd::from(std::io::pipe().unwrap().1));
+            let inner = &mut writer.driver.connection.inner;
+            writer.checkpointer =
+                Checkpointer::start(connect(), cannot_sync.into(), inner).unwrap();
+            writer.run("CREATE TABLE kept AS SELECT 1").unwrap();
+            let reader = connect();
+            reader.execute_batch("BEGIN; SELECT * FROM kept").unwrap();
+            writer.run("CREATE TABLE later AS SELECT 2").unwrap();
+            if is_in_background {
+                writer.checkpointer.limit_frames =
+                    frames_in_log(&writer.driver.connection.inner) + 1;
+                writer.after_commit();
+                writer.checkpointer.wait(&writer.driver.connection.inner);
+            } else {
+                writer.truncate_log().unwrap();
+            }
+            drop(reader);
+            assert!(writer.failure().is_some() && writer.truncate_log().is_err());
+            drop(writer);
+
+            std::fs::write(&path, last_synced).unwrap();
+            let mut writer = open_in(dir.path());
+            writer.truncate_log().unwrap();
+            assert_eq!(
+                writer.number("SELECT count(*) FROM kept, later").unwrap(),
+                1
+            );
+        }
     }
 
     #[test]

@@ -55,8 +55,9 @@ async fn repeated_kills_under_load_lose_nothing_and_resend_few_events() {
             "acknowledged events were lost"
         );
         let before = std::mem::replace(&mut repeats, app.delivered().len() - arrived.len());
+        // A quick app has up to 64 requests in flight, and 160 results may be unrecorded.
         assert!(
-            repeats - before <= 200,
+            repeats - before <= 64 + 160,
             "one kill repeated {}",
             repeats - before
         );
@@ -123,6 +124,37 @@ async fn every_ack_follows_a_sync_of_the_write_that_holds_its_event() {
             "{id} was acknowledged before it was synced"
         );
     }
+}
+
+#[tokio::test]
+#[ignore = "needs strace"]
+async fn a_failed_sync_of_the_database_stops_the_relay_and_loses_nothing() {
+    let mut app = Receiver::stopped();
+    let setup = Setup::to(&app);
+    setup.start().await.stop().await;
+    let last_synced = std::fs::read(setup.database()).unwrap();
+    let mut strace = std::process::Command::new("strace");
+    strace
+        .args(["-D", "-f", "-o", "trace", "-e", "trace=fdatasync"])
+        .args(["-e", "inject=fdatasync:error=EIO", "-P"])
+        .arg(setup.database())
+        .args([env!("CARGO_BIN_EXE_hookhold"), "serve"])
+        .current_dir(setup.dir());
+    let mut relay = setup.start_as(&mut strace).await;
+    let acks = Acks::default();
+    assert!(
+        send_until_stopped(relay.ingest, acks.clone())
+            .await
+            .is_err()
+    );
+    relay.wait_for_exit().await;
+    assert!(relay.log().contains("cannot sync"), "{}", relay.log());
+
+    std::fs::write(setup.database(), last_synced).unwrap();
+    app.listen();
+    setup.start().await.drain().await;
+    let acks = acks.lock();
+    assert!(!acks.is_empty() && acks.is_subset(&app.delivered_ids()));
 }
 
 #[tokio::test]
