@@ -18,7 +18,6 @@ use std::thread::JoinHandle;
 
 use rusqlite::Connection;
 
-use super::connection::keep_log_on_close;
 use crate::store::error::{Error, Result};
 
 /// More passes would make each sync shorter, but each pass writes the last pages of every table again.
@@ -88,8 +87,8 @@ impl Checkpointer {
         let work = move || {
             for () in requested {
                 // A pass that fails marks no frame as copied, so a later checkpoint does its work.
-                let _ = checkpoint(&connection, "PASSIVE");
-                let _ = finish.send(synced.sync_data());
+                let copied = checkpoint(&connection, "PASSIVE");
+                let _ = finish.send(copied.map_or(Ok(()), |_| synced.sync_data()));
             }
         };
         let thread = std::thread::Builder::new()
@@ -124,7 +123,7 @@ impl Checkpointer {
         let finished = self
             .finished
             .try_recv()
-            .map(|synced| self.on_synced(writer, synced))
+            .map(|synced| self.on_synced(synced))
             .is_ok();
         self.running &= !finished;
         if finished && self.passes >= PASSES || frames >= self.limit_frames {
@@ -141,7 +140,7 @@ impl Checkpointer {
     /// Waits for any background pass, and then runs a checkpoint on the writer's connection. Returns whether the database's
     /// file now holds all of the log.
     pub fn run(&mut self, writer: &Connection, mode: &str) -> Result<bool> {
-        self.wait(writer);
+        self.wait();
         self.passes = 0;
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
@@ -150,14 +149,13 @@ impl Checkpointer {
         let after = checkpoint(writer, mode)?;
         // SQLite syncs the file only if no reader kept it from copying the whole log.
         if before.copied < after.copied && after.copied < after.frames {
-            self.on_synced(writer, self.file.sync_data());
+            self.on_synced(self.file.sync_data());
         }
         Ok(!after.is_busy && after.copied == after.frames)
     }
 
-    fn on_synced(&mut self, writer: &Connection, synced: io::Result<()>) {
+    fn on_synced(&mut self, synced: io::Result<()>) {
         if let Err(error) = synced {
-            let _ = keep_log_on_close(writer);
             self.failure = Some(Error::Failed(format!(
                 "cannot sync the database's file ({error}): check the disk, and start the relay again, which writes the same pages anew"
             )));
@@ -165,11 +163,11 @@ impl Checkpointer {
     }
 
     /// Returns once no background pass is running, and the result of the last one is known.
-    pub fn wait(&mut self, writer: &Connection) {
+    pub fn wait(&mut self) {
         if std::mem::take(&mut self.running)
             && let Ok(synced) = self.finished.recv()
         {
-            self.on_synced(writer, synced);
+            self.on_synced(synced);
         }
     }
 }

@@ -88,10 +88,7 @@ impl Committer {
         let mut maintain_at = Some(Instant::now());
         let mut idle = true;
         let mut last_requests = 0;
-        while !(self.inbox.is_closing && self.inbox.is_empty()) {
-            if let Some(cause) = self.writer.failure() {
-                return tracing::error!(%cause, "the store has stopped");
-            }
+        while self.writer.failure().is_none() && !(self.inbox.is_closing && self.inbox.is_empty()) {
             let wait = maintain_at.map_or(Duration::MAX, |at| {
                 at.saturating_duration_since(Instant::now())
             });

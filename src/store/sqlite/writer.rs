@@ -2,6 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::mem::ManuallyDrop;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -302,10 +305,28 @@ impl Writer {
 }
 
 impl Drop for Writer {
-    /// Closing the connection runs a last checkpoint, unless a pass has failed.
+    /// Closing the connection runs a last checkpoint, which must not follow a failed sync.
     fn drop(&mut self) {
-        self.checkpointer.wait(&self.driver.connection.inner);
+        self.checkpointer.wait();
+        let Some(cause) = self.failure() else { return };
+        tracing::error!(%cause, "the store has stopped");
+        let _ = connection::keep_log_on_close(&self.driver.connection.inner);
+        let _ = self.run("BEGIN IMMEDIATE");
+        if let Err(error) = forget_checkpoints(&self.file.path) {
+            tracing::error!(%error, "close every program that has the database open, before the relay starts again");
+        }
     }
+}
+
+/// SQLite notes how much of the log it has copied in the `-shm` file, which lasts for as long as any program, such as
+/// Litestream, has the database open. A header of zeros makes the next reader build that file again, with nothing copied.
+fn forget_checkpoints(database: &Path) -> std::io::Result<()> {
+    const HEADER_BYTES: usize = 96;
+    let mut path = database.as_os_str().to_owned();
+    path.push("-shm");
+    // Closing the file would drop the locks that this process's connections have on it.
+    let index = ManuallyDrop::new(File::options().write(true).open(path)?);
+    index.write_all_at(&[0; HEADER_BYTES], 0)
 }
 
 /// Maintenance never waits for another program's lock, because events may be queued behind it.
@@ -332,7 +353,7 @@ mod tests {
         );
     }
 
-    fn open_in(dir: &std::path::Path) -> Writer {
+    fn open_in(dir: &Path) -> Writer {
         let settings = SqliteSettings::new(dir.into());
         Writer::open(&settings, SharedHealth::default(), Keyring::default()).unwrap()
     }
@@ -352,7 +373,7 @@ mod tests {
     /// A reader keeps the first checkpoint from copying the whole log, so SQLite does not sync the pages that it copies.
     #[test]
     fn after_a_failed_sync_the_next_start_copies_the_log_again() {
-        for is_in_background in [true, false] {
+        for (is_in_background, stays_open) in [(true, false), (false, false), (true, true)] {
             let dir = tempfile::tempdir().unwrap();
             let path = SqliteSettings::new(dir.path().into()).file();
             drop(open_in(dir.path()));
@@ -372,11 +393,12 @@ mod tests {
                 writer.checkpointer.limit_frames =
                     frames_in_log(&writer.driver.connection.inner) + 1;
                 writer.after_commit();
-                writer.checkpointer.wait(&writer.driver.connection.inner);
+                writer.checkpointer.wait();
             } else {
                 writer.truncate_log().unwrap();
             }
-            drop(reader);
+            reader.execute_batch("ROLLBACK").unwrap();
+            let _still_open = stays_open.then_some(reader);
             assert!(writer.failure().is_some() && writer.truncate_log().is_err());
             drop(writer);
 
