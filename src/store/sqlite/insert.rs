@@ -95,7 +95,10 @@ impl SqliteDriver {
     /// Returns each original with the index of its key. An event whose own webhook id is the key comes first.
     fn find_originals(&self, keys: &[Key]) -> Result<Vec<(usize, Original)>> {
         let ids = keys.iter().map(|key| key.key);
-        let candidates = self.keys.recent.candidates(&self.connection, ids)?;
+        let candidates = self
+            .keys
+            .recent
+            .candidates(&self.connection, &self.keys.filter, ids)?;
         let confirmed = self.connection.query_each(
             "SELECT id, received_at, moved_id FROM events WHERE id = ? AND webhook_id = ? AND source || coalesce('/' || tenant, '') = ? AND verified = ?",
             candidates.iter().map(|&(at, event)| params![event, keys[at].key, keys[at].source, keys[at].verified]),

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use siphasher::sip::SipHasher13;
 
 use super::connection::{PairStatement, SqliteConnection};
+use super::key_filter::{self, KeyFilter};
 use crate::model::EventId;
 use crate::store::error::{Error, Result};
 use crate::store::sql::{Row, params};
@@ -34,6 +35,8 @@ const SLICE: usize = if cfg!(debug_assertions) {
 };
 /// A sweep indexes this many keys for each new event, so it ends long before the next generation is full.
 const SWEEP_PACE: usize = 4;
+/// The first sweep builds the filter, and so does one in this many after it, to forget the keys that were deleted.
+const SWEEPS_PER_FILTER: usize = 16;
 /// After an upgrade or a restore, this many ids are sorted and indexed at once.
 const CAUGHT_UP_AT_ONCE: usize = GENERATION * 8;
 
@@ -80,6 +83,7 @@ impl RecentKeys {
     pub fn candidates<'a>(
         &self,
         connection: &SqliteConnection,
+        filter: &KeyFilter,
         ids: impl Iterator<Item = &'a str>,
     ) -> Result<Vec<(usize, EventId)>> {
         let hashes: Vec<_> = ids.map(|id| self.hash(id)).collect();
@@ -95,7 +99,10 @@ impl RecentKeys {
             candidates.extend(entries.map(|&(_, event)| (at, event)));
         }
         drop(newest);
-        let wanted = hashes.iter().enumerate();
+        let wanted = hashes
+            .iter()
+            .enumerate()
+            .filter(|&(_, &hash)| filter.may_have(hash));
         connection.query_pairs(
             &FIND_HASHES,
             wanted.map(|(at, &hash)| params![at, hash]),
@@ -108,7 +115,11 @@ impl RecentKeys {
     }
 
     pub fn find(&self, connection: &SqliteConnection, ids: &[String]) -> Result<Vec<EventId>> {
-        let candidates = self.candidates(connection, ids.iter().map(String::as_str))?;
+        let candidates = self.candidates(
+            connection,
+            &KeyFilter::default(),
+            ids.iter().map(String::as_str),
+        )?;
         let found = connection.query_each(
             "SELECT id FROM events WHERE id = ? AND webhook_id = ?",
             candidates
@@ -140,8 +151,10 @@ pub struct KeyIndex {
     pub recent: RecentKeys,
     /// A copy of `recent`, for readers to clone.
     pub published: Arc<Mutex<RecentKeys>>,
+    pub filter: KeyFilter,
     last_added: EventId,
     sweep: Option<Sweep>,
+    ended_sweeps: usize,
     /// The number of events that have been added since the last step.
     added: usize,
 }
@@ -234,9 +247,18 @@ impl KeyIndex {
             }));
         };
         let unswept = starting_at(&self.recent.being_swept, sweep.next_hash);
-        let last_hash = unswept.get(count).map_or(i64::MAX, |&(hash, _)| hash);
+        let last_hash = unswept
+            .get(count)
+            .map_or(i64::MAX, |&(hash, _)| key_filter::end_of_word(hash));
         let slice = &unswept[..unswept.partition_point(|&(hash, _)| hash <= last_hash)];
-        write_slice(connection, sweep.next_hash..=last_hash, slice)?;
+        let hashes = sweep.next_hash..=last_hash;
+        if self.ended_sweeps.is_multiple_of(SWEEPS_PER_FILTER) {
+            self.filter.build(connection, &hashes)?;
+        }
+        for &(hash, _) in slice {
+            self.filter.add(hash);
+        }
+        write_slice(connection, hashes, slice)?;
         Ok(Some(match last_hash.checked_add(1) {
             Some(next_hash) => Step::Continued(Sweep { next_hash, ..sweep }),
             None => mark_indexed(connection, sweep.through).map(|()| Step::Ended)?,
@@ -254,6 +276,7 @@ impl KeyIndex {
             }
             Step::Continued(sweep) => Some(sweep),
             Step::Ended => {
+                self.ended_sweeps += 1;
                 self.recent.being_swept = Arc::default();
                 None
             }
@@ -309,7 +332,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_sweep_deletes_the_keys_of_events_that_are_gone() {
+    fn a_sweep_deletes_only_the_keys_of_events_that_are_gone() {
         let mut inner = rusqlite::Connection::open_in_memory().unwrap();
         upgrade_to(&mut inner, CURRENT_FORMAT).unwrap();
         let connection = SqliteConnection {
@@ -334,7 +357,20 @@ mod tests {
             if let Some(step) = index.step(&connection).unwrap() {
                 index.on_commit(step);
             }
+            for stored in [1, (id - kept + 1).max(1), (id - kept / 2).max(1), id] {
+                let wanted = [stored.to_string()];
+                let found = index.recent.candidates(
+                    &connection,
+                    &index.filter,
+                    wanted.iter().map(String::as_str),
+                );
+                assert!(
+                    found.unwrap().contains(&(0, EventId(stored))),
+                    "{stored} of {id}"
+                );
+            }
         }
+        assert!(index.ended_sweeps > SWEEPS_PER_FILTER);
         let keys = connection
             .query_one("SELECT count(*) FROM keys", [], |row| row.take::<i64>())
             .unwrap();

@@ -16,6 +16,7 @@ mod driver;
 mod in_memory;
 mod inbox;
 mod insert;
+mod key_filter;
 mod key_index;
 mod open_file;
 mod order;
