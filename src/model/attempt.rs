@@ -172,7 +172,7 @@ pub struct Completion {
     pub event: EventId,
     /// The event's time of receipt, unless the event could not be read.
     pub received_at: Option<Timestamp>,
-    /// Without these, the store reads them from the event's row.
+    /// The names under which statistics count this attempt. If it is `None`, the store reads them from the event's row.
     pub labels: Option<Arc<EventLabels>>,
     pub generation: i64,
     pub order_key: Option<OrderKey>,

@@ -23,7 +23,7 @@ pub struct Tally {
     moves: Vec<Move>,
 }
 
-/// An older event that need not be read.
+/// An event from an earlier transaction, whose labels came with a completion and so need not be read from `events`.
 struct LabelledEvent {
     id: EventId,
     received_at: Timestamp,

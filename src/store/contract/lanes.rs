@@ -348,15 +348,7 @@ async fn a_result_is_counted_under_its_events_names_with_or_without_its_labels(s
     for completion in completions.iter_mut().step_by(2) {
         completion.labels = None;
     }
-    let batch = CompletionBatch {
-        completions,
-        state: None,
-    };
-    store
-        .outbox
-        .complete(store.lane(), batch.into())
-        .await
-        .unwrap();
+    store.record(completions).await;
     for (by, expected) in [
         (GroupBy::Source, vec![(SOURCE, 6)]),
         (GroupBy::Type, vec![("type-a", 4), ("type-b", 2)]),

@@ -236,15 +236,7 @@ async fn an_erased_event_is_canceled_for_good_and_still_deduplicates(store: Fixt
 
     let mut late = store.completion(&due[1], Transition::Delivered);
     late.attempt.answer = Some("an echo of the event".into());
-    let batch = crate::store::CompletionBatch {
-        completions: vec![late],
-        state: None,
-    };
-    store
-        .outbox
-        .complete(store.lane(), batch.into())
-        .await
-        .unwrap();
+    store.record(vec![late]).await;
     let record = store
         .admin
         .event(stored[1].public_id.clone())

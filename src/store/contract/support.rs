@@ -226,6 +226,10 @@ impl Fixture {
             .iter()
             .map(|delivery| self.completion(delivery, transition))
             .collect();
+        self.record(completions).await;
+    }
+
+    pub async fn record(&self, completions: Vec<Completion>) {
         self.outbox
             .complete(
                 self.lane(),

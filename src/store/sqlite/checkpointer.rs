@@ -5,7 +5,7 @@
 //! After the last pass, the writer copies the few frames that it added meanwhile. If the log reaches its limit first, the
 //! writer waits for this thread, which bounds the log.
 //!
-//! Each pass syncs what it has copied. SQLite would leave that to the writer's checkpoint, for which every sender waits.
+//! Each pass syncs what it has copied. SQLite would leave that to the writer's checkpoint, which delays every sender.
 //!
 //! SQLite never copies a frame twice, and a system may drop the pages that it failed to write. After such a sync has failed,
 //! only the log is sure to have those pages. So no checkpoint may follow, and the next start copies the whole log again.
@@ -37,7 +37,7 @@ pub struct Checkpointer {
     /// It gets the result of each pass's sync.
     finished: mpsc::Receiver<io::Result<()>>,
     file: Arc<File>,
-    /// It is set for good once a sync of copied frames has failed.
+    /// It is set, and never cleared, once a sync of copied frames has failed.
     pub failure: Option<Error>,
 }
 
@@ -157,7 +157,7 @@ impl Checkpointer {
     fn on_synced(&mut self, synced: io::Result<()>) {
         if let Err(error) = synced {
             self.failure = Some(Error::Failed(format!(
-                "cannot sync the database's file ({error}): check the disk, and start the relay again, which writes the same pages anew"
+                "cannot sync the database's file ({error}): check the disk, and start the relay again. No event is lost, because the write-ahead log is kept"
             )));
         }
     }

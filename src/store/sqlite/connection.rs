@@ -18,7 +18,7 @@ pub const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A longer statement has a long list of ids, so it takes much memory and is never run again.
 const LONGEST_CACHED_STATEMENT: usize = 1280;
 
-/// Each size of statement takes as many of the rows as it can, and leaves the rest to the next.
+/// The sizes of multi-row inserts. A batch is written with the largest size first, and its remainder with the smaller ones.
 const ROWS_PER_INSERT: [usize; 3] = [16, 4, 1];
 const PAIRS_PER_RUN: usize = 16;
 const LARGE_BLOB: usize = 2 << 10;
@@ -70,6 +70,15 @@ pub struct SqliteConnection {
 }
 
 impl SqliteConnection {
+    #[cfg(test)]
+    pub fn in_memory() -> Self {
+        Self {
+            inner: rusqlite::Connection::open_in_memory().unwrap(),
+            health: Default::default(),
+            keyring: Default::default(),
+        }
+    }
+
     pub fn run(&self, statement: &str) -> Result<()> {
         self.inner.prepare_cached(statement)?.raw_execute()?;
         Ok(())
@@ -292,17 +301,9 @@ mod tests {
     use super::*;
     use crate::store::sql::{named, params};
 
-    fn in_memory() -> SqliteConnection {
-        SqliteConnection {
-            inner: rusqlite::Connection::open_in_memory().unwrap(),
-            health: Default::default(),
-            keyring: Default::default(),
-        }
-    }
-
     #[test]
     fn rows_are_inserted_as_they_are_whichever_of_their_values_repeat() {
-        let connection = in_memory();
+        let connection = SqliteConnection::in_memory();
         connection.run("CREATE TABLE t (id, number, text)").unwrap();
         let mut random = fastrand::Rng::with_seed(1);
         for count in 0..ROWS_PER_INSERT[0] * 4 {
@@ -333,7 +334,7 @@ mod tests {
 
     #[test]
     fn a_statement_reads_each_pair_once() {
-        let connection = in_memory();
+        let connection = SqliteConnection::in_memory();
         let statement =
             PairStatement::new("SELECT column1 + column2 FROM (VALUES) WHERE column1 IS NOT NULL");
         for count in 0..PAIRS_PER_RUN * 3 {

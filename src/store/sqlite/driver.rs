@@ -63,7 +63,7 @@ impl TransactionDriver for SqliteDriver {
     }
 
     fn insert(&mut self, rows: Insert) -> Result<()> {
-        // An insert can change a row that exists only through such a clause, and no agent is written this way.
+        // Only an `ON CONFLICT` clause lets an insert change an existing row. Agents are never written by this method.
         if !rows.on_conflict.is_empty() {
             self.cache.clear_deliveries();
         }
@@ -108,13 +108,8 @@ mod tests {
     use crate::time::Timestamp;
 
     fn driver() -> SqliteDriver {
-        let mut inner = rusqlite::Connection::open_in_memory().unwrap();
-        upgrade_to(&mut inner, CURRENT_FORMAT).unwrap();
-        let connection = SqliteConnection {
-            inner,
-            health: Default::default(),
-            keyring: Default::default(),
-        };
+        let mut connection = SqliteConnection::in_memory();
+        upgrade_to(&mut connection.inner, CURRENT_FORMAT).unwrap();
         SqliteDriver::new(connection).unwrap()
     }
 

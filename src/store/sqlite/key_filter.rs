@@ -86,11 +86,7 @@ mod tests {
 
     #[test]
     fn it_rules_out_no_stored_hash_and_most_others_until_it_is_full() {
-        let connection = SqliteConnection {
-            inner: rusqlite::Connection::open_in_memory().unwrap(),
-            health: Default::default(),
-            keyring: Default::default(),
-        };
+        let connection = SqliteConnection::in_memory();
         connection
             .run("CREATE TABLE keys (hash INTEGER PRIMARY KEY)")
             .unwrap();

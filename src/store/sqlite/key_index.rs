@@ -35,7 +35,7 @@ const SLICE: usize = if cfg!(debug_assertions) {
 };
 /// A sweep indexes this many keys for each new event, so it ends long before the next generation is full.
 const SWEEP_PACE: usize = 4;
-/// The first sweep builds the filter, and so does one in this many after it, to forget the keys that were deleted.
+/// The first sweep builds the filter. It is rebuilt after this many sweeps, because a Bloom filter cannot remove a deleted key.
 const SWEEPS_PER_FILTER: usize = 16;
 /// After an upgrade or a restore, this many ids are sorted and indexed at once.
 const CAUGHT_UP_AT_ONCE: usize = GENERATION * 8;
@@ -333,13 +333,8 @@ mod tests {
 
     #[test]
     fn a_sweep_deletes_only_the_keys_of_events_that_are_gone() {
-        let mut inner = rusqlite::Connection::open_in_memory().unwrap();
-        upgrade_to(&mut inner, CURRENT_FORMAT).unwrap();
-        let connection = SqliteConnection {
-            keyring: Default::default(),
-            inner,
-            health: Default::default(),
-        };
+        let mut connection = SqliteConnection::in_memory();
+        upgrade_to(&mut connection.inner, CURRENT_FORMAT).unwrap();
         let mut index = KeyIndex::open(&connection).unwrap();
         let kept = GENERATION as i64 * 2;
         for id in 1..=kept * 10 {
