@@ -41,15 +41,29 @@ pub struct Checkpointer {
     pub failure: Option<Error>,
 }
 
-/// What a checkpoint reports.
-struct Progress {
-    is_busy: bool,
-    frames: i64,
-    copied: i64,
+#[derive(Clone, Copy)]
+pub enum Mode {
+    /// It only reports the progress.
+    Noop,
+    Passive,
+    Restart,
+    Truncate,
 }
 
-fn checkpoint(connection: &Connection, mode: &str) -> rusqlite::Result<Progress> {
-    let mut statement = connection.prepare_cached(&format!("PRAGMA wal_checkpoint({mode})"))?;
+/// What a checkpoint reports.
+pub struct Progress {
+    is_busy: bool,
+    pub frames: i64,
+    pub copied: i64,
+}
+
+pub fn checkpoint(connection: &Connection, mode: Mode) -> rusqlite::Result<Progress> {
+    let mut statement = connection.prepare_cached(match mode {
+        Mode::Noop => "PRAGMA wal_checkpoint(NOOP)",
+        Mode::Passive => "PRAGMA wal_checkpoint(PASSIVE)",
+        Mode::Restart => "PRAGMA wal_checkpoint(RESTART)",
+        Mode::Truncate => "PRAGMA wal_checkpoint(TRUNCATE)",
+    })?;
     statement.query_row([], |row| {
         Ok(Progress {
             is_busy: row.get(0)?,
@@ -67,7 +81,7 @@ fn passes_due(frames: u64, limit_frames: u64, last_commit_frames: u64) -> u64 {
 }
 
 pub fn frames_in_log(connection: &Connection) -> u64 {
-    checkpoint(connection, "NOOP").map_or(0, |log| log.frames.try_into().unwrap_or(0))
+    checkpoint(connection, Mode::Noop).map_or(0, |log| log.frames.try_into().unwrap_or(0))
 }
 
 impl Checkpointer {
@@ -87,8 +101,8 @@ impl Checkpointer {
         let work = move || {
             for () in requested {
                 // A pass that fails marks no frame as copied, so a later checkpoint does its work.
-                let copied = checkpoint(&connection, "PASSIVE");
-                let _ = finish.send(copied.map_or(Ok(()), |_| synced.sync_data()));
+                let _ = checkpoint(&connection, Mode::Passive);
+                let _ = finish.send(synced.sync_data());
             }
         };
         let thread = std::thread::Builder::new()
@@ -120,14 +134,14 @@ impl Checkpointer {
             self.last_frames = frames;
         }
         let due = passes_due(frames, self.limit_frames, added);
-        let finished = self
-            .finished
-            .try_recv()
-            .map(|synced| self.on_synced(synced))
-            .is_ok();
-        self.running &= !finished;
+        let synced = self.finished.try_recv().ok();
+        let finished = synced.is_some();
+        if let Some(synced) = synced {
+            self.running = false;
+            self.on_synced(synced);
+        }
         if finished && self.passes >= PASSES || frames >= self.limit_frames {
-            let _ = self.run(writer, "PASSIVE");
+            let _ = self.run(writer, Mode::Passive);
         } else if !self.running && due > self.passes && self.failure.is_none() {
             self.passes = due;
             self.running = self
@@ -139,18 +153,22 @@ impl Checkpointer {
 
     /// Waits for any background pass, and then runs a checkpoint on the writer's connection. Returns whether the database's
     /// file now holds all of the log.
-    pub fn run(&mut self, writer: &Connection, mode: &str) -> Result<bool> {
+    pub fn run(&mut self, writer: &Connection, mode: Mode) -> Result<bool> {
         self.wait();
         self.passes = 0;
         if let Some(failure) = &self.failure {
             return Err(failure.clone());
         }
-        let before = checkpoint(writer, "NOOP")?;
-        let after = checkpoint(writer, mode)?;
-        // SQLite syncs the file only if no reader kept it from copying the whole log.
-        if before.copied < after.copied && after.copied < after.frames {
+        let before = checkpoint(writer, Mode::Noop)?;
+        let after = checkpoint(writer, mode);
+        // SQLite syncs the file only if no reader kept it from copying the whole log. If the checkpoint has failed, this sync
+        // tells whether the file has lost pages, because the system reports that once on each descriptor.
+        let is_synced =
+            |after: &Progress| after.copied <= before.copied || after.copied == after.frames;
+        if !after.as_ref().is_ok_and(is_synced) {
             self.on_synced(self.file.sync_data());
         }
+        let after = after?;
         Ok(!after.is_busy && after.copied == after.frames)
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rusqlite::OpenFlags;
 
-use super::checkpointer::{Checkpointer, frames_in_log};
+use super::checkpointer::{Checkpointer, Mode, checkpoint, frames_in_log};
 use super::connection::{self, BUSY_TIMEOUT, SqliteConnection};
 use super::driver::SqliteDriver;
 use super::open_file::OpenFile;
@@ -21,7 +21,6 @@ use super::{directory, upgrade};
 use crate::store::cipher::Keyring;
 use crate::store::error::{Error, Result};
 use crate::store::health::SharedHealth;
-use crate::store::sql::Row;
 
 /// Most pages are written once and never read again, so a larger cache would only take memory.
 const CACHE_KIB: u64 = 1 << 10;
@@ -129,7 +128,7 @@ impl Writer {
         }
         if let Some(Error::DiskFull | Error::Failed(_)) = cause {
             // A log that cannot grow can still be reused from its beginning.
-            let _ = self.checkpoint("RESTART");
+            let _ = self.checkpoint(Mode::Restart);
         }
     }
 
@@ -144,7 +143,7 @@ impl Writer {
         self.checkpointer.failure.as_ref()
     }
 
-    fn checkpoint(&mut self, mode: &str) -> Result<bool> {
+    fn checkpoint(&mut self, mode: Mode) -> Result<bool> {
         let connection = &self.driver.connection.inner;
         without_waiting(connection, || self.checkpointer.run(connection, mode))
     }
@@ -229,7 +228,8 @@ impl Writer {
         work: impl FnOnce(&File, u32, BTreeSet<u32>) -> Result<T>,
     ) -> Result<Option<T>> {
         let version = self.number("PRAGMA data_version")?;
-        if !self.checkpoint("PASSIVE")? || self.run_without_waiting("BEGIN IMMEDIATE").is_err() {
+        if !self.checkpoint(Mode::Passive)? || self.run_without_waiting("BEGIN IMMEDIATE").is_err()
+        {
             return Ok(None);
         }
         let result = (|| {
@@ -256,7 +256,7 @@ impl Writer {
 
     /// The log stays as it is if a reader still needs it.
     pub fn truncate_log(&mut self) -> Result<()> {
-        self.checkpoint("TRUNCATE").map(drop)
+        self.checkpoint(Mode::Truncate).map(drop)
     }
 
     pub fn measured(&mut self) -> Result<Size> {
@@ -271,20 +271,15 @@ impl Writer {
         let file = bytes("PRAGMA page_count")?;
         let free = bytes("PRAGMA freelist_count")?.min(file);
         let wal = self.wal.size();
-        let frames = |row: &mut Row| {
-            let [_busy, all, copied] = [row.take::<i64>()?, row.take()?, row.take()?];
-            Ok([copied, all - copied]
-                .map(|frames| u64::try_from(frames).unwrap_or(0) * self.page_size))
-        };
         // The pragma cannot run inside a transaction.
         let last = self.driver.space.size();
         let [checkpointed, uncheckpointed] = match self.in_transaction() {
             true => [last.checkpointed, last.uncheckpointed],
-            false => self
-                .driver
-                .connection
-                .query_one("PRAGMA wal_checkpoint(NOOP)", [], frames)?
-                .unwrap_or_default(),
+            false => {
+                let log = checkpoint(&self.driver.connection.inner, Mode::Noop)?;
+                [log.copied, log.frames - log.copied]
+                    .map(|frames| u64::try_from(frames).unwrap_or(0) * self.page_size)
+            }
         };
         self.driver.space.set_size(Size {
             file,
@@ -311,8 +306,9 @@ impl Drop for Writer {
         let Some(cause) = self.failure() else { return };
         tracing::error!(%cause, "the store has stopped");
         let _ = connection::keep_log_on_close(&self.driver.connection.inner);
-        let _ = self.run("BEGIN IMMEDIATE");
-        if let Err(error) = forget_checkpoints(&self.file.path) {
+        // Without the lock, another program's commit could write the old header again.
+        let locked = self.run("BEGIN IMMEDIATE").map_err(std::io::Error::other);
+        if let Err(error) = forget_checkpoints(&self.file.path).and(locked) {
             tracing::error!(%error, "close every program that has the database open, before the relay starts again");
         }
     }

@@ -10,7 +10,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
 use crate::support::http::{BoxError, Connection, get};
-use crate::support::{Receiver, Reply, Setup, Webhook, now, until};
+use crate::support::{Receiver, Relay, Reply, Setup, Webhook, now, until};
 
 type Acks = Arc<Mutex<HashSet<String>>>;
 
@@ -126,6 +126,29 @@ async fn every_ack_follows_a_sync_of_the_write_that_holds_its_event() {
     }
 }
 
+/// Starts a relay in which these system calls fail on the database's file.
+async fn start_with_failing(setup: &Setup, calls: &str) -> Relay {
+    let mut strace = std::process::Command::new("strace");
+    strace
+        .args(["-D", "-f", "-o", "trace", "-e", &format!("trace={calls}")])
+        .args(["-e", &format!("inject={calls}:error=EIO"), "-P"])
+        .arg(setup.database())
+        .args([env!("CARGO_BIN_EXE_hookhold"), "serve"])
+        .current_dir(setup.dir());
+    setup.start_as(&mut strace).await
+}
+
+/// A quiet relay runs no checkpoint in the background. SQLite's own error is then the first sign of the disk's failure.
+#[tokio::test]
+#[ignore = "needs strace"]
+async fn a_quiet_relay_also_stops_when_its_database_cannot_be_synced() {
+    let setup = Setup::without_targets();
+    setup.start().await.stop().await;
+    let mut relay = start_with_failing(&setup, "pwrite64,fdatasync").await;
+    relay.wait_for_exit().await;
+    assert!(relay.log().contains("cannot sync"), "{}", relay.log());
+}
+
 #[tokio::test]
 #[ignore = "needs strace"]
 async fn a_failed_sync_of_the_database_stops_the_relay_and_loses_nothing() {
@@ -133,14 +156,7 @@ async fn a_failed_sync_of_the_database_stops_the_relay_and_loses_nothing() {
     let setup = Setup::to(&app);
     setup.start().await.stop().await;
     let last_synced = std::fs::read(setup.database()).unwrap();
-    let mut strace = std::process::Command::new("strace");
-    strace
-        .args(["-D", "-f", "-o", "trace", "-e", "trace=fdatasync"])
-        .args(["-e", "inject=fdatasync:error=EIO", "-P"])
-        .arg(setup.database())
-        .args([env!("CARGO_BIN_EXE_hookhold"), "serve"])
-        .current_dir(setup.dir());
-    let mut relay = setup.start_as(&mut strace).await;
+    let mut relay = start_with_failing(&setup, "fdatasync").await;
     let acks = Acks::default();
     assert!(
         send_until_stopped(relay.ingest, acks.clone())
