@@ -1,6 +1,6 @@
 //! Cuts the power at each stage of a store's life.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
 
 use rustix::process::Signal;
@@ -11,13 +11,17 @@ use super::load::Load;
 use super::scene::Scene;
 use super::snapshot::Snapshot;
 use super::{CRASHES_PER_STORE, seeds};
-use crate::support::{Relay, run, until};
+use crate::store::upgrade_format_2::{FORMAT_2, assert_files_are_whole};
+use crate::support::{Relay, Setup, run, until};
 
 /// On its first start, the relay has to create all three directories.
 const CONFIG: &str = "store = { dir = 'disk/var/lib/data', allow_network_filesystem = true }";
 const DATABASE: &str = "var/lib/data/hookhold.db";
 const BACKUP: &str = "backups/backup.db";
 const FORMAT_1: &[u8] = include_bytes!("../fixtures/format-1.db");
+/// The log is created, removed and created again. Its header is synced, and then the migration's commit. The last cut comes
+/// after those.
+const SYNCS_OF_A_MIGRATION: usize = 6;
 
 /// What the relay is doing when the power is cut.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -94,7 +98,28 @@ async fn power_cuts_break_no_promise() {
     totals.assert_every_kind_of_work_was_done();
 }
 
-/// This shows that the test above can fail, and that it is the syncs that make it pass.
+/// Unlike the store of format 1, this one has leases, tool results, kept requests and audit entries.
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs root, to mount a FUSE filesystem"]
+async fn a_store_of_the_second_format_is_whole_after_a_power_cut_in_its_upgrade() {
+    let mut formats = BTreeSet::new();
+    for seed in seeds("SOAK_POWER_CUTS") {
+        fastrand::seed(seed);
+        for allowed in 0..SYNCS_OF_A_MIGRATION {
+            println!("upgrade: SOAK_SEED={seed}, after {allowed} syncs");
+            let machine = Machine::new();
+            let setup = machine.scene.setup().without("targets");
+            machine.cut_migration(&setup, FORMAT_2, allowed).await;
+            let machine = machine.reboot(Loss::random, &mut Losses::default());
+            let snapshot = machine.snapshot(DATABASE).expect("the store is damaged");
+            formats.insert(snapshot.format);
+            assert_files_are_whole(|suffix| machine.read(DATABASE, suffix)).await;
+        }
+    }
+    assert_eq!(formats, [2, 3].into());
+}
+
+/// This shows that `power_cuts_break_no_promise` can fail, and that it is the syncs that make it pass.
 #[tokio::test]
 #[ignore = "needs root, to mount a FUSE filesystem"]
 async fn a_disk_that_ignores_syncs_loses_acknowledged_events() {
@@ -214,8 +239,12 @@ impl Machine {
     }
 
     fn snapshot(&self, path: &str) -> Result<Snapshot, String> {
+        Snapshot::take(|suffix| self.read(path, suffix))
+    }
+
+    fn read(&self, path: &str, suffix: &str) -> Option<Vec<u8>> {
         let disk = self.mount.disk();
-        Snapshot::take(|suffix| disk.read(&format!("{path}{suffix}")).map(Vec::from))
+        disk.read(&format!("{path}{suffix}")).map(Vec::from)
     }
 
     /// Schedules the cut for one of the next `within` syncs or directory changes on matching paths.
@@ -243,14 +272,14 @@ impl Machine {
     }
 
     /// Starts a relay that the scheduled cut may stop from starting.
-    async fn try_start(&self) -> Option<Relay> {
-        let started = self.scene.setup().try_start().await;
+    async fn try_start(&self, setup: &Setup) -> Option<Relay> {
+        let started = setup.try_start().await;
         let is_off = self.mount.disk().power.is_cancelled();
         started.inspect_err(|log| assert!(is_off, "{log}")).ok()
     }
 
     async fn start_and_load_until_cut(&self) {
-        if let Some(relay) = self.try_start().await {
+        if let Some(relay) = self.try_start(&self.scene.setup()).await {
             self.load_until_cut(relay).await;
         }
     }
@@ -268,7 +297,11 @@ impl Machine {
                 self.schedule_cut(40, |_| true);
                 self.start_and_load_until_cut().await;
             }
-            Stage::Migration => self.cut_migration().await,
+            Stage::Migration => {
+                let allowed = fastrand::usize(..SYNCS_OF_A_MIGRATION);
+                self.cut_migration(&self.scene.setup(), FORMAT_1, allowed)
+                    .await;
+            }
             Stage::Load => {
                 let relay = self.start().await;
                 self.schedule_cut(60, is_log);
@@ -317,15 +350,15 @@ impl Machine {
     }
 
     /// The relay gets no events, so that the store must hold exactly those of the fixture.
-    async fn cut_migration(&self) {
-        let fixture = self.scene.setup().dir().join("format-1.db");
-        std::fs::write(fixture, FORMAT_1).unwrap();
-        let install = format!("mkdir -p disk/var/lib/data; cp format-1.db disk/{DATABASE}");
+    async fn cut_migration(&self, setup: &Setup, fixture: &[u8], allowed_syncs: usize) {
+        std::fs::write(setup.dir().join("old.db"), fixture).unwrap();
+        let install = format!("mkdir -p disk/var/lib/data; cp old.db disk/{DATABASE}");
         self.shell(&install).await;
         self.mount.disk().sync_all();
-        // The log is created, its header is synced, and then the migration's commit is synced.
-        self.schedule_cut(4, |path| path.ends_with("-wal"));
-        if let Some(relay) = self.try_start().await {
+        self.mount
+            .disk()
+            .cut_after(allowed_syncs, |path| path.ends_with("-wal"));
+        if let Some(relay) = self.try_start(setup).await {
             self.cut_and_kill(relay);
         }
     }

@@ -13,4 +13,4 @@ mod postgres_connections;
 mod replicas;
 mod retention;
 mod upgrade;
-mod upgrade_format_2;
+pub mod upgrade_format_2;

@@ -11,10 +11,13 @@ use serde_json::{Value, json};
 use crate::support::omnara::{Agent, Omnara, TOKEN, call_id, id};
 use crate::support::postgres::Postgres;
 use crate::support::senders::Sender;
-use crate::support::{Receiver, Relay, Setup, Store, Webhook, eventually, timeline_event};
+use crate::support::{Receiver, Relay, Setup, Store, Webhook, eventually, timeline_event, until};
 
 /// The first day of 2100, in milliseconds. A test's clock can only go forward.
 const WRITTEN_AT: i64 = 4_102_444_800_000;
+const MINUTE: Duration = Duration::from_secs(60);
+pub const FORMAT_2: &[u8] = include_bytes!("../fixtures/format-2.db");
+const RECORDED_ON_SQLITE: &str = include_str!("../fixtures/format-2.db.json");
 
 struct Scene {
     app: Receiver,
@@ -82,14 +85,51 @@ impl Scene {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_database_in_the_second_format_opens_whole_and_carries_on() {
+    assert_files_are_whole(|suffix| suffix.is_empty().then(|| FORMAT_2.into())).await;
+}
+
+/// `read` returns the file whose name is the database's with this suffix, at any point of the fixture's upgrade.
+pub async fn assert_files_are_whole(read: impl Fn(&str) -> Option<Vec<u8>>) {
     let scene = Scene::new(&Store::Sqlite);
     std::fs::create_dir(scene.setup.dir().join("hookhold-data")).unwrap();
-    std::fs::write(
-        scene.setup.database(),
-        include_bytes!("../fixtures/format-2.db"),
-    )
-    .unwrap();
-    assert_whole_and_carrying_on(&scene, include_str!("../fixtures/format-2.db.json")).await;
+    for suffix in ["", "-wal"] {
+        if let Some(bytes) = read(suffix) {
+            let path = scene.setup.database().with_extension(format!("db{suffix}"));
+            std::fs::write(path, bytes).unwrap();
+        }
+    }
+    assert_whole_and_carrying_on(&scene, RECORDED_ON_SQLITE).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn a_backup_in_the_second_format_is_restored_to_postgres_and_stays_as_it_was() {
+    let server = Postgres::start();
+    let scene = Scene::new(&Store::Postgres(server.url()));
+    let backup = scene.setup.dir().join("backup.db");
+    std::fs::write(&backup, FORMAT_2).unwrap();
+    let restore = ["migrate", "--from", "backup.db", "--to", &server.url()];
+    scene.setup.run(&restore).await.ok();
+    assert!(std::fs::read(backup).unwrap() == FORMAT_2);
+
+    let recorded: Value = serde_json::from_str(RECORDED_ON_SQLITE).unwrap();
+    let relay = scene.setup.start_on(&a_minute_later()).await;
+    // The others have become due at once, and so are changing.
+    let responses = recorded["responses"].as_object().unwrap().iter();
+    let is_finished =
+        |old: &Value| old["state"].is_string() && !old.to_string().contains("pending");
+    let finished: Vec<_> = responses.filter(|(_, old)| is_finished(old)).collect();
+    assert!(finished.len() > 5);
+    for (path, old) in finished {
+        assert_includes(&relay.api_get(path).await, old, path);
+    }
+    assert_bodies_match(&relay, &recorded).await;
+    assert_keys_match(&relay).await;
+    let has_arrived = |id: &str| scene.app.delivered_ids().contains(id);
+    until("the pending events arrive", async || {
+        has_arrived("retrying") && has_arrived("blocked")
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -118,17 +158,13 @@ fn assert_includes(new: &Value, old: &Value, place: &str) {
     }
 }
 
-async fn assert_whole_and_carrying_on(scene: &Scene, recorded: &str) {
-    let recorded: Value = serde_json::from_str(recorded).unwrap();
+fn a_minute_later() -> Clock {
     let clock = Clock::default();
-    let minute = Duration::from_secs(60);
-    clock.advance(Duration::from_millis((WRITTEN_AT - clock.now()).try_into().unwrap()) + minute);
-    scene.omnara.project().result_fault = Some((503, "service_unavailable"));
-    let relay = scene.setup.start_on(&clock).await;
+    clock.advance(Duration::from_millis((WRITTEN_AT - clock.now()).try_into().unwrap()) + MINUTE);
+    clock
+}
 
-    for (path, old) in recorded["responses"].as_object().unwrap() {
-        assert_includes(&relay.api_get(path).await, old, path);
-    }
+async fn assert_bodies_match(relay: &Relay, recorded: &Value) {
     for (event, body) in recorded["bodies"].as_object().unwrap() {
         let path = format!("/api/v1/events/{event}/body");
         assert_eq!(
@@ -136,6 +172,18 @@ async fn assert_whole_and_carrying_on(scene: &Scene, recorded: &str) {
             body.as_str().unwrap()
         );
     }
+}
+
+async fn assert_whole_and_carrying_on(scene: &Scene, recorded: &str) {
+    let recorded: Value = serde_json::from_str(recorded).unwrap();
+    let clock = a_minute_later();
+    scene.omnara.project().result_fault = Some((503, "service_unavailable"));
+    let relay = scene.setup.start_on(&clock).await;
+
+    for (path, old) in recorded["responses"].as_object().unwrap() {
+        assert_includes(&relay.api_get(path).await, old, path);
+    }
+    assert_bodies_match(&relay, &recorded).await;
     assert_keys_match(&relay).await;
     let bounces = relay.api_get("events?type=bounce").await;
     assert_eq!(bounces["data"].as_array().unwrap().len(), 1);
@@ -161,7 +209,7 @@ async fn assert_whole_and_carrying_on(scene: &Scene, recorded: &str) {
         .await;
     scene.omnara.project().result_fault = None;
     relay.api_post("targets/shop/resume", json!({})).await;
-    clock.advance(minute * 120);
+    clock.advance(MINUTE * 120);
     assert_eq!(scene.omnara.wait_for_result(accepted).await, result);
     let posted = scene.omnara.wait_for_result(answered).await;
     assert_eq!(posted["content_blocks"][0]["text"], "the tool's answer");
@@ -243,11 +291,7 @@ async fn tool_call_of(relay: &Relay) -> String {
 async fn a_database_that_lacks_the_space_for_its_upgrade_is_refused_untouched() {
     let setup = Setup::without_targets();
     setup.write();
-    std::fs::write(
-        setup.dir().join("old.db"),
-        include_bytes!("../fixtures/format-2.db"),
-    )
-    .unwrap();
+    std::fs::write(setup.dir().join("old.db"), FORMAT_2).unwrap();
     let script = format!(
         "mkdir hookhold-data && mount -t tmpfs -o size=600k none hookhold-data && cp old.db hookhold-data/hookhold.db &&
          ! {} serve && cmp old.db hookhold-data/hookhold.db",

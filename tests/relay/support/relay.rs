@@ -54,8 +54,9 @@ impl Setup {
 
     /// Removes a key such as `targets.app` from the config.
     pub fn without(mut self, dotted: &str) -> Self {
-        let (tables, key) = dotted.rsplit_once('.').unwrap();
-        let table = tables.split('.').fold(&mut self.config, |table, name| {
+        let mut names = dotted.split('.');
+        let key = names.next_back().unwrap();
+        let table = names.fold(&mut self.config, |table, name| {
             table[name].as_table_mut().unwrap()
         });
         table.remove(key).unwrap();
