@@ -94,6 +94,7 @@ async fn a_fetch_keeps_to_its_limits_and_skips_what_the_lane_holds(store: Fixtur
             },
             in_lane: [stored[0].id].into(),
             revision: 0,
+            expects_urgent: false,
         };
         let fetched = store
             .outbox
@@ -232,6 +233,7 @@ async fn a_request_that_ends_after_a_cancel_or_a_replay_is_still_recorded(store:
         mode: FetchMode::Control,
         in_lane: [stored[0].id, stored[2].id].into(),
         revision: 0,
+        expects_urgent: false,
     };
     assert_eq!(
         store

@@ -1,6 +1,7 @@
 //! The store's contract: every operation, called directly, must behave the same on both backends.
 
 mod actions;
+mod backlog;
 mod dashboard;
 mod insert;
 mod lanes;

@@ -34,7 +34,7 @@ pub struct Fixture {
     pub route: Route,
     location: Location,
     _dir: Option<tempfile::TempDir>,
-    _server: Option<Postgres>,
+    pub server: Option<Postgres>,
 }
 
 impl Deref for Fixture {
@@ -113,7 +113,7 @@ impl Fixture {
     async fn open(
         location: Location,
         _dir: Option<tempfile::TempDir>,
-        _server: Option<Postgres>,
+        server: Option<Postgres>,
     ) -> Self {
         let clock = Clock::manual();
         let route = Route {
@@ -133,7 +133,7 @@ impl Fixture {
             route,
             location,
             _dir,
-            _server,
+            server,
         }
     }
 
@@ -178,6 +178,7 @@ impl Fixture {
             mode,
             in_lane: Default::default(),
             revision: 0,
+            expects_urgent: false,
         };
         self.outbox
             .fetch_due(self.route.target.clone(), request, &Default::default())

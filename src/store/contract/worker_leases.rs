@@ -15,7 +15,6 @@ super::on_both_backends!(
     a_leased_head_is_not_overtaken,
     a_claim_takes_nothing_that_is_canceled_or_paused,
     concurrent_claims_share_a_backlog,
-    a_delivery_that_becomes_ready_behind_a_backlog_is_claimed_within_a_second,
     a_released_lease_is_not_an_attempt_and_wakes_the_workers,
     the_error_of_a_nack_is_not_stored_once_its_event_is_erased,
 );
@@ -34,7 +33,7 @@ async fn claim(store: &Fixture, count: usize) -> Claim {
     store.outbox.claim(request).await.unwrap()
 }
 
-async fn lease(store: &Fixture) -> Vec<Receipt> {
+pub async fn lease(store: &Fixture) -> Vec<Receipt> {
     match claim(store, 10).await {
         Claim::Leased(receipts) => receipts,
         Claim::NothingDue { .. } => Vec::new(),
@@ -63,7 +62,7 @@ async fn apply(
         .applied
 }
 
-async fn ack(store: &Fixture, receipts: &[Receipt]) -> usize {
+pub async fn ack(store: &Fixture, receipts: &[Receipt]) -> usize {
     apply(
         store,
         receipts,
@@ -241,21 +240,4 @@ async fn a_released_lease_is_not_an_attempt_and_wakes_the_workers(store: Fixture
     );
     assert!(changes.has_changed().unwrap());
     assert_eq!(lease(&store).await[0].attempt, 1);
-}
-
-async fn a_delivery_that_becomes_ready_behind_a_backlog_is_claimed_within_a_second(store: Fixture) {
-    let stored = store
-        .add((0..50).map(|number| event(&number.to_string())))
-        .await;
-    let first = lease(&store).await;
-    lease(&store).await;
-    apply(&store, &first[..1], LeaseAction::Release, DEAD).await;
-    store.clock.advance(Duration::from_secs(1));
-    assert_eq!(lease(&store).await[0].event, stored[0].id);
-
-    // Once the backlog is short, it is found at once.
-    lease(&store).await;
-    apply(&store, &first[1..2], LeaseAction::Release, DEAD).await;
-    let rest = [lease(&store).await, lease(&store).await].concat();
-    assert_eq!(rest.len(), 12);
 }

@@ -63,9 +63,10 @@ async fn claim(
         count: request.limit.count,
         in_lane: &HashSet::new(),
         cursor,
+        expects_urgent: false,
         now: txn.now,
     };
-    let mut due = due::due(txn.sql(), &lane, query).await?;
+    let mut due = due::due(txn.sql(), query).await?;
     Ok((lease(txn, request, &mut due).await?, due.position))
 }
 

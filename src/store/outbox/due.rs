@@ -1,16 +1,14 @@
 //! Reads the start of a target's queue, for a lane's fetch or a worker's claim.
-//!
-//! The deliveries that are ready take turns by their fairness keys. The index has them in order of key, so the next keys are found
-//! by a seek for each, and nothing is kept for a key anywhere else. A backlog with one key is read as a single range.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::cursor::{Backlog, Cursor, Position};
-use super::lanes::LaneRow;
+use super::backlog::BacklogReader;
+use super::cursor::{Cursor, Position};
+use super::turns::{READY_STATES, Ready, has_other_keys, next_turns};
 use crate::model::{EventId, count_within};
 use crate::store::error::Result;
-use crate::store::sql::{Row, Sql, id_list, params};
+use crate::store::sql::{Row, Sql, params};
 use crate::store::tables::details::Details;
 use crate::time::Timestamp;
 
@@ -27,7 +25,7 @@ pub struct Limit {
 #[derive(Clone, Copy)]
 pub struct Candidate {
     pub event: EventId,
-    size: usize,
+    pub(super) size: usize,
 }
 
 #[derive(Default)]
@@ -63,21 +61,21 @@ impl Due {
     }
 }
 
-/// `$4` and `$5` are the cursor, or 0 and the empty key for a read from the start. Only the latter looks at leases. One that has
-/// run out makes its delivery due, even if its target is not a pull target.
+/// `$4` to `$6` select the parts of a [`Scan`]. A lease that has run out makes its delivery due, even if its target is not a
+/// pull target.
 const DUE: &str = "
     SELECT * FROM (SELECT state, due_at, event, size, fair_key, NULL FROM queue
-        WHERE target = $1 AND state = 'urgent' ORDER BY due_at, fair_key, event LIMIT (SELECT $3)) urgent
+        WHERE target = $1 AND state = 'urgent' ORDER BY due_at, fair_key, event LIMIT (SELECT $4)) urgent
     UNION ALL SELECT * FROM (SELECT state, due_at, event, size, fair_key, NULL FROM queue
-        WHERE target = $1 AND state = 'ready' AND due_at IS NULL AND (fair_key, event) >= ($5, $4) ORDER BY due_at, fair_key, event LIMIT (SELECT $3)) ready
+        WHERE target = $1 AND state = 'ready' AND due_at IS NULL ORDER BY due_at, fair_key, event LIMIT (SELECT $4)) ready
     UNION ALL SELECT * FROM (SELECT state, due_at, event, size, fair_key, NULL FROM queue
-        WHERE target = $1 AND state = 'backing_off' AND due_at <= $2 ORDER BY due_at, fair_key, event LIMIT (SELECT $3)) retries
+        WHERE target = $1 AND state = 'backing_off' AND due_at BETWEEN $5 AND $2 ORDER BY due_at, fair_key, event LIMIT (SELECT $3)) retries
     UNION ALL SELECT * FROM (SELECT state, due_at, event, size, fair_key, NULL FROM queue
-        WHERE $4 = 0 AND target = $1 AND state = 'leased' AND due_at <= $2 ORDER BY due_at, fair_key, event LIMIT (SELECT $3)) expired
+        WHERE $6 = 1 AND target = $1 AND state = 'leased' AND due_at <= $2 ORDER BY due_at, fair_key, event LIMIT (SELECT $3)) expired
     UNION ALL SELECT * FROM (SELECT state, due_at, event, size, fair_key, details FROM queue
-        WHERE target = $1 AND state = 'backing_off' AND due_at > $2 ORDER BY due_at LIMIT 1) later
+        WHERE $6 = 1 AND target = $1 AND state = 'backing_off' AND due_at > $2 ORDER BY due_at LIMIT 1) later
     UNION ALL SELECT * FROM (SELECT state, due_at, event, size, fair_key, details FROM queue
-        WHERE $4 = 0 AND target = $1 AND state = 'leased' AND due_at > $2 ORDER BY due_at LIMIT 1) held";
+        WHERE $6 = 1 AND target = $1 AND state = 'leased' AND due_at > $2 ORDER BY due_at LIMIT 1) held";
 
 /// What to read of a target's queue.
 #[derive(Clone, Copy)]
@@ -88,229 +86,141 @@ pub struct DueQuery<'a> {
     /// These are left out.
     pub in_lane: &'a HashSet<EventId>,
     pub cursor: &'a Cursor,
+    /// See [`super::fetch::FetchRequest`].
+    pub expects_urgent: bool,
     pub now: Timestamp,
 }
 
-/// The deliveries of one state that were read, in groups that each have one key.
+impl DueQuery<'_> {
+    /// How many rows to read, so that `count` remain without the lane's.
+    pub(super) fn rows(&self) -> usize {
+        match self.count {
+            0 => 0,
+            count => count + self.in_lane.len(),
+        }
+    }
+
+    /// The ids for a `NOT IN`. They start with one that no event has, so that the list is never empty.
+    pub(super) fn lane_or_none(&self) -> impl Iterator<Item = EventId> {
+        [EventId::default()]
+            .into_iter()
+            .chain(self.in_lane.iter().copied())
+    }
+}
+
+/// The deliveries that were read, which may include the lane's.
 #[derive(Default)]
-struct ByKey(Vec<(String, Vec<Candidate>)>);
+pub struct Found {
+    /// Those in each of [`READY_STATES`].
+    pub ready: [Ready; 2],
+    pub retries: Vec<(Timestamp, Candidate)>,
+    pub next_due: Option<Timestamp>,
+    has_more_retries: bool,
+    has_expired_leases: bool,
+    clock_was_set_back: bool,
+}
 
-impl ByKey {
-    fn push(&mut self, key: &str, candidate: Candidate) {
-        match self.0.iter_mut().rfind(|(other, _)| other == key) {
-            Some((_, group)) => group.push(candidate),
-            None => self.0.push((key.into(), vec![candidate])),
-        }
-    }
-
-    fn len(&self) -> usize {
-        self.0.iter().map(|(_, group)| group.len()).sum()
-    }
-
-    /// The first delivery of each key, then the second of each, and so on. The keys after `last_key` go first.
-    fn in_turns(mut self, last_key: &str, in_lane: &HashSet<EventId>) -> Vec<Candidate> {
-        self.0
-            .sort_by(|(a, _), (b, _)| (**a <= *last_key, a).cmp(&(**b <= *last_key, b)));
-        let mut turns = Vec::new();
-        for (_, mut group) in self.0 {
-            group.sort_by_key(|candidate| candidate.event);
-            turns.extend(
-                group
-                    .into_iter()
-                    .filter(|candidate| !in_lane.contains(&candidate.event))
-                    .enumerate(),
-            );
-        }
-        turns.sort_by_key(|&(turn, _)| turn);
-        turns.into_iter().map(|(_, candidate)| candidate).collect()
+impl Found {
+    pub fn is_backlog(&self) -> bool {
+        self.has_more_retries || self.ready.iter().any(|ready| ready.has_more)
     }
 }
 
-/// A cursor is used only while it finds enough, and never under an order rule, which makes old deliveries ready all the time.
-pub async fn due(sql: &mut Sql, lane: &LaneRow, query: DueQuery<'_>) -> Result<Due> {
-    if let Some(start) = query
-        .cursor
-        .start
-        .as_ref()
-        .filter(|_| lane.state.order_rule.is_none())
-    {
-        let due = read_due(sql, query, Some(start)).await?;
-        if due.position.backlog.is_some() {
-            return Ok(due);
-        }
-    }
-    read_due(sql, query, None).await
+/// Which parts of the queue to read.
+#[derive(Clone, Copy)]
+pub(super) enum Scan {
+    Everything,
+    /// Only the retries and the leases.
+    Timed,
+    /// Only the retries that became due at this time or later.
+    RetriesFrom(Timestamp),
 }
 
-async fn read_due(
-    sql: &mut Sql,
-    query: DueQuery<'_>,
-    start: Option<&(String, EventId)>,
-) -> Result<Due> {
-    let DueQuery {
-        target,
-        in_lane,
-        now,
-        ..
-    } = query;
-    let count = if query.count == 0 {
-        0
-    } else {
-        query.count + in_lane.len()
+pub async fn due(sql: &mut Sql, query: DueQuery<'_>) -> Result<Due> {
+    let mut backlog = query.cursor.backlog.clone();
+    let found = match &mut backlog {
+        Some(backlog) if query.count > 0 => backlog.read(sql, query).await?,
+        _ => None,
     };
-    let mut due = Due::default();
-    let (mut urgent, mut new, mut retries) = (ByKey::default(), ByKey::default(), Vec::new());
+    let found = match found {
+        Some(found) => found,
+        None => read_from_start(sql, query).await?,
+    };
+    let mut position = Position::default();
+    position.backlog = match query.cursor.is_postgres && found.is_backlog() {
+        true => backlog.or_else(|| Some(BacklogReader::new(query.now))),
+        false => backlog.filter(|_| query.count == 0),
+    };
+
+    let ([urgent, new], mut retries) = (found.ready, found.retries);
+    let (has_more_urgent, has_more) = (urgent.has_more, new.has_more);
+    let [last_urgent, last_new] = &query.cursor.last_keys;
+    let new = new.in_turns(last_new, query.in_lane);
+    retries.retain(|(_, candidate)| !query.in_lane.contains(&candidate.event));
+    retries.sort_by_key(|&(at, candidate)| (at, candidate.event));
+    let pair = |at: usize| [new.get(at), retries.get(at).map(|(_, retry)| retry)];
+    let other = (0..new.len().max(retries.len())).flat_map(pair);
+    Ok(Due {
+        urgent: urgent.in_turns(last_urgent, query.in_lane),
+        other: other.flatten().copied().collect(),
+        has_more,
+        has_more_urgent,
+        next_due: found.next_due,
+        has_expired_leases: found.has_expired_leases,
+        position,
+        clock_was_set_back: found.clock_was_set_back,
+    })
+}
+
+async fn read_from_start(sql: &mut Sql, query: DueQuery<'_>) -> Result<Found> {
+    let mut found = scan(sql, query, Scan::Everything).await?;
+    for (at, ready) in found.ready.iter_mut().enumerate() {
+        if query.count == 0 || ready.len() < query.rows() {
+            continue;
+        }
+        if has_other_keys(sql, query.target, READY_STATES[at], ready).await? {
+            *ready = next_turns(sql, query, READY_STATES[at], &query.cursor.last_keys[at]).await?;
+        }
+        ready.has_more = true;
+    }
+    Ok(found)
+}
+
+pub(super) async fn scan(sql: &mut Sql, query: DueQuery<'_>, parts: Scan) -> Result<Found> {
+    let (now, rows) = (query.now, query.rows());
+    let mut found = Found::default();
     let mut on_row = |mut row: Row| {
         let (state, due_at): (&str, Option<Timestamp>) = (row.take()?, row.take()?);
-        let (candidate, key) = (
-            Candidate {
-                event: row.take()?,
-                size: row.take()?,
-            },
-            row.take()?,
-        );
+        let (event, size, key) = (row.take()?, row.take()?, row.take()?);
+        let candidate = Candidate { event, size };
         match due_at {
             Some(at) if at > now => {
-                due.next_due = Some(due.next_due.map_or(at, |other| other.min(at)));
-                due.clock_was_set_back |=
+                found.next_due = Some(found.next_due.map_or(at, |other| other.min(at)));
+                found.clock_was_set_back |=
                     row.take::<Details>()?.scheduled_at > Some(now + CLOCK_TOLERANCE);
             }
             Some(at) => {
-                due.has_expired_leases |= state == "leased";
-                retries.push((at, candidate));
+                found.has_expired_leases |= state == "leased";
+                found.retries.push((at, candidate));
             }
-            None if state == "urgent" => urgent.push(key, candidate),
-            None => new.push(key, candidate),
+            None => found.ready[usize::from(state != "urgent")].push(key, candidate),
         }
         Ok(())
     };
-    let (key, event) = start.map_or(("", EventId::default()), |(key, event)| (key, *event));
-    sql.query_recurring(DUE, &params![target, now, count, event, key], &mut on_row)
-        .await?;
-
-    let [last_urgent, last_new] = &query.cursor.last_keys;
-    if count > 0 && urgent.len() == count && has_other_keys(sql, target, "urgent", &urgent).await? {
-        (urgent, due.has_more_urgent) =
-            (next_turns(sql, query, "urgent", last_urgent).await?, true);
-    }
-    if count > 0 && new.len() == count {
-        if has_other_keys(sql, target, "ready", &new).await? {
-            (new, due.has_more) = (next_turns(sql, query, "ready", last_new).await?, true);
-        } else if let Some((key, group)) = new.0.first() {
-            let first = group
-                .iter()
-                .map(|candidate| candidate.event)
-                .min()
-                .unwrap_or_default();
-            due.position.backlog = Some(Backlog {
-                start: (key.clone(), first),
-                was_read_from_start: start.is_none(),
-            });
-        }
-    }
-    due.urgent = urgent.in_turns(last_urgent, in_lane);
-    let new = new.in_turns(last_new, in_lane);
-    retries.retain(|(_, candidate)| !in_lane.contains(&candidate.event));
-    retries.sort_by_key(|&(at, candidate)| (at, candidate.event));
-    let pair = |at: usize| [new.get(at), retries.get(at).map(|(_, retry)| retry)];
-    due.other = (0..new.len().max(retries.len()))
-        .flat_map(pair)
-        .flatten()
-        .copied()
-        .collect();
-    Ok(due)
-}
-
-/// The start of a query of the deliveries in this state, which goes on with a condition on the key.
-fn in_state(state: &str) -> String {
-    format!("FROM queue WHERE target = $1 AND state = '{state}' AND due_at IS NULL AND fair_key")
-}
-
-async fn has_other_keys(sql: &mut Sql, target: &str, state: &str, read: &ByKey) -> Result<bool> {
-    let [(key, _)] = &read.0[..] else {
-        return Ok(true);
+    let (ready_rows, retries_from, reads_leases) = match parts {
+        Scan::Everything => (rows, Timestamp::EPOCH, true),
+        Scan::Timed => (0, Timestamp::EPOCH, true),
+        Scan::RetriesFrom(at) => (0, at, false),
     };
-    let from = in_state(state);
-    let statement = format!(
-        "SELECT coalesce((SELECT event {from} > $2 ORDER BY due_at, fair_key LIMIT 1), (SELECT event {from} < $2 ORDER BY due_at, fair_key LIMIT 1))"
-    );
-    Ok(sql
-        .value::<Option<EventId>>(&statement, &params![target, key])
-        .await?
-        .flatten()
-        .is_some())
-}
-
-/// Reads an equal share from each of the next keys. It passes the keys whose deliveries the lane has already.
-async fn next_turns(
-    sql: &mut Sql,
-    query: DueQuery<'_>,
-    state: &str,
-    last_key: &str,
-) -> Result<ByKey> {
-    let from = in_state(state);
-    let not_in_lane = format!(
-        "event NOT IN ({})",
-        id_list(query.in_lane.iter().copied().chain([EventId::default()]))
-    );
-    let next = |condition: &str| {
-        format!(
-            "(SELECT fair_key {from} {condition} AND {not_in_lane} ORDER BY due_at, fair_key LIMIT 1)"
-        )
-    };
-    // After the highest key comes the lowest, and the walk ends where it began.
-    let walk = |first: &str, bound: &str| {
-        format!(
-            "WITH RECURSIVE turns (name) AS (SELECT {} UNION ALL SELECT {} FROM turns WHERE name IS NOT NULL)
-             SELECT name FROM turns WHERE name IS NOT NULL LIMIT $3",
-            next(first),
-            next(&format!("> name {bound}"))
-        )
-    };
-    let mut keys: Vec<String> = sql
-        .column(
-            &walk("> $2", ""),
-            &params![query.target, last_key, query.count],
-        )
-        .await?;
-    let rest = query.count - keys.len();
-    if rest > 0 {
-        keys.extend(
-            sql.column::<String>(
-                &walk("<= $2", "AND fair_key <= $2"),
-                &params![query.target, last_key, rest],
-            )
-            .await?,
-        );
-    }
-    let mut read = ByKey::default();
-    if keys.is_empty() {
-        return Ok(read);
-    }
-    let share = format!(
-        "{from} = turns.column1 AND {not_in_lane} ORDER BY due_at, fair_key, event LIMIT $2"
-    );
-    let names: Vec<_> = (0..keys.len())
-        .map(|at| format!("(CAST(${} AS TEXT))", at + 3))
-        .collect();
-    let statement = format!(
-        "SELECT q.event, q.size, q.fair_key FROM (VALUES {}) turns CROSS JOIN {}",
-        names.join(", "),
-        match query.cursor.is_postgres {
-            true => format!("LATERAL (SELECT event, size, fair_key {share}) q"),
-            false => format!("queue q WHERE q.target = $1 AND q.event IN (SELECT event {share})"),
-        }
-    );
-    let mut values = params![query.target, query.count.div_ceil(keys.len())].to_vec();
-    values.extend(keys.iter().flat_map(|key| params![key]));
-    let push = |row: &mut Row| {
-        let candidate = Candidate {
-            event: row.take()?,
-            size: row.take()?,
-        };
-        read.push(row.take()?, candidate);
-        Ok(())
-    };
-    sql.all(&statement, &values, push).await?;
-    Ok(read)
+    let values = params![
+        query.target,
+        now,
+        rows,
+        ready_rows,
+        retries_from,
+        reads_leases
+    ];
+    sql.query_recurring(DUE, &values, &mut on_row).await?;
+    found.has_more_retries = rows > 0 && found.retries.len() >= rows;
+    Ok(found)
 }

@@ -27,6 +27,8 @@ pub struct FetchRequest {
     pub in_lane: HashSet<EventId>,
     /// The revision of the lane's row that the lane saw last.
     pub revision: i64,
+    /// An urgent delivery may have become due, anywhere in the queue.
+    pub expects_urgent: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -94,12 +96,12 @@ async fn choose(
     };
     let due = due(
         sql,
-        &fetched.lane,
         DueQuery {
             target,
             count,
             in_lane,
             cursor,
+            expects_urgent: request.expects_urgent,
             now,
         },
     )

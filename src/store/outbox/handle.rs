@@ -33,15 +33,10 @@ impl Outbox {
     }
 
     pub(super) fn cursor(&self, target: &str) -> Cursor {
-        self.cursors.get(
-            target,
-            self.backend.postgres().is_some(),
-            self.backend.clock.uptime(),
-        )
+        self.cursors.get(target, self.backend.postgres().is_some())
     }
 
     pub(super) fn move_cursor(&self, target: Arc<str>, position: Position) {
-        self.cursors
-            .set(target, position, self.backend.clock.uptime());
+        self.cursors.set(target, position);
     }
 }

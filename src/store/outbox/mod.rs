@@ -1,5 +1,6 @@
 //! The path of an event: insert, fetch or claim, and complete.
 
+mod backlog;
 pub mod claim;
 pub mod complete;
 pub mod cursor;
@@ -13,4 +14,5 @@ pub mod lanes;
 pub mod load;
 pub mod replies;
 mod submit;
+mod turns;
 pub mod worker_leases;

@@ -230,7 +230,8 @@ impl Lane {
     }
 
     fn start_fetch(&mut self, now: Now, effects: &mut Vec<Effect>) -> Later {
-        let (mode, at) = self.next_fetch(self.fetcher.need()?, now.uptime)?;
+        let need = self.fetcher.need()?;
+        let (mode, at) = self.next_fetch(need, now.uptime)?;
         let at = at.max(self.fetcher.not_before);
         if at > now.uptime {
             return Some(at);
@@ -240,6 +241,7 @@ impl Lane {
             mode,
             in_lane: self.prefetch.events(),
             revision: self.control.revision,
+            expects_urgent: need == Need::Immediate,
         }));
         None
     }
