@@ -6,8 +6,8 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 
-use super::support::{BY_AGENT, DEAD, Fixture, HOUR, SOURCE, event, named, names, replay, step};
-use super::worker_leases::{ack, lease};
+use super::support::{DEAD, Fixture, HOUR, SOURCE, event, named, names, replay, step};
+use super::worker_leases::{ack, lease, order_by_agent};
 use crate::model::{Delivery, Event, Tenant, Transition};
 use crate::store::{FetchMode, FetchRequest, Fetched, Limit};
 
@@ -17,6 +17,7 @@ super::on_both_backends!(
     a_replay_behind_a_backlog_is_found_after_a_wait_or_at_its_end,
     an_urgent_replay_overtakes_a_backlog_at_once,
     a_batch_is_full_although_the_lane_has_all_of_the_small_keys,
+    the_successor_of_a_leased_delivery_is_next_although_others_were_claimed_meanwhile,
 );
 
 /// It is longer than the time between two surveys, even on a busy machine.
@@ -153,6 +154,25 @@ async fn a_batch_is_full_although_the_lane_has_all_of_the_small_keys(store: Fixt
     assert!(fetched.more);
 }
 
+async fn the_successor_of_a_leased_delivery_is_next_although_others_were_claimed_meanwhile(
+    mut store: Fixture,
+) {
+    order_by_agent(&mut store).await;
+    let busy = store
+        .add((1..=4).map(|sequence| step("busy", sequence)))
+        .await;
+    store
+        .add((0..100).map(|agent| step(&format!("agent{agent}-"), 1)))
+        .await;
+    for expected in busy {
+        let first = lease(&store).await;
+        assert_eq!(first[0].event, expected.id);
+        store.clock.advance(A_WHILE);
+        assert_eq!(lease(&store).await.len(), 10);
+        ack(&store, &first).await;
+    }
+}
+
 const BACKLOG: usize = 3000;
 
 /// Drains the backlog ten at a time, while an old snapshot keeps every deleted row in the queue's indexes.
@@ -177,9 +197,10 @@ async fn assert_cheap_to_drain(store: Fixture, is_pulled: bool) {
                 false => deliver(&store, 10).await.split_whitespace().count(),
             };
             assert!(count > 0, "nothing is due after {drained}");
-            if drained == 0 {
-                store.clock.advance(A_WHILE);
-            }
+            store.clock.advance(match drained {
+                0 => A_WHILE,
+                _ => Duration::from_millis(1),
+            });
             drained += count;
         }
         is_drained.cancel();
@@ -250,14 +271,16 @@ async fn beside_an_old_snapshot_retries_are_cheap_to_drain() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs PostgreSQL"]
 async fn beside_an_old_snapshot_ordered_deliveries_are_cheap_to_drain() {
-    let mut store = Fixture::postgres().await;
-    store.route.ordering = BY_AGENT;
-    let nth = |number: usize| {
-        step(
-            &format!("agent{}-", number % 300),
-            (number / 300 + 1) as i64,
-        )
-    };
-    store.add((0..BACKLOG).map(nth)).await;
-    assert_cheap_to_drain(store, false).await;
+    for is_pulled in [false, true] {
+        let mut store = Fixture::postgres().await;
+        order_by_agent(&mut store).await;
+        let nth = |number: usize| {
+            step(
+                &format!("agent{}-", number % 300),
+                (number / 300 + 1) as i64,
+            )
+        };
+        store.add((0..BACKLOG).map(nth)).await;
+        assert_cheap_to_drain(store, is_pulled).await;
+    }
 }

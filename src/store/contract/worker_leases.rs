@@ -41,6 +41,27 @@ pub async fn lease(store: &Fixture) -> Vec<Receipt> {
     }
 }
 
+/// A claim finds nothing until the lane has saved the same rule.
+pub async fn order_by_agent(store: &mut Fixture) {
+    store.route.ordering = BY_AGENT;
+    let state = Some(SavedLane {
+        order_rule: store.route.order_rule(),
+        ..SavedLane::default()
+    });
+    store
+        .outbox
+        .complete(
+            store.lane(),
+            CompletionBatch {
+                completions: Vec::new(),
+                state,
+            }
+            .into(),
+        )
+        .await
+        .unwrap();
+}
+
 async fn apply(
     store: &Fixture,
     receipts: &[Receipt],
@@ -139,23 +160,7 @@ async fn an_ack_counts_after_a_cancel_but_not_after_a_replay(store: Fixture) {
 }
 
 async fn a_leased_head_is_not_overtaken(mut store: Fixture) {
-    store.route.ordering = BY_AGENT;
-    let state = Some(SavedLane {
-        order_rule: store.route.order_rule(),
-        ..SavedLane::default()
-    });
-    store
-        .outbox
-        .complete(
-            store.lane(),
-            CompletionBatch {
-                completions: Vec::new(),
-                state,
-            }
-            .into(),
-        )
-        .await
-        .unwrap();
+    order_by_agent(&mut store).await;
     store.add([step("a", 2), step("a", 3)]).await;
     store.clock.advance(HOUR);
     let receipts = lease(&store).await;

@@ -5,7 +5,7 @@
 //!
 //! So a survey finds the first delivery of each fairness key, and the reads that follow go on from there. They also look for
 //! new events. Any other delivery that becomes due behind them, such as a replay, waits for the next survey, unless it is
-//! urgent and its lane has been told of it.
+//! urgent and the read expects it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Bound, Range};
@@ -54,6 +54,9 @@ const NEW_EVENTS: &str = "
     ) newest GROUP BY state, fair_key
     UNION ALL SELECT '', '', last_value FROM event_ids";
 
+const FIRST_LEASES: &str = "
+    SELECT fair_key, min(event), min(due_at) FROM queue WHERE target = $1 AND state = 'leased' AND due_at >= $2 GROUP BY fair_key";
+
 /// For each key in `$3` that has any, its first delivery, and up to `$5` that are not among the lane's in `$4`.
 const SHARES: &str = concat!(
     "SELECT name, oldest.event, share.* FROM json_each_text($3::json) starts (name, id) CROSS JOIN LATERAL (SELECT event ",
@@ -83,6 +86,8 @@ pub struct BacklogReader {
     /// The keys in each of [`READY_STATES`], from the first survey on.
     keys: Option<[Keys; 2]>,
     retries_from: Option<Timestamp>,
+    /// No lease that the last read found or took ends before this time.
+    leases_from: Timestamp,
     /// The events after this one are looked for. `next_mark` takes its place when `marked` has passed.
     mark: Option<EventId>,
     next_mark: Option<EventId>,
@@ -96,6 +101,7 @@ impl BacklogReader {
             surveyed: now..now + SURVEY_EVERY,
             keys: None,
             retries_from: None,
+            leases_from: now,
             mark: None,
             next_mark: None,
             marked: now..now,
@@ -119,6 +125,7 @@ impl BacklogReader {
             }
         }
         let began = Instant::now();
+        self.leases_from = query.now;
         let [urgent, other] = READY_STATES;
         self.keys = Some([
             survey(sql, query.target, urgent).await?,
@@ -156,14 +163,29 @@ impl BacklogReader {
         let mut found = scan(sql, query, retries).await?;
         let due_times = found.retries.iter().map(|&(at, _)| at);
         self.retries_from = Some(due_times.fold(query.now - CLOCK_TOLERANCE, Ord::min));
+        // When a worker acks an ordered delivery, the next one becomes ready. So no start may pass a lease.
+        let leases = match query.ordered_lease {
+            Some(duration) => first_leases(sql, query, duration, &mut self.leases_from).await?,
+            None => Vec::new(),
+        };
         for (at, keys) in keys.iter_mut().enumerate() {
             found.ready[at] = keys.read(sql, query, at).await?;
+            for (key, event) in &leases {
+                keys.include(key.clone(), *event);
+            }
         }
         Ok(Some(found))
     }
 }
 
 impl Keys {
+    fn include(&mut self, key: Arc<str>, event: EventId) {
+        if let Self::Few(starts) = self {
+            let start = starts.entry(key).or_insert(event);
+            *start = event.min(*start);
+        }
+    }
+
     /// `at` is the index of their state in [`READY_STATES`].
     async fn read(&mut self, sql: &mut Sql, query: DueQuery<'_>, at: usize) -> Result<Ready> {
         let (state, last_key) = (READY_STATES[at], &query.cursor.last_keys[at]);
@@ -189,6 +211,26 @@ async fn survey(sql: &mut Sql, target: &str, state: &str) -> Result<Keys> {
     })
 }
 
+/// The first leased event of each key, among the leases that end at `from` or later. It then moves `from` on.
+async fn first_leases(
+    sql: &mut Sql,
+    query: DueQuery<'_>,
+    duration: Duration,
+    from: &mut Timestamp,
+) -> Result<Vec<(Arc<str>, EventId)>> {
+    let values = params![query.target, *from];
+    *from = query.now + duration;
+    let mut leases = Vec::new();
+    let mut on_row = |mut row: Row| {
+        leases.push((row.take()?, row.take()?));
+        *from = row.take::<Timestamp>()?.min(*from);
+        Ok(())
+    };
+    sql.query_recurring(FIRST_LEASES, &values, &mut on_row)
+        .await?;
+    Ok(leases)
+}
+
 /// Returns the last id that an event has taken.
 async fn add_new_events(
     sql: &mut Sql,
@@ -199,10 +241,8 @@ async fn add_new_events(
     let mut last_id = None;
     let mut on_row = |mut row: Row| {
         let (state, key, event): (&str, _, EventId) = (row.take()?, row.take()?, row.take()?);
-        let at = READY_STATES.iter().position(|&ready| ready == state);
-        if let Some(Keys::Few(starts)) = at.map(|at| &mut keys[at]) {
-            let start = starts.entry(key).or_insert(event);
-            *start = event.min(*start);
+        if let Some(at) = READY_STATES.iter().position(|&ready| ready == state) {
+            keys[at].include(key, event);
         } else if state.is_empty() {
             last_id = Some(event);
         }

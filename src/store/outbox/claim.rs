@@ -64,6 +64,7 @@ async fn claim(
         in_lane: &HashSet::new(),
         cursor,
         expects_urgent: false,
+        ordered_lease: request.order_rule.and(Some(request.duration)),
         now: txn.now,
     };
     let mut due = due::due(txn.sql(), query).await?;

@@ -88,6 +88,8 @@ pub struct DueQuery<'a> {
     pub cursor: &'a Cursor,
     /// See [`super::fetch::FetchRequest`].
     pub expects_urgent: bool,
+    /// The duration of the leases, if this is a claim for an ordered target.
+    pub ordered_lease: Option<Duration>,
     pub now: Timestamp,
 }
 

@@ -102,6 +102,7 @@ async fn choose(
             in_lane,
             cursor,
             expects_urgent: request.expects_urgent,
+            ordered_lease: None,
             now,
         },
     )
