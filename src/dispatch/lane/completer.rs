@@ -18,9 +18,11 @@ const MAX_UNRECORDED: usize = 160;
 const MAX_UNRECORDED_WHILE_SLOW: usize = 2000;
 /// While the store is failing, delivering matters more than how much a crash would repeat.
 const MAX_UNRECORDED_WHILE_FAILING: usize = 10_000;
-/// A write waits up to this long after the previous one, until this many results have gathered.
-const GATHER_FOR: Duration = Duration::from_millis(10);
-const GATHER_COUNT: usize = 64;
+/// A write waits up to this long after the previous one, until enough results have gathered. Each commit takes a turn at
+/// the disk, which an ack may have to wait for.
+const GATHER_FOR: Duration = Duration::from_millis(25);
+const FEWEST_GATHERED: usize = 64;
+const MOST_GATHERED: usize = 128;
 const LARGEST_BATCH: usize = 1000;
 const RETRY_AFTER_ERROR: Duration = Duration::from_millis(250);
 
@@ -48,6 +50,8 @@ pub struct Completer {
     /// How many deliveries have arrived since the running write began, and how many arrived during the last one.
     arrived: usize,
     arrived_during_last_write: usize,
+    /// How many results make a write start early.
+    enough: usize,
     /// Whether a delivery may be backing off that a success should retry early. After a restart, one may be.
     has_delayed: bool,
 }
@@ -73,6 +77,7 @@ impl Default for Completer {
             store_failing: false,
             arrived: 0,
             arrived_during_last_write: 0,
+            enough: FEWEST_GATHERED,
             has_delayed: true,
         }
     }
@@ -175,7 +180,7 @@ impl Completer {
                     return FlushDecision::Nothing;
                 }
                 let gathering =
-                    !(is_urgent || at_once || self.is_awaited) && self.waiting.len() < GATHER_COUNT;
+                    !(is_urgent || at_once || self.is_awaited) && self.waiting.len() < self.enough;
                 if gathering && now < self.written_at + GATHER_FOR {
                     return FlushDecision::WaitUntil(self.written_at + GATHER_FOR);
                 }
@@ -209,6 +214,9 @@ impl Completer {
     pub fn on_written(&mut self, rest: Option<LaneTask>) -> Option<Flush> {
         self.store_failing = false;
         self.arrived_during_last_write = self.arrived;
+        // Sending must not stop during the next write, so room is left for twice the results that came during this one.
+        let room = MAX_UNRECORDED.saturating_sub(self.waiting.len() * 2);
+        self.enough = room.clamp(FEWEST_GATHERED, MOST_GATHERED);
         if let Some(rest) = rest {
             self.tasks[priority(&rest)].get_or_insert(rest);
         }
@@ -233,20 +241,44 @@ mod tests {
     use super::*;
     use crate::model::{Attempt, Delivery, StoredEvent};
 
-    /// How many results may be unrecorded after a write during which this many deliveries arrived.
-    fn capacity_after(arrived: usize) -> usize {
+    fn result() -> Completion {
         let delivery = Delivery::new(Arc::new(StoredEvent::default()));
-        let result = || {
-            Completion::new(
-                &delivery,
-                Attempt::default(),
-                Transition::Delivered,
-                Timestamp::EPOCH,
-            )
-        };
+        Completion::new(
+            &delivery,
+            Attempt::default(),
+            Transition::Delivered,
+            Timestamp::EPOCH,
+        )
+    }
+
+    fn writing() -> Completer {
         let mut completer = Completer::default();
         completer.push(result());
         completer.poll(Uptime::default(), true, || None);
+        completer
+    }
+
+    /// How many results start the next write early, after a write during which this many came.
+    fn gathered_after(results: usize) -> usize {
+        let mut completer = writing();
+        (0..results).for_each(|_| completer.push(result()));
+        completer.on_written(None);
+        loop {
+            match completer.poll(Uptime::default(), false, || None) {
+                FlushDecision::Flush(flush) => return flush.batch.completions.len(),
+                _ => completer.push(result()),
+            }
+        }
+    }
+
+    #[test]
+    fn a_write_gathers_more_results_if_few_come_while_it_runs() {
+        assert_eq!([0, 30, 60, 100].map(gathered_after), [128, 100, 64, 100]);
+    }
+
+    /// How many results may be unrecorded after a write during which this many deliveries arrived.
+    fn capacity_after(arrived: usize) -> usize {
+        let mut completer = writing();
         completer.on_arrived(arrived);
         completer.on_written(None);
         while completer.has_capacity(1) {
