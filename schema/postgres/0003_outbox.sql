@@ -242,8 +242,9 @@ ALTER TABLE lanes ADD COLUMN in_flight BIGINT;
 
 -- The dedupe keys of a tenant's event have "source/tenant" as their source.
 ALTER TABLE events ADD COLUMN tenant TEXT;
+-- `text_pattern_ops` compares bytes, which is quicker than comparing by the database's locale.
 DROP INDEX events_by_webhook_id;
-CREATE UNIQUE INDEX events_by_webhook_id ON events (webhook_id, (source || coalesce('/' || tenant, '')), verified);
+CREATE UNIQUE INDEX events_by_webhook_id ON events (webhook_id text_pattern_ops, (source || coalesce('/' || tenant, '')), verified);
 
 -- The tenant in a refused request's path, after a "?" if it had no secret.
 ALTER TABLE rejections ADD COLUMN tenant TEXT;
