@@ -12,7 +12,8 @@ use std::ops::{Bound, Range};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::due::{CLOCK_TOLERANCE, Candidate, DueQuery, Found, Scan, scan};
+use super::query::{Candidate, DueQuery};
+use super::scan::{CLOCK_TOLERANCE, Found, Scan, scan};
 use super::turns::{READY_STATES, Ready, URGENT, next_turns};
 use crate::model::EventId;
 use crate::store::error::Result;
@@ -188,7 +189,7 @@ impl Keys {
 
     /// `at` is the index of their state in [`READY_STATES`].
     async fn read(&mut self, sql: &mut Sql, query: DueQuery<'_>, at: usize) -> Result<Ready> {
-        let (state, last_key) = (READY_STATES[at], &query.cursor.last_keys[at]);
+        let (state, last_key) = (READY_STATES[at], &query.last_keys[at]);
         match self {
             Self::Few(starts) => read_shares(sql, query, state, last_key, starts).await,
             Self::Many => next_turns(sql, query, state, last_key).await,

@@ -11,10 +11,11 @@ use futures_util::FutureExt;
 use tokio::sync::{mpsc, watch};
 
 use super::cursor::{Cursor, Position};
-use super::due::{self, Due, DueQuery, Limit};
+use super::due::{self, Due, Limit};
 use super::handle::Outbox;
 use super::lanes;
 use super::load::{self, Chosen};
+use super::query::DueQuery;
 use crate::model::{EventId, OrderRule, Receipt};
 use crate::store::error::Result;
 use crate::store::rules::delivery::DeliveryId;
@@ -62,12 +63,13 @@ async fn claim(
         target,
         count: request.limit.count,
         in_lane: &HashSet::new(),
-        cursor,
+        is_postgres: cursor.is_postgres,
+        last_keys: &cursor.last_keys,
         expects_urgent: false,
         ordered_lease: request.order_rule.and(Some(request.duration)),
         now: txn.now,
     };
-    let mut due = due::due(txn.sql(), query).await?;
+    let mut due = due::due(txn.sql(), query, cursor.backlog.clone()).await?;
     Ok((lease(txn, request, &mut due).await?, due.position))
 }
 

@@ -3,9 +3,9 @@
 use futures_util::FutureExt;
 
 use super::complete::{self, Adjustment};
-use super::due::CLOCK_TOLERANCE;
 use super::handle::Outbox;
 use super::lanes;
+use super::scan::CLOCK_TOLERANCE;
 use crate::model::EventId;
 use crate::store::backend::Backend;
 use crate::store::error::Result;

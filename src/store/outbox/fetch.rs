@@ -9,10 +9,11 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 
 use super::cursor::{Cursor, Position};
-use super::due::{DueQuery, Limit, due, first_within};
+use super::due::{Limit, due, first_within};
 use super::handle::Outbox;
 use super::lanes::{self, LaneRow};
 use super::load::{Chosen, Holder, read_chosen};
+use super::query::DueQuery;
 use crate::model::{Completion, Delivery, EventId, State};
 use crate::store::error::Result;
 use crate::store::sql::{Row, Sql, id_list, params};
@@ -100,11 +101,13 @@ async fn choose(
             target,
             count,
             in_lane,
-            cursor,
+            is_postgres: cursor.is_postgres,
+            last_keys: &cursor.last_keys,
             expects_urgent: request.expects_urgent,
             ordered_lease: None,
             now,
         },
+        cursor.backlog.clone(),
     )
     .await?;
     fetched.next_due = due.next_due;

@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 
-use super::due::{Candidate, DueQuery};
+use super::query::{Candidate, DueQuery};
 use crate::model::EventId;
 use crate::store::error::Result;
 use crate::store::sql::{Row, Sql, id_list, params};
@@ -135,7 +135,7 @@ pub async fn next_turns(
     let statement = format!(
         "SELECT q.event, q.size, q.fair_key FROM (VALUES {}) turns CROSS JOIN {}",
         names.join(", "),
-        match query.cursor.is_postgres {
+        match query.is_postgres {
             true => format!("LATERAL (SELECT event, size, fair_key {share}) q"),
             false => format!("queue q WHERE q.target = $1 AND q.event IN (SELECT event {share})"),
         }
