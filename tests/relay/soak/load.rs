@@ -14,7 +14,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::history::History;
-use crate::support::http::Connection;
+use crate::support::http::{BoxError, Connection};
 use crate::support::{Receiver, Relay, Setup, now};
 
 const SENDERS: usize = 4;
@@ -40,30 +40,30 @@ fn rng() -> fastrand::Rng {
 }
 
 impl Load {
-    pub async fn only_pulling(client: Client, relay: &Relay) -> Self {
+    pub async fn only_pulling(client: Client, relay: &Relay) -> Result<Self, BoxError> {
         let mut load = Self {
             senders: JoinSet::new(),
             others: JoinSet::new(),
             stop: CancellationToken::new(),
         };
-        let admin = Connection::open(relay.admin).await.unwrap();
+        let admin = Connection::open(relay.admin).await?;
         let worker = client.pull(admin, rng(), load.stop.clone());
         load.others.spawn(worker);
-        load
+        Ok(load)
     }
 
     /// The senders end after about `events` requests.
-    pub async fn start(client: Client, relay: &Relay, events: usize) -> Self {
-        let mut load = Self::only_pulling(client.clone(), relay).await;
-        let admin = Connection::open(relay.admin).await.unwrap();
+    pub async fn start(client: Client, relay: &Relay, events: usize) -> Result<Self, BoxError> {
+        let mut load = Self::only_pulling(client.clone(), relay).await?;
+        let admin = Connection::open(relay.admin).await?;
         let operator = client.clone().operate(admin, rng(), load.stop.clone());
         load.others.spawn(operator);
         for _ in 0..SENDERS {
-            let ingest = Connection::open(relay.ingest).await.unwrap();
+            let ingest = Connection::open(relay.ingest).await?;
             let sender = client.clone().send(ingest, rng(), events.div_ceil(SENDERS));
             load.senders.spawn(sender);
         }
-        load
+        Ok(load)
     }
 
     /// Waits until one sender has ended. The others are then likely to have a request in flight.

@@ -265,7 +265,11 @@ impl Machine {
     }
 
     async fn load_until_cut(&self, relay: Relay) {
-        let mut load = self.scene.load(&relay, 100).await;
+        let Ok(mut load) = self.scene.try_load(&relay, 100).await else {
+            // A relay does not outlive its disk for long.
+            let is_off = self.mount.disk().power.is_cancelled();
+            return assert!(is_off, "the relay is gone, although the power is on");
+        };
         self.until_cut(load.wait_for_one_sender()).await;
         self.cut_and_kill(relay);
         load.finish().await;

@@ -10,6 +10,7 @@ use super::history::{History, Totals};
 use super::load::{Client, Load};
 use super::snapshot::Snapshot;
 use super::unreliable_tools;
+use crate::support::http::BoxError;
 use crate::support::omnara::{TIMELINE, TOKEN, id};
 use crate::support::{Receiver, Relay, Setup, until};
 
@@ -93,6 +94,10 @@ impl Scene {
     }
 
     pub async fn load(&self, relay: &Relay, events: usize) -> Load {
+        self.try_load(relay, events).await.unwrap()
+    }
+
+    pub async fn try_load(&self, relay: &Relay, events: usize) -> Result<Load, BoxError> {
         Load::start(self.client(), relay, events).await
     }
 
@@ -143,7 +148,7 @@ impl Scene {
     pub async fn finish(mut self, totals: &mut Totals) {
         self.has_short_retention = false;
         let relay = self.setup().start().await;
-        let load = Load::only_pulling(self.client(), &relay).await;
+        let load = Load::only_pulling(self.client(), &relay).await.unwrap();
         let unsent = std::mem::take(&mut self.history.lock().unsent);
         for webhook in unsent {
             until("the event is acknowledged", async || {
