@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -158,8 +159,13 @@ impl Scene {
             self.history.lock().acknowledged.push(webhook.id);
         }
         let mut status = Value::Null;
+        let mut report_at = Some(Instant::now() + Duration::from_secs(30));
         until("nothing is pending or dead", async || {
             status = relay.api_get("status").await;
+            if report_at.take_if(|at| *at < Instant::now()).is_some() {
+                let pending = relay.api_get("events?state=pending").await;
+                println!("still pending: {pending}\nstatus: {status}");
+            }
             let count =
                 |target: &str, state: &str| status["targets"][target][state].as_u64().unwrap();
             if count("plain", "dead") > 0 {
